@@ -1,0 +1,108 @@
+"""One Apache Kafka node, both broker and controller, on loopback."""
+
+import base64
+import os
+import signal
+import socket
+
+from fanfold.local import programs
+from fanfold.local.server import Server
+from fanfold.local.system import LOOPBACK, Notify, run, to_stderr, write_private
+
+# The data folder is relative because Kafka would split a full path at its commas.
+PROPERTIES = """\
+# Written at every start.
+process.roles=broker,controller
+node.id=1
+listeners=PLAINTEXT://{client},CONTROLLER://{controller}
+advertised.listeners=PLAINTEXT://{client}
+controller.listener.names=CONTROLLER
+controller.quorum.voters=1@{controller}
+log.dirs=data
+auto.create.topics.enable=false
+
+# One node holds the only copy.
+offsets.topic.replication.factor=1
+offsets.topic.num.partitions=2
+transaction.state.log.replication.factor=1
+transaction.state.log.min.isr=1
+transaction.state.log.num.partitions=1
+share.coordinator.state.topic.replication.factor=1
+share.coordinator.state.topic.min.isr=1
+share.coordinator.state.topic.num.partitions=1
+
+# Groups form quickly, under both protocols.
+group.initial.rebalance.delay.ms=0
+group.min.session.timeout.ms=1000
+group.consumer.min.heartbeat.interval.ms=100
+group.consumer.heartbeat.interval.ms=500
+group.consumer.min.session.timeout.ms=1000
+group.consumer.session.timeout.ms=10000
+group.consumer.assignment.interval.ms=0
+# A laptop may rest for longer than the default week, and its groups must keep their place.
+offsets.retention.minutes=525600
+
+# A broker serves after a few heartbeats; after a crash, once its old session has expired.
+broker.heartbeat.interval.ms=500
+broker.session.timeout.ms=6000
+
+# A small footprint.
+num.network.threads=2
+num.io.threads=4
+background.threads=2
+log.cleaner.dedupe.buffer.size=8388608
+log.segment.bytes=134217728
+log.retention.check.interval.ms=30000
+"""
+
+JAVA_OPTIONS = (
+    "-XX:+UseSerialGC",
+    "-XX:-UsePerfData",
+    "-Djava.awt.headless=true",
+    "-Djava.net.preferIPv4Stack=true",
+    "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
+)
+BROKER_OPTIONS = (
+    "-Xms256m",
+    "-Xmx1g",
+    "-XX:+ExitOnOutOfMemoryError",
+    "-Dorg.slf4j.simpleLogger.showDateTime=true",
+    "-Dorg.slf4j.simpleLogger.dateTimeFormat=yyyy-MM-dd'T'HH:mm:ss.SSSZ",
+)
+# A short job ends before the optimising compiler pays.
+TOOL_OPTIONS = ("-XX:TieredStopAtLevel=1",)
+
+
+def _java(notify: Notify) -> list[str]:
+    java = programs.java(notify)
+    return [str(java), *JAVA_OPTIONS, "-cp", str(programs.kafka_jars(java, notify) / "*")]
+
+
+class Kafka(Server):
+    name = "Kafka"
+    listeners = ("client", "controller")
+    stop_signal = signal.SIGTERM
+
+    def tool(self, main_class: str, *args: str) -> list[str]:
+        """The command line that runs one of Kafka's own tools."""
+        return [*_java(to_stderr), *TOOL_OPTIONS, main_class, *args]
+
+    def _launch(self, notify: Notify) -> None:
+        java = _java(notify)
+        config = self.folder / "server.properties"
+        write_private(config, PROPERTIES.format_map({name: self.address(name) for name in self.listeners}))
+        if not (self._data / "meta.properties").exists():
+            cluster_id = base64.urlsafe_b64encode(os.urandom(16)).decode().rstrip("=")
+            arguments = ["format", f"--cluster-id={cluster_id}", f"--config={config.name}"]
+            run(
+                [*java, *TOOL_OPTIONS, "kafka.tools.StorageTool", *arguments],
+                f"Kafka could not create its data in {self._data}. Fix the cause below and try again.",
+                cwd=self.folder,
+            )
+        # An empty environment keeps JAVA_TOOL_OPTIONS from opening a JMX or debugger port.
+        self._spawn([*java, *BROKER_OPTIONS, "kafka.Kafka", config.name], cwd=self.folder, env={"LC_ALL": "C.UTF-8"})
+
+    def _serves(self) -> bool:
+        # The broker opens its port last, once the controller has admitted it.
+        with socket.socket() as probe:
+            return probe.connect_ex((LOOPBACK, self._ports()["client"])) == 0
