@@ -119,7 +119,8 @@ class Postgres(Server):
     def _serves(self) -> bool:
         import psycopg  # Slow to import, and not needed when the server is up.
 
-        if psycopg.pq.PGconn.ping(f"{self.url(OWNER)}?connect_timeout=5".encode()) != psycopg.pq.Ping.OK:
+        url = f"{self.url(OWNER, 'postgres')}?connect_timeout=5"
+        if psycopg.pq.PGconn.ping(url.encode()) != psycopg.pq.Ping.OK:
             return False
         try:
             self._provision()

@@ -16,6 +16,8 @@ from fanfold.local.system import Notify, exclusively, is_root, run
 from fanfold_schemas.errors import FanfoldError
 
 POM = Path(__file__).with_name("pom.xml")
+# Named in full: given a prefix, Maven reports any network failure as an unknown plugin.
+COPY_JARS = "org.apache.maven.plugins:maven-dependency-plugin:copy-dependencies"
 OLDEST_JAVA = 17
 OLDEST_POSTGRES = 14
 DOWNLOADED_JAVA = 25
@@ -66,8 +68,9 @@ def kafka_jars(java: Path, notify: Notify) -> Path:
             (folder / POM.name).write_bytes(pom)
             with _progress("Apache Kafka with Maven", notify):
                 run(
-                    [maven, "--batch-mode", "--quiet", "--strict-checksums", "-U", "dependency:copy-dependencies"],
-                    "Maven could not download Kafka. Check the network, or name a mirror in ~/.m2/settings.xml.",
+                    [maven, "--batch-mode", "--quiet", "--strict-checksums", "--update-snapshots", COPY_JARS],
+                    "Maven could not download Kafka. Check the network, or name a mirror in ~/.m2/settings.xml. "
+                    "If a certificate is refused, set JAVA_HOME to a Java that trusts your network's proxy.",
                     cwd=folder,
                     env={**os.environ, "JAVA_HOME": str(java.parent.parent)},
                 )
