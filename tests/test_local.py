@@ -231,3 +231,19 @@ def test_a_failed_download_is_explained_and_tried_again(tmp_path, monkeypatch):
     for _ in range(2):
         with pytest.raises(FanfoldError, match=r"(?s)Check the network.*the mirror is down"):
             programs.kafka_jars(java, print)
+
+
+def test_a_start_after_a_killed_start_succeeds(tmp_path):
+    servers = LocalServers(tmp_path)
+    with subprocess.Popen([sys.executable, "-c", START], env={**os.environ, "FANFOLD_HOME": str(tmp_path)}) as first:
+        # Kafka's pid file appears as its storage tool is launched, and the tool outlives the command.
+        while first.poll() is None and not (servers.kafka.folder / "server.pid").exists():
+            time.sleep(0.05)
+        first.kill()
+    try:
+        endpoints = servers.start()
+        assert read_record(endpoints.kafka, write_record(endpoints.kafka), "classic") == b"kept"
+        with psycopg.connect(endpoints.worker_database_url) as connection:
+            assert connection.info.dbname == "fanfold"
+    finally:
+        servers.stop()

@@ -7,7 +7,7 @@ import socket
 
 from fanfold.local import programs
 from fanfold.local.server import Server
-from fanfold.local.system import LOOPBACK, Notify, run, to_stderr, write_private
+from fanfold.local.system import LOOPBACK, Notify, to_stderr, write_private
 
 # The data folder is relative because Kafka would split a full path at its commas.
 PROPERTIES = """\
@@ -94,7 +94,7 @@ class Kafka(Server):
         if not (self._data / "meta.properties").exists():
             cluster_id = base64.urlsafe_b64encode(os.urandom(16)).decode().rstrip("=")
             arguments = ["format", f"--cluster-id={cluster_id}", f"--config={config.name}"]
-            run(
+            self._set_up(
                 [*java, *TOOL_OPTIONS, "kafka.tools.StorageTool", *arguments],
                 f"Kafka could not create its data in {self._data}. Fix the cause below and try again.",
                 cwd=self.folder,

@@ -14,7 +14,7 @@ from typing import Any
 
 from fanfold.local import programs
 from fanfold.local.server import Server
-from fanfold.local.system import LOOPBACK, Notify, is_root, run, write_private
+from fanfold.local.system import LOOPBACK, Notify, is_root, write_private
 from fanfold_schemas.errors import FanfoldError
 
 DATABASE = "fanfold"
@@ -100,7 +100,7 @@ class Postgres(Server):
         _give_to_server(draft)
         with _as_server(draft) as (folder, options):
             login = [f"--username={OWNER}", f"--pwfile={folder / 'password'}", "--auth=scram-sha-256"]
-            run(
+            self._set_up(
                 [binaries / "initdb", "-D", folder / "data", "--locale=C", "--encoding=UTF8", *login],
                 f"Postgres could not create its data in {self.folder}. Fix the cause below and try again."
                 + (f" Under root, the user `nobody` must be able to run {binaries}/initdb." if is_root() else ""),

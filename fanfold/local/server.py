@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, TextIO
 
 from fanfold.local.system import (
     LOOPBACK,
@@ -20,6 +20,7 @@ from fanfold.local.system import (
     free_port,
     last_lines,
     port_is_free,
+    run,
     to_stderr,
     write_private,
 )
@@ -117,11 +118,15 @@ class Server(ABC):
         pid = self.pid()
         return {"running": pid is not None, "pid": pid, "address": self.address() if pid else None}
 
+    def _set_up(self, command: Sequence[str | Path], failure: str, **options: Any) -> None:
+        """Run a program that writes the data. It holds the lock, so the next start waits for it if we are killed."""
+        with self._locked_pid_file() as pid_file:
+            run(command, failure, stdin=pid_file, **options)
+
     def _spawn(self, command: Sequence[str | Path], **options: Any) -> None:
         if self.log.exists():
             self.log.replace(self.log.with_name("previous.log"))
-        with self._pid_file.open("w") as pid_file, self.log.open("a") as log:
-            fcntl.flock(pid_file, fcntl.LOCK_EX)
+        with self._locked_pid_file() as pid_file, self.log.open("a") as log:
             # The locked file is the server's standard input. The shell records the pid there before it becomes the
             # server, so no server runs unrecorded, whenever this process is killed.
             process = subprocess.Popen(
@@ -179,6 +184,12 @@ class Server(ABC):
     def _fail(self, what: str) -> NoReturn:
         ending = last_lines(self.log.read_text(errors="replace"))
         raise FanfoldError(f"Local {self.name} {what}. Fix the cause in {self.log} and try again. It ends:\n{ending}")
+
+    @contextmanager
+    def _locked_pid_file(self) -> Iterator[TextIO]:
+        with self._pid_file.open("w") as pid_file:
+            fcntl.flock(pid_file, fcntl.LOCK_EX)
+            yield pid_file
 
     @contextmanager
     def _managing(self) -> Iterator[None]:

@@ -68,10 +68,10 @@ def last_lines(text: str) -> str:
 
 def run(command: Sequence[str | Path], failure: str, **options: Any) -> str:
     """Run a program to its end and return what it printed. If it fails, raise `failure` with its last lines."""
+    options.setdefault("stdin", subprocess.DEVNULL)
     try:
         done = subprocess.run(
             command,
-            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
