@@ -1,0 +1,1 @@
+"""The worker, the handler registry and context, effects and model calls."""

@@ -1,0 +1,1 @@
+"""Settings, logging, telemetry, Postgres connections, migrations and stored values."""

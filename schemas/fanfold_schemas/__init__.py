@@ -1,0 +1,1 @@
+"""Every contract: envelopes, headers, commands, the graph spec, stored values and SQL migrations."""

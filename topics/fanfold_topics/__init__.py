@@ -1,0 +1,1 @@
+"""Kafka: names, provisioning, producing, reading and offsets."""

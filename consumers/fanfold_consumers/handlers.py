@@ -1,0 +1,81 @@
+"""What a worker needs to know of the code that it serves."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+
+from fanfold_schemas.graph import GraphSpec
+
+
+@dataclass(frozen=True, eq=False)
+class Resource:
+    """Made once per worker process by `make`: a function, a coroutine function, or a generator of either kind."""
+
+    name: str
+    make: Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Binding:
+    """How one of a handler's parameters is filled.
+
+    `item` is a fan-out's item (a list of them in a batch). `value` is the argument of that name, whole. `outputs`
+    is an `Outputs`, `iterator` a lazy iterator and `history` a `History`; for those, and for `item`, `adapter`
+    describes one element.
+    """
+
+    name: str
+    kind: Literal["item", "value", "outputs", "iterator", "history", "context", "resource"]
+    adapter: TypeAdapter[Any] | None = None
+    optional: bool = False
+    resource: Resource | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Handler:
+    workflow: str
+    node: str
+    consumer: str
+    function: Callable[..., Any]
+    """`def` or `async def`, or a generator of either kind. It is called with keywords."""
+    bindings: tuple[Binding, ...]
+    output: TypeAdapter[Any]
+    """Of one item's output; of one element if `many`."""
+    many: bool = False
+    batch: int | None = None
+    """If set, it takes a list of items, and returns a list with an output or an exception for each."""
+    timeout: float | None = None
+    concurrency: int | None = None
+    isolate: bool = False
+    cache: bool = True
+    effects: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class ConsumerSpec:
+    name: str
+    owner: str | None
+    respond_within: float | None
+    partitions: int | None = None
+    slots: int | None = None
+    """Calls at a time in one worker."""
+    external: bool = False
+    redrive_limit: int = 3
+    redrive_after: float | None = None
+
+
+@dataclass
+class App:
+    """Everything that one APP declares, with its child workflows."""
+
+    locator: str
+    """What to load to get this app in another process."""
+    graphs: dict[str, GraphSpec] = field(default_factory=dict)
+    """By workflow."""
+    handlers: dict[tuple[str, str], Handler] = field(default_factory=dict)
+    """By workflow and node."""
+    consumers: dict[str, ConsumerSpec] = field(default_factory=dict)
+    retention: Mapping[str, float] = field(default_factory=dict)
+    """Seconds to keep ended runs, by workflow."""

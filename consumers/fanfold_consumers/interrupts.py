@@ -1,0 +1,45 @@
+"""The ways in which a step ends without an output."""
+
+from typing import ClassVar
+
+from fanfold_schemas.envelopes import OutcomeKind
+
+
+class Reject(Exception):
+    """Raise this for an item that no retry can help. It becomes an `invalid` dead letter."""
+
+
+class Interrupt(BaseException):
+    """Ends a step from inside Fanfold. Not an `Exception`, so that handlers and SDKs neither catch nor retry it."""
+
+    kind: ClassVar[OutcomeKind]
+
+
+class Held(Interrupt):
+    """This item needs a person. It uses no attempt, and the other items go on."""
+
+    kind = "held"
+
+
+class Halted(Interrupt):
+    """The whole run needs a person: its budget or an account's quota is used up. It uses no attempt."""
+
+    kind = "halted"
+
+
+class Stopped(Interrupt):
+    """A shadow or a replay has reached something that it must not do."""
+
+    kind = "stopped"
+
+
+class Returned(Interrupt):
+    """This worker cannot run the step. It is dispatched again, and uses no attempt."""
+
+    kind = "returned"
+
+
+class Fenced(Interrupt):
+    """The step has timed out, or been superseded or cancelled."""
+
+    kind = "returned"

@@ -1,0 +1,60 @@
+"""Values that travel by reference, as Postgres keeps them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from fanfold_foundation.postgres import Session
+from fanfold_schemas.errors import NotFound
+from fanfold_schemas.values import Blob, FailedItem
+
+_PAGE_ROWS = 2000
+_PAGE_BYTES = 4 * 1024 * 1024
+
+
+class PostgresValues:
+    """A `ValueStore`. `run` gives an action a session, as `Database.patiently` does."""
+
+    def __init__(self, run: Callable[[Callable[[Session], Any]], Any]) -> None:
+        self._run = run
+
+    def _rows(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
+        rows: list[tuple[Any, ...]] = self._run(lambda session: session.rows(sql, params))
+        return rows
+
+    def put(self, blob: Blob) -> None:
+        sql = "INSERT INTO ns.blobs (run_id, id, part, data, keys) VALUES (%s, %s, %s, %b, %s) ON CONFLICT DO NOTHING"
+        self._run(lambda session: session.execute(sql, blob))
+
+    def get(self, run_id: str, blob_id: str, part: int) -> Blob:
+        rows = self._rows(
+            "SELECT data, keys FROM ns.blobs WHERE run_id = %s AND id = %s AND part = %s", run_id, blob_id, part
+        )
+        if not rows:
+            raise NotFound(f"A stored value of run {run_id!r} is gone. The run may have been deleted.")
+        return Blob(run_id, blob_id, part, *rows[0])
+
+    def outputs(self, visit: int, chained: bool) -> Iterator[tuple[str, bytes]]:
+        order, after = ("position", "") if chained else ("index", -1)
+        sql = f"SELECT {order}, key, output, state FROM ns.items WHERE visit = %s AND {order} > %s ORDER BY 1 LIMIT %s"
+        size = 64
+        while True:
+            rows = self._rows(sql, visit, after, size)
+            page = [(key, output) for _, key, output, state in rows if state == "succeeded"]
+            yield from page
+            if len(rows) < size:
+                return
+            after = rows[-1][0]
+            average = sum(len(output) for _, output in page) // len(rows) + 1
+            size = max(16, min(_PAGE_ROWS, _PAGE_BYTES // average))
+
+    def failures(self, visit: int) -> Iterator[FailedItem]:
+        sql = """SELECT index, key, coalesce(error, ''), state FROM ns.items
+                 WHERE visit = %s AND state <> 'succeeded' AND index > %s ORDER BY index LIMIT %s"""
+        after = -1
+        while rows := self._rows(sql, visit, after, _PAGE_ROWS):
+            yield from (FailedItem(*row[1:]) for row in rows)
+            after = rows[-1][0]
+
+    def counts(self, visit: int) -> tuple[int, int]:
+        rows = self._rows("SELECT succeeded, made - succeeded FROM ns.visits WHERE id = %s", visit)
+        return (rows[0][0], rows[0][1]) if rows else (0, 0)

@@ -1,0 +1,87 @@
+"""Applies the SQL migrations, and checks that a database fits this code."""
+
+from importlib.resources import files
+
+import psycopg
+
+from fanfold_foundation.postgres import Database, Session
+from fanfold_foundation.settings import Settings
+from fanfold_schemas.errors import FanfoldError
+
+_ROLES = ("fanfold_orchestrator", "fanfold_worker")
+# One lock for every namespace, because they share the roles.
+_LOCK = 0x66616E666F6C64
+
+
+def _migrations() -> dict[str, str]:
+    paths = sorted((files("fanfold_schemas") / "migrations").iterdir(), key=lambda path: path.name)
+    return {path.name.removesuffix(".sql"): path.read_text("utf-8") for path in paths}
+
+
+def pending(session: Session) -> list[str]:
+    """The migrations still to apply. Refuses a database that is newer than this code."""
+    known = _migrations()
+    exists = session.value(
+        "SELECT 1 FROM pg_tables WHERE schemaname = %s AND tablename = 'migrations'", [session.namespace]
+    )
+    applied = {name for (name,) in session.rows("SELECT name FROM ns.migrations")} if exists else set()
+    if unknown := applied - known.keys():
+        raise FanfoldError(
+            f"The database is newer than this code: it has the migration {max(unknown)}. Upgrade Fanfold here."
+        )
+    return [name for name in known if name not in applied]
+
+
+def require_current(database: Database) -> None:
+    with database.session() as session:
+        try:
+            missing = pending(session)
+        except psycopg.errors.InsufficientPrivilege:
+            raise FanfoldError(
+                f"This database user cannot read the schema {database.namespace!r}. "
+                f"Log in as {' or '.join(_ROLES)}, or as a member of one."
+            ) from None
+    if missing:
+        raise FanfoldError(f"The schema {database.namespace!r} lacks the migration {missing[0]}. Run: fanfold migrate")
+
+
+def migrate(settings: Settings) -> list[str]:
+    """Bring the namespace's schema up to date, in one transaction. Returns what was applied."""
+    database = Database(settings, "owner", size=1)
+    try:
+        with database.session() as session, session.transaction():
+            if not pending(session):
+                return []
+            session.execute("SELECT pg_advisory_xact_lock(%s)", [_LOCK])
+            return _apply(session)
+    except psycopg.errors.InsufficientPrivilege as error:
+        raise FanfoldError(
+            f"Cannot migrate: {error.diag.message_primary}. Run `fanfold migrate` as the database's owner. "
+            f"If that user cannot create roles, have an administrator create {' and '.join(_ROLES)} first."
+        ) from None
+    finally:
+        database.close()
+
+
+def _apply(session: Session) -> list[str]:
+    schema, roles = f'"{session.namespace}"', ", ".join(_ROLES)
+    for role in _ROLES:
+        if not session.value("SELECT 1 FROM pg_roles WHERE rolname = %s", [role]):
+            session.execute(f"CREATE ROLE {role}; GRANT {role} TO CURRENT_USER")
+    session.execute(
+        f"""CREATE SCHEMA IF NOT EXISTS {schema};
+            CREATE TABLE IF NOT EXISTS ns.migrations (name text PRIMARY KEY, at timestamptz NOT NULL DEFAULT now())"""
+    )
+    scripts, names = _migrations(), pending(session)
+    for name in names:
+        session.execute(scripts[name])
+        session.execute("INSERT INTO ns.migrations (name) VALUES (%s)", [name])
+    session.execute(
+        f"""GRANT USAGE ON SCHEMA {schema} TO {roles};
+            GRANT SELECT ON ALL TABLES IN SCHEMA {schema} TO {roles};
+            GRANT INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {schema} TO fanfold_orchestrator;
+            GRANT USAGE ON ALL SEQUENCES IN SCHEMA {schema} TO fanfold_orchestrator;
+            REVOKE EXECUTE ON ALL FUNCTIONS IN SCHEMA {schema} FROM PUBLIC;
+            GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA {schema} TO {roles}"""
+    )
+    return names

@@ -1,0 +1,264 @@
+"""What can be asked of the orchestrator. Fields typed `Value` hold the text of a value: JSON, or a reference."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, TypeAdapter, ValidationError
+from pydantic_core import to_json
+
+from fanfold_schemas import limits, values
+from fanfold_schemas.envelopes import COMMAND, Undecodable
+from fanfold_schemas.errors import Refused
+from fanfold_schemas.ids import check_run_id
+
+Value = str
+RunId = Annotated[str, AfterValidator(check_run_id)]
+Text = Annotated[str, StringConstraints(max_length=1000, pattern=r"^[^\x00]*$")]
+Labels = Annotated[dict[Text, Text], Field(max_length=32)]
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+EffectPolicy = Literal["keep", "redo"]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
+
+
+class Budget(_Body):
+    """For a run and its children together, across generations."""
+
+    dollars: Annotated[float, Field(ge=0)] | None = None
+    tokens: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+
+
+class Delivery(_Body):
+    """Makes a run a subscriber's handling of one record. The same origin again is a replay, and reruns it."""
+
+    origin: Text
+    cause: RunId
+    lane: Text | None = None
+    """Deliveries in one lane run one at a time, in order."""
+
+
+class Trigger(_Body):
+    kind: Literal["trigger"] = "trigger"
+    workflow: Text
+    run_id: RunId
+    input: Value = "null"
+    graph: Text | None = None
+    """A graph's hash. By default, the one registered last."""
+    priority: Annotated[int, Field(gt=-(2**31), lt=2**31)] = 0
+    labels: Labels = {}
+    budget: Budget | None = None
+    delivery: Delivery | None = None
+
+
+class Signal(_Body):
+    """Names its wait by `token`, or else by `run_id` and `node`."""
+
+    kind: Literal["signal"] = "signal"
+    run_id: RunId | None = None
+    node: Text | None = None
+    token: Annotated[str, StringConstraints(max_length=8000)] | None = None
+    payload: Value = "null"
+    visit: Count = 1
+    """Later laps must be named, so that an approval sent twice cannot answer the next one."""
+    generation: Count | None = None
+
+
+class Pause(_Body):
+    kind: Literal["pause"] = "pause"
+    run_id: RunId
+
+
+class Resume(_Body):
+    """Ends a pause, a halt and an early block, and dispatches held items again."""
+
+    kind: Literal["resume"] = "resume"
+    run_id: RunId
+    budget: Budget | None = None
+    effects: EffectPolicy | None = None
+
+
+class Cancel(_Body):
+    kind: Literal["cancel"] = "cancel"
+    run_id: RunId
+    undo: bool | None = None
+    """Required when there is something to undo."""
+    generation: Count | None = None
+    """To cancel one shadow generation. By default, every live generation."""
+
+
+class Tune(_Body):
+    kind: Literal["tune"] = "tune"
+    run_id: RunId
+    concurrency: dict[Text, Count] = {}
+    """By node."""
+    priority: Annotated[int, Field(gt=-(2**31), lt=2**31)] | None = None
+
+
+class RerunScope(_Body):
+    start: Text | None = None
+    """A node; `NODE.CHILD_NODE` reaches into child runs. By default, everything."""
+    items: tuple[Text, ...] = ()
+    reuse: tuple[Text, ...] = ()
+
+
+class Rerun(_Body):
+    """Its answer holds `generation`."""
+
+    kind: Literal["rerun"] = "rerun"
+    run_id: RunId
+    scope: RerunScope = Field(default_factory=RerunScope)
+    input: Value | None = None
+    shadow: bool = False
+    effects: EffectPolicy | None = None
+
+
+class Triage(_Body):
+    """Its answer holds `done`, the letters' ids, and `refused`, a reason by id."""
+
+    kind: Literal["triage"] = "triage"
+    letters: Annotated[tuple[Annotated[int, Field(ge=0, lt=2**63)], ...], Field(max_length=limits.LETTERS_PER_COMMAND)]
+    action: Literal["redrive", "retry", "input", "output", "discard"]
+    """`retry`, `input` and `output` are the three ways to resolve."""
+    value: Value | None = None
+
+
+class ResolveEffect(_Body):
+    """Settles an effect that is in doubt (`made`, `not_made`) or awaits a manual undo (`undone`, `kept`)."""
+
+    kind: Literal["resolve_effect"] = "resolve_effect"
+    run_id: RunId
+    effect: Annotated[int, Field(ge=0, lt=2**63)]
+    verdict: Literal["made", "not_made", "undone", "kept"]
+    result: Value | None = None
+
+
+class ControlConsumer(_Body):
+    """While a consumer is paused or stepping out, its workers leave its Kafka groups."""
+
+    kind: Literal["control_consumer"] = "control_consumer"
+    consumer: Text
+    paused: bool | None = None
+    step_out_seconds: Annotated[float, Field(ge=0)] | None = None
+
+
+class Delete(_Body):
+    """Marks an ended run and its children for deletion, which then proceeds in bounded batches."""
+
+    kind: Literal["delete"] = "delete"
+    run_id: RunId
+
+
+class StartChild(_Body):
+    """From a parent to a child, new or from an earlier generation."""
+
+    kind: Literal["start_child"] = "start_child"
+    run_id: RunId
+    graph: Text
+    input: Value
+    parent: RunId
+    root: RunId
+    parent_step: Text
+    parent_generation: int
+    priority: int
+    labels: Labels
+    shadow: bool
+    scope: RerunScope
+    effects: EffectPolicy | None
+
+
+class SteerChild(_Body):
+    """From a parent to the child generation that one of its steps started."""
+
+    kind: Literal["steer_child"] = "steer_child"
+    run_id: RunId
+    parent_step: Text
+    action: Literal["cancel", "pause", "resume"]
+    effects: EffectPolicy | None = None
+
+
+class ChildChanged(_Body):
+    """From a child to its parent. The highest `version` wins."""
+
+    kind: Literal["child_changed"] = "child_changed"
+    run_id: RunId
+    parent_step: Text
+    version: int
+    state: Literal["running", "waiting", "blocked", "held", "halted", "succeeded", "failed", "unevaluated"]
+    output: Value | None = None
+    reason: str = ""
+
+
+Body = (
+    Trigger
+    | Signal
+    | Pause
+    | Resume
+    | Cancel
+    | Tune
+    | Rerun
+    | Triage
+    | ResolveEffect
+    | ControlConsumer
+    | Delete
+    | StartChild
+    | SteerChild
+    | ChildChanged
+)
+_BODY: TypeAdapter[Body] = TypeAdapter(
+    Annotated[Body, Field(discriminator="kind")], config=ConfigDict(defer_build=True)
+)
+
+
+@dataclass(slots=True)
+class Command:
+    id: str
+    body: Body
+    by: str = ""
+    why: str = ""
+    awaited: bool = False
+
+    def encode(self) -> bytes:
+        body = _BODY.dump_json(self.body)
+        return COMMAND.encode({"id": self.id, "by": self.by, "why": self.why, "awaited": self.awaited, "body": body})
+
+
+def decode_command(data: bytes) -> Command:
+    """Raises `Undecodable`, or `Refused` if the envelope holds no valid command."""
+    envelope = COMMAND.decode(data)
+    try:
+        body = _BODY.validate_json(envelope["body"])
+    except ValidationError as error:
+        raise Refused(f"Not a valid command: {explain(error)}") from None
+    by, why = limits.bounded(envelope["by"], 200), limits.bounded(envelope["why"], 1000)
+    return Command(limits.bounded(envelope["id"], 400), body, by, why, envelope["awaited"])
+
+
+def decode_plain(data: bytes, kind: Literal["trigger", "signal"], origin: str, minted_run_id: str) -> Command:
+    """A trigger or a signal written as plain JSON. Without an `id`, its origin identifies it."""
+    try:
+        fields = values.parse(data)
+    except ValueError as error:
+        raise Undecodable(f"Neither a command envelope nor JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise Refused(f"A {kind} must be a JSON object.")
+    command_id, by, why = (limits.bounded(str(fields.pop(name, None) or ""), 200) for name in ("id", "by", "why"))
+    carried = "input" if kind == "trigger" else "payload"
+    fields[carried] = to_json(fields.get(carried)).decode()
+    if kind == "trigger" and fields.get("run_id") is None:
+        fields["run_id"] = minted_run_id
+    return Command(f"{kind}:{command_id}" if command_id else origin, build(kind, **fields), by, why)
+
+
+def build(kind: str, /, **fields: Any) -> Body:
+    """A command's body from loose fields. Raises `Refused`, naming each one that is wrong."""
+    try:
+        return _BODY.validate_python(fields | {"kind": kind})
+    except ValidationError as error:
+        raise Refused(f"Not a valid {kind}: {explain(error)}") from None
+
+
+def explain(error: ValidationError) -> str:
+    problems = error.errors(include_url=False, include_input=False)[:5]
+    return "; ".join(f"{'.'.join(map(str, problem['loc'])) or 'value'}: {problem['msg']}" for problem in problems)

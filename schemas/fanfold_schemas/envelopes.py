@@ -1,0 +1,144 @@
+"""Avro envelopes in single-object encoding. Each `avro/NAME.vN.avsc` stays readable; the highest N is written."""
+
+import json
+from importlib.resources import files
+from io import BytesIO
+from typing import Any, Generic, Literal, TypedDict, TypeVar, cast
+
+from fastavro import parse_schema, schemaless_reader, schemaless_writer
+from fastavro.schema import fingerprint, to_parsing_canonical_form
+
+from fanfold_schemas.errors import FanfoldError
+
+OutcomeKind = Literal[
+    "succeeded", "error", "timeout", "crash", "rejected", "invalid", "returned", "held", "halted", "stopped"
+]
+LetterClass = Literal["poison", "invalid", "exhausted"]
+
+FACTS = "@run"
+"""The argument that holds a step's `RunFacts`. It is left out when there are none."""
+
+
+class RunFacts(TypedDict, total=False):
+    shadow: bool
+    root: str
+    """The top of the run's tree, which holds the budget. Absent if that is the run itself."""
+    cause: str
+    """For a delivery: the run whose event it delivers."""
+    unique: list[str]
+    """Fields that must be unique among the elements of this step's output."""
+    error: str
+    """For a node that `on_error` routed to: what went wrong."""
+
+
+class Step(TypedDict):
+    step_id: str
+    key: str
+    item: bytes
+
+
+class Work(TypedDict):
+    workflow: str
+    node: str
+    generation: int
+    visit: int
+    isolated: bool
+    arguments: dict[str, bytes]
+    steps: list[Step]
+
+
+class Outcome(TypedDict):
+    step_id: str
+    kind: OutcomeKind
+    output: bytes
+    error: str
+
+
+class Result(TypedDict):
+    worker: str
+    started_at: float
+    seconds: float
+    replay: bool
+    outcomes: list[Outcome]
+
+
+class Refusal(TypedDict):
+    consumer: str
+    reason: Literal["undecodable", "missing_ids", "orphan"]
+    error: str
+    origin: str
+    record: bytes
+    record_blob: str
+
+
+class CommandEnvelope(TypedDict):
+    id: str
+    by: str
+    why: str
+    awaited: bool
+    body: bytes
+
+
+class EventEnvelope(TypedDict):
+    id: str
+    type: str
+    workflow: str
+    run_id: str
+    generation: int
+    node: str
+    key: str
+    at: float
+    payload: bytes
+    detail: str
+
+
+class Undecodable(FanfoldError):
+    """A record is not the envelope that its topic carries."""
+
+
+T = TypeVar("T")
+
+
+class Envelope(Generic[T]):
+    def __init__(self, name: str) -> None:
+        self.name = name
+        folder = files(__package__) / "avro"
+        versions = [path for path in folder.iterdir() if path.name.startswith(f"{name}.v")]
+        self._schemas: dict[bytes, Any] = {}
+        for path in sorted(versions, key=lambda path: int(path.name.split(".")[1][1:])):
+            self._schema = parse_schema(json.loads(path.read_bytes()))
+            self._prefix = b"\xc3\x01" + bytes.fromhex(
+                fingerprint(to_parsing_canonical_form(self._schema), "CRC-64-AVRO")
+            )
+            self._schemas[self._prefix] = self._schema
+
+    def holds(self, data: bytes) -> bool:
+        return data[:10] in self._schemas
+
+    def encode(self, record: T) -> bytes:
+        buffer = BytesIO()
+        buffer.write(self._prefix)
+        schemaless_writer(buffer, self._schema, record)
+        return buffer.getvalue()
+
+    def decode(self, data: bytes) -> T:
+        schema = self._schemas.get(data[:10])
+        if schema is None:
+            raise Undecodable(f"Not a {self.name} envelope: it starts with {data[:10]!r}, not {self._prefix!r}.")
+        buffer = BytesIO(data)
+        buffer.seek(10)
+        try:
+            record = schemaless_reader(buffer, schema, None if schema is self._schema else self._schema)
+        except (EOFError, ValueError, IndexError, OverflowError, MemoryError) as error:
+            raise Undecodable(f"A damaged {self.name} envelope: {type(error).__name__}: {error}") from None
+        if buffer.tell() != len(data):
+            raise Undecodable(f"A damaged {self.name} envelope: {len(data) - buffer.tell()} bytes follow its end.")
+        return cast(T, record)
+
+
+WORK = Envelope[Work]("work")
+RESULT = Envelope[Result]("result")
+REFUSAL = Envelope[Refusal]("refusal")
+COMMAND = Envelope[CommandEnvelope]("command")
+EVENT = Envelope[EventEnvelope]("event")
+LETTER = Envelope[dict[str, Any]]("letter")

@@ -1,0 +1,175 @@
+"""The graph spec: all that the orchestrator knows of a workflow. It holds no code."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+
+from fanfold_schemas.values import content_digest
+
+END = "@end"
+"""An edge's target that ends its branch."""
+INPUT = "input"
+FAIL = "fail"
+"""The `on_error` that fails the run."""
+
+UNDO = "@undo"
+"""The built-in node that compensates a generation which failed, or was cancelled with undo."""
+RECONCILE = "@reconcile"
+"""The built-in node that ends a rerun, by dealing with the effects which it no longer made."""
+
+Kind = Literal["task", "decision", "fanout", "children", "wait"]
+
+
+@dataclass(frozen=True)
+class RetrySpec:
+    attempts: int = 3
+    backoff: float = 1.0
+    """Seconds before the second attempt, before jitter."""
+    factor: float = 2.0
+    max_backoff: float = 60.0
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    """The node whose output it receives, or `INPUT`."""
+    optional: bool = False
+    history: bool = False
+    carried: bool = False
+    """It names this node or a later one in its loop, so it sees the lap just ended and is not waited for."""
+
+
+@dataclass(frozen=True)
+class NodeSpec:
+    name: str
+    kind: Kind
+    consumer: str
+    """Who runs its steps, and whose DLQ takes its dead letters."""
+    parameters: tuple[Parameter, ...] = ()
+    after: tuple[str, ...] = ()
+    output_schema: dict[str, Any] | None = None
+    """JSON Schema of the output; of one element if `many`; of one signal for a wait (None: a plain timer)."""
+    many: bool = False
+    """Each output is a list. A fan-out's are flattened."""
+    retry: RetrySpec = RetrySpec()
+    deadline: float | None = None
+    effects: tuple[str, ...] = ()
+
+    edges: dict[str, str] = field(default_factory=dict)
+    """The whitelist: label to node or `END`."""
+    label: str = "next"
+    then: str | None = None
+    on_error: str | None = None
+    """`FAIL`, a node or `END`. None blocks the run."""
+    max_visits: int | None = None
+    on_max_visits: str | None = None
+    """A node or `END`."""
+
+    over: str | None = None
+    """A node or `INPUT`."""
+    key: str | None = None
+    concurrency: int | None = None
+    """Calls in flight in one run."""
+    per_key: tuple[str, int] | None = None
+    """A field of the item (or `input.FIELD`), and how many items with one value of it may be under way, in all runs."""
+    batch: int = 1
+    tolerate_count: int = 0
+    tolerate_share: float = 0.0
+    child: str | None = None
+    """The hash of the child workflow's graph."""
+
+    show: str | None = None
+    count: int = 1
+    timeout: float | None = None
+    """Of a wait. A handler's timeout belongs to the deployed code."""
+    on_timeout: str | None = None
+    """A node or `END`."""
+
+    # Derived from the whole graph when it is loaded.
+    waits_for: tuple[str, ...] = ()
+    """Every node that must have settled first: sources of parameters, `after`, `over`, `show` and `gates`, and the
+    whole of any loop which one of those is in and this node is not. A chained fan-out's source is left out, unless
+    it is there for one of the other reasons."""
+    gates: tuple[str, ...] = ()
+    """The nodes with a forward route to this one. If there are any, one of them must choose it."""
+    back_to: tuple[str, ...] = ()
+    """The targets of this node's routes that point backwards."""
+    loop: tuple[str, ...] = ()
+    """On a loop's head: the nodes that each lap clears, itself and any loops inside included."""
+
+    @property
+    def is_wide(self) -> bool:
+        return self.kind in ("fanout", "children")
+
+
+@dataclass(frozen=True)
+class GraphSpec:
+    workflow: str
+    consumer: str
+    """The workflow's own consumer, which also runs the built-in nodes."""
+    nodes: tuple[NodeSpec, ...]
+    """Each after all that it waits for or fans out over."""
+    input_schema: dict[str, Any] = field(default_factory=dict)
+    has_effects: bool = False
+    """In this graph or in a child's."""
+
+    @cached_property
+    def json(self) -> bytes:
+        return _ADAPTER.dump_json(self, exclude_defaults=True)
+
+    @cached_property
+    def hash(self) -> str:
+        return content_digest(self.json)[:16]
+
+    @cached_property
+    def by_name(self) -> dict[str, NodeSpec]:
+        built_in = (NodeSpec(name, "task", self.consumer, retry=RetrySpec(attempts=5)) for name in (UNDO, RECONCILE))
+        return {node.name: node for node in (*self.nodes, *built_in)}
+
+    @cached_property
+    def fanouts_over(self) -> dict[str, list[NodeSpec]]:
+        found: dict[str, list[NodeSpec]] = {}
+        for node in self.nodes:
+            if node.over:
+                found.setdefault(node.over, []).append(node)
+        return found
+
+    @cached_property
+    def last_nodes(self) -> frozenset[str]:
+        followed = {name for node in self.nodes for name in (*node.waits_for, node.over)}
+        return frozenset(node.name for node in self.nodes if node.name not in followed)
+
+    @cached_property
+    def shown(self) -> frozenset[str]:
+        """The nodes whose outputs decide whether a rerun's wait asks again."""
+        return frozenset(name for node in self.nodes if node.kind == "wait" for name in node.waits_for)
+
+    def is_chained(self, node: NodeSpec) -> bool:
+        return node.over in self.by_name and self.by_name[node.over].is_wide
+
+    def key_fields(self, source: str) -> list[str]:
+        """The fields that must be unique in each list which `source` gives."""
+        if source != INPUT and self.by_name[source].is_wide and not self.by_name[source].many:
+            return []
+        return sorted({node.key for node in self.fanouts_over.get(source, ()) if node.key})
+
+    def downstream(self, names: set[str]) -> set[str]:
+        """`names`, all that follows them, and the whole of each loop that is touched."""
+        found, size = set(names), -1
+        while size != len(found):
+            size = len(found)
+            for node in self.nodes:
+                if node.over in found or not found.isdisjoint(node.waits_for):
+                    found.add(node.name)
+                if not found.isdisjoint(node.loop):
+                    found.update(node.loop)
+        return found
+
+
+_ADAPTER = TypeAdapter(GraphSpec)
+
+
+def parse_graph(data: bytes) -> GraphSpec:
+    return _ADAPTER.validate_json(data)

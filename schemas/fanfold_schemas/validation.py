@@ -1,0 +1,73 @@
+"""Checks values against a graph's JSON Schemas."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jsonschema_rs
+
+from fanfold_schemas import values
+from fanfold_schemas.errors import NotFound, Refused
+from fanfold_schemas.graph import INPUT, GraphSpec, NodeSpec
+from fanfold_schemas.keys import FieldKeys
+from fanfold_schemas.limits import bounded
+
+
+class Check:
+    """Whether values fit one node's output, or a workflow's input. Its methods raise `Refused`."""
+
+    def __init__(self, graph: GraphSpec, source: str) -> None:
+        node: NodeSpec | None = None if source == INPUT else graph.by_name[source]
+        schema = node.output_schema if node else graph.input_schema
+        self._subject = f"The output of {source!r}" if node else f"The input of {graph.workflow!r}"
+        self._validator = jsonschema_rs.validator_for(schema, retriever=_never_fetch) if schema else None
+        self._each = bool(node and node.many)
+        self._is_list = self._each or (source in graph.fanouts_over and not (node and node.is_wide))
+        self._key_fields = graph.key_fields(source)
+        if node and node.kind == "wait":
+            self._subject = f"The signal for {source!r}"
+            self._is_list = self._is_list and node.count == 1
+
+    def __call__(self, store: values.ValueStore, value: bytes) -> Any:
+        """Returns the parsed value, or None for a chunked list."""
+        try:
+            if value[:1] == b"@":
+                target = values.reference(value)
+                if "chunks" in target and self._each:
+                    # Whoever wrote the chunks has checked their keys, which takes memory.
+                    for part in range(target["parts"]):
+                        self._fit(values.parse(store.get(target["run"], target["chunks"], part).data))
+                    return None
+                value = values.resolve(store, value)
+            parsed = values.parse(value)
+        except (ValueError, LookupError, TypeError, AttributeError, NotFound) as error:
+            raise Refused(f"{self._subject} cannot be read as JSON: {error}") from None
+        if self._is_list:
+            if not isinstance(parsed, list):
+                raise Refused(f"{self._subject} must be a list, and is {bounded(repr(parsed), 200)}.")
+            for field in self._key_fields:
+                keys = FieldKeys(field)
+                keys.add(parsed)
+                keys.refuse_duplicates()
+        self._fit(parsed if self._each else (parsed,))
+        return parsed
+
+    def _fit(self, instances: Iterable[Any]) -> None:
+        if self._validator is None:
+            return
+        for instance in instances:
+            if not self._validator.is_valid(instance):
+                error = next(self._validator.iter_errors(instance))
+                where = f" at {'.'.join(map(str, error.instance_path))}" if error.instance_path else ""
+                raise Refused(f"{self._subject} does not fit its schema{where}: {bounded(error.message, 500)}")
+
+
+class Checks:
+    """The checks of one graph, each compiled when first needed."""
+
+    def __init__(self, graph: GraphSpec) -> None:
+        self.of = lru_cache(maxsize=None)(lambda source: Check(graph, source))
+
+
+def _never_fetch(uri: str) -> NoReturn:
+    raise Refused(f"A schema refers to {uri}. Schemas must be self-contained.")

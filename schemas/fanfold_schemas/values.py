@@ -1,0 +1,219 @@
+"""How values travel and are stored.
+
+A value is bytes: JSON, or `@` followed by a JSON reference to where the JSON is kept.
+
+    @{"blob": DIGEST, "run": RUN}                              one large value
+    @{"chunks": ID, "run": RUN, "parts": N, "count": N, "digest": DIGEST}   a long list
+    @{"outputs": VISIT, "flatten": BOOL, "chained": BOOL, "digest": DIGEST} a fan-out's outputs
+    @{"object": {NAME: VALUE}} and @{"array": [VALUE]}         values that hold references
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from pydantic_core import from_json, to_json
+
+from fanfold_schemas import limits
+from fanfold_schemas.errors import Refused
+from fanfold_schemas.ids import new_id
+from fanfold_schemas.keys import ContentKeys, FieldKeys
+
+NULL = b"null"
+
+_CHUNK_ITEMS = 1000
+_CHUNK_BYTES = 1024 * 1024
+# Compact JSON never holds a raw newline, so a chunk is a valid array that also splits without parsing.
+_SEPARATOR = b",\n"
+
+
+class Blob(NamedTuple):
+    run_id: str
+    id: str
+    part: int
+    data: bytes
+    keys: str = ""
+    """For a chunk: the content key of each element, one a line."""
+
+
+class FailedItem(NamedTuple):
+    key: str
+    error: str
+    state: str
+
+
+class ValueStore(Protocol):
+    def put(self, blob: Blob) -> None: ...
+
+    def get(self, run_id: str, blob_id: str, part: int) -> Blob:
+        """Raises `NotFound`."""
+
+    def outputs(self, visit: int, chained: bool) -> Iterator[tuple[str, bytes]]:
+        """The key and output of each item that succeeded, in input order."""
+
+    def failures(self, visit: int) -> Iterator[FailedItem]: ...
+
+    def counts(self, visit: int) -> tuple[int, int]:
+        """How many items succeeded, and how many did not."""
+
+
+def parse(data: bytes) -> Any:
+    """Raises `ValueError` for anything but strict JSON."""
+    return from_json(data, allow_inf_nan=False)
+
+
+def is_reference(value: bytes) -> bool:
+    return value[:1] == b"@"
+
+
+def reference(value: bytes) -> dict[str, Any]:
+    """What `value` points to; empty if it is inline."""
+    return from_json(value[1:]) if value[:1] == b"@" else {}
+
+
+def refer(**target: object) -> bytes:
+    return b"@" + to_json(target)
+
+
+def content_digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=16).hexdigest()
+
+
+def fingerprint(value: bytes) -> str:
+    """Equal for two values only if their content is."""
+    target = reference(value)
+    if "object" in target or "array" in target:
+        members = target["object"].items() if "object" in target else enumerate(target["array"])
+        return content_digest(to_json([(name, fingerprint(member.encode())) for name, member in members]))
+    return target.get("blob") or target.get("digest") or content_digest(value)
+
+
+def detach(run_id: str, data: bytes) -> tuple[bytes, Blob]:
+    """A reference to `data`, and the blob to store for it."""
+    if len(data) > limits.VALUE_BYTES:
+        raise Refused(
+            f"A value of {len(data) >> 20} MB is over the limit of {limits.VALUE_BYTES >> 20} MB. "
+            "Keep it in a file or an object store, and pass its address."
+        )
+    blob = Blob(run_id, content_digest(data), 0, data)
+    return refer(blob=blob.id, run=run_id), blob
+
+
+def stow(store: ValueStore, run_id: str, data: bytes, inline_bytes: int = limits.INLINE_BYTES) -> bytes:
+    """`data` itself if it is small, else a reference to it."""
+    if len(data) <= inline_bytes:
+        return data
+    value, blob = detach(run_id, data)
+    store.put(blob)
+    return value
+
+
+def stow_list(
+    store: ValueStore,
+    run_id: str,
+    elements: Iterable[bytes],
+    unique: Sequence[str] = (),
+    inline_bytes: int = limits.INLINE_BYTES,
+) -> bytes:
+    """Store compact JSON `elements` a chunk at a time. Refuses a list whose `unique` fields cannot be keys."""
+    content_keys, field_keys = ContentKeys(), [FieldKeys(field) for field in unique]
+    blob_id, whole, parts, count = new_id(), hashlib.blake2b(digest_size=16), 0, 0
+    for chunk, last in _chunks(elements):
+        count += len(chunk)
+        if count > limits.ITEMS:
+            raise Refused(f"A list may hold {limits.ITEMS:,} items. Split the job into several runs.")
+        data = b"[%b]" % _SEPARATOR.join(chunk)
+        if len(data) > limits.VALUE_BYTES + _CHUNK_BYTES:
+            detach(run_id, data)
+        if field_keys:
+            parsed = parse(data)
+            for keys in field_keys:
+                keys.add(parsed)
+                if last:
+                    keys.refuse_duplicates()
+        if last and not parts and len(data) <= inline_bytes:
+            return b"[%b]" % b",".join(chunk)
+        whole.update(data)
+        store.put(Blob(run_id, blob_id, parts, data, "\n".join(content_keys.of(chunk))))
+        parts += 1
+    return refer(chunks=blob_id, run=run_id, parts=parts, count=count, digest=whole.hexdigest())
+
+
+def _chunks(elements: Iterable[bytes]) -> Iterator[tuple[list[bytes], bool]]:
+    chunk: list[bytes] = []
+    size = 0
+    for element in elements:
+        if len(chunk) >= _CHUNK_ITEMS or size >= _CHUNK_BYTES:
+            yield chunk, False
+            chunk, size = [], 0
+        chunk.append(element)
+        size += len(element)
+    yield chunk, True
+
+
+def read_part(store: ValueStore, value: bytes, part: int) -> tuple[list[str], list[bytes]]:
+    """The content keys and elements in one part of a list. A list that is not chunked has one part."""
+    target = reference(value)
+    if "chunks" in target:
+        blob = store.get(target["run"], target["chunks"], part)
+        return blob.keys.split("\n"), blob.data[1:-1].split(_SEPARATOR)
+    members = [to_json(element) for element in parse(resolve(store, value))]
+    return ContentKeys().of(members), members
+
+
+def part_count(value: bytes) -> int:
+    return int(reference(value).get("parts", 1))
+
+
+def elements(store: ValueStore, value: bytes) -> Iterator[bytes]:
+    """The JSON of each element of a list, in constant memory if it is chunked or a fan-out's outputs."""
+    target = reference(value)
+    if "outputs" in target:
+        for _, output in store.outputs(target["outputs"], target["chained"]):
+            if target["flatten"]:
+                yield from elements(store, output)
+            else:
+                yield resolve(store, output)
+    elif "array" in target:
+        for member in target["array"]:
+            yield resolve(store, member.encode())
+    else:
+        for part in range(part_count(value)):
+            yield from read_part(store, value, part)[1]
+
+
+def stream(store: ValueStore, value: bytes) -> Iterator[bytes]:
+    """The JSON of `value` in pieces."""
+    target = reference(value)
+    if not target:
+        yield value
+    elif "blob" in target:
+        yield store.get(target["run"], target["blob"], 0).data
+    elif "object" in target:
+        yield b"{"
+        for position, (name, member) in enumerate(target["object"].items()):
+            yield b"%b%b:" % (b"," if position else b"", to_json(name))
+            yield from stream(store, member.encode())
+        yield b"}"
+    else:
+        yield b"["
+        for position, element in enumerate(elements(store, value)):
+            yield b"," + element if position else element
+        yield b"]"
+
+
+def resolve(store: ValueStore, value: bytes) -> bytes:
+    """The JSON of `value`, whole."""
+    return b"".join(stream(store, value)) if value[:1] == b"@" else value
+
+
+def object_of(members: Mapping[str, bytes]) -> bytes:
+    if any(map(is_reference, members.values())):
+        return refer(object={name: member.decode() for name, member in members.items()})
+    return b"{%b}" % b",".join(b"%b:%b" % (to_json(name), member) for name, member in members.items())
+
+
+def array_of(members: Sequence[bytes]) -> bytes:
+    if any(map(is_reference, members)):
+        return refer(array=[member.decode() for member in members])
+    return b"[%b]" % b",".join(members)

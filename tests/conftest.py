@@ -1,0 +1,23 @@
+"""Fixtures on real Kafka and Postgres. Each test gets a namespace of its own."""
+
+import pytest
+from harness import Cluster, namespace_on
+
+from fanfold.local import LocalServers
+
+
+@pytest.fixture(scope="session")
+def servers():
+    return LocalServers().start()
+
+
+@pytest.fixture
+def settings(servers):
+    with namespace_on(servers) as settings:
+        yield settings
+
+
+@pytest.fixture
+def cluster(settings, tmp_path):
+    with Cluster(settings, tmp_path) as cluster:
+        yield cluster

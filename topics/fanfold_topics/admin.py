@@ -1,0 +1,151 @@
+"""Provisioning topics, and reading and moving the offsets of groups."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException, TopicPartition
+from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec  # type: ignore[attr-defined]
+
+from fanfold_foundation.settings import Settings
+from fanfold_schemas.errors import FanfoldError, Unavailable
+from fanfold_topics.config import make_client
+from fanfold_topics.names import ORCHESTRATOR, Names
+
+Place = tuple[str, int]
+"""A topic and a partition."""
+
+
+class Topic(NamedTuple):
+    name: str
+    partitions: int
+    retention: float | None
+    """Seconds; None keeps records without limit."""
+
+
+def consumer_topics(settings: Settings, consumer: str, partitions: int | None = None) -> list[Topic]:
+    names = Names(settings.namespace)
+    inputs = names.inbox if consumer == ORCHESTRATOR else (names.work(consumer),)
+    # One DLQ partition, so that one offset marks the oldest open letter.
+    dlq = Topic(names.dlq(consumer), 1, None)
+    return [*(Topic(name, partitions or settings.partitions, settings.topic_retention) for name in inputs), dlq]
+
+
+def event_topic(settings: Settings, workflow: str) -> Topic:
+    return Topic(Names(settings.namespace).events(workflow), settings.partitions, settings.topic_retention)
+
+
+class Admin:
+    """Its methods raise `Unavailable` when Kafka does not answer within `timeout`, or refuses."""
+
+    def __init__(self, settings: Settings, timeout: float = 10) -> None:
+        self._settings = settings
+        self.timeout = timeout
+        self.client = make_client(AdminClient, settings, {"retry.backoff.ms": 20}, {})
+
+    @contextmanager
+    def asking(self) -> Iterator[None]:
+        try:
+            yield
+        except KafkaException as error:
+            raise Unavailable(
+                f"Kafka at {self._settings.kafka}: {error.args[0].str()}. "
+                "Check FANFOLD_KAFKA and the FANFOLD_KAFKA_* variables."
+            ) from error
+        finally:
+            self.client.poll(0)  # or its log queue grows
+
+    def partition_counts(self) -> dict[str, int]:
+        with self.asking():
+            topics = self.client.list_topics(timeout=self.timeout).topics
+        return {name: len(topic.partitions) for name, topic in topics.items() if topic.error is None}
+
+    def provision(self, topics: Iterable[Topic]) -> dict[str, int]:
+        """Create those that are missing. Returns how many partitions each really has."""
+        wanted = {topic.name: topic for topic in topics}
+        counts = self.partition_counts()
+        if missing := [topic for name, topic in wanted.items() if name not in counts]:
+            self._create(missing)
+        deadline = time.monotonic() + 3 * self.timeout
+        while absent := wanted.keys() - counts.keys():
+            if time.monotonic() > deadline:
+                raise Unavailable(f"Kafka created {min(absent)} but does not list it. Check this user's ACLs.")
+            time.sleep(0.01)
+            counts = self.partition_counts()
+        return {name: counts[name] for name in wanted}
+
+    def _create(self, topics: Sequence[Topic]) -> None:
+        with self.asking():
+            replicas = self._settings.replication or min(3, len(self.client.list_topics(timeout=self.timeout).brokers))
+        requests = [
+            NewTopic(
+                topic.name,
+                topic.partitions,
+                replicas,
+                config={
+                    "retention.ms": str(-1 if topic.retention is None else round(topic.retention * 1000)),
+                    "min.insync.replicas": str(max(1, replicas - 1)),
+                },
+            )
+            for topic in topics
+        ]
+        for name, answer in self.client.create_topics(requests, request_timeout=3 * self.timeout).items():
+            try:
+                answer.result()
+            except KafkaException as error:
+                if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
+                    needed = ", ".join(topic.name for topic in topics)
+                    raise FanfoldError(
+                        f"Cannot create the topic {name}: {error.args[0].str()} Have these made in advance: {needed}."
+                    ) from None
+
+    def places(self, topics: Iterable[str]) -> list[Place]:
+        counts = self.partition_counts()
+        return [(topic, partition) for topic in topics for partition in range(counts.get(topic, 0))]
+
+    def first_offsets(self, places: Iterable[Place]) -> dict[Place, int]:
+        return self._offsets(places, OffsetSpec.earliest())  # type: ignore[no-untyped-call]
+
+    def end_offsets(self, places: Iterable[Place]) -> dict[Place, int]:
+        return self._offsets(places, OffsetSpec.latest())  # type: ignore[no-untyped-call]
+
+    def offsets_at(self, places: Iterable[Place], moment: float) -> dict[Place, int]:
+        """The first offset written at or after `moment`; negative where there is none."""
+        return self._offsets(places, OffsetSpec.for_timestamp(round(moment * 1000)))
+
+    def _offsets(self, places: Iterable[Place], spec: OffsetSpec) -> dict[Place, int]:
+        request = {TopicPartition(*place): spec for place in places}
+        with self.asking():
+            answers = self.client.list_offsets(request, request_timeout=self.timeout) if request else {}
+            return {(place.topic, place.partition): answer.result().offset for place, answer in answers.items()}
+
+    def positions(self, group: str, places: Sequence[Place]) -> dict[Place, int]:
+        """Where `group` reads next: its committed offset, or the first record that still exists."""
+        first = self.first_offsets(places)
+        committed = self.committed(group, places)
+        return {place: max(offset, committed.get(place, 0)) for place, offset in first.items()}
+
+    def committed(self, group: str, places: Sequence[Place]) -> dict[Place, int]:
+        """Leaves out the places where `group` has no offset."""
+        if not places:
+            return {}
+        request = ConsumerGroupTopicPartitions(group, [TopicPartition(*place) for place in places])
+        with self.asking():
+            answer = self.client.list_consumer_group_offsets([request], request_timeout=self.timeout)[group].result()
+        return {(place.topic, place.partition): place.offset for place in answer.topic_partitions if place.offset >= 0}
+
+    def move(self, group: str, offsets: Mapping[Place, int]) -> None:
+        """Set the offsets of a group, which must have no members."""
+        request = ConsumerGroupTopicPartitions(group, [TopicPartition(*place, at) for place, at in offsets.items()])
+        with self.asking():
+            answer = self.client.alter_consumer_group_offsets([request], request_timeout=self.timeout)[group].result()
+            for place in answer.topic_partitions:
+                if place.error:
+                    raise KafkaException(place.error)
+
+    def member_count(self, group: str) -> int:
+        with self.asking():
+            return len(
+                self.client.describe_consumer_groups([group], request_timeout=self.timeout)[group].result().members
+            )

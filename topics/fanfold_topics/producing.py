@@ -1,0 +1,85 @@
+"""Producing records durably. Delivery is retried for as long as an outage lasts."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import confluent_kafka
+from confluent_kafka import KafkaError, Message
+
+from fanfold_foundation.settings import Settings
+from fanfold_schemas.commands import Command
+from fanfold_schemas.errors import Unavailable
+from fanfold_schemas.ids import Headers, Ids
+from fanfold_topics.config import make_client
+from fanfold_topics.names import Names
+
+OnDelivery = Callable[[KafkaError | None, Message], None]
+
+
+class Record(NamedTuple):
+    topic: str
+    key: str | None
+    value: bytes
+    headers: Headers
+    partition: int = -1
+
+
+def command_record(names: Names, command: Command, ids: Ids, key: str | None = None) -> Record:
+    """Keyed by run, so that the commands of one run keep their order."""
+    return Record(names.for_command(command.body.kind), key or ids.run_id, command.encode(), ids.headers())
+
+
+class Producer:
+    """Thread-safe. Delivery callbacks run inside `poll` and `flush`."""
+
+    def __init__(self, settings: Settings, linger_ms: float = 1) -> None:
+        self._client = make_client(
+            confluent_kafka.Producer,
+            settings,
+            {
+                "linger.ms": linger_ms,
+                "compression.type": "lz4",
+                "partitioner": "murmur2_random",
+                "retry.backoff.ms": 20,
+            },
+            {"acks": "all", "enable.idempotence": True, "message.timeout.ms": 0},
+        )
+        self.poll = self._client.poll
+
+    def send(self, record: Record, on_delivery: OnDelivery) -> None:
+        topic, key, value, headers, partition = record
+        while True:
+            try:
+                return self._client.produce(topic, value, key, partition, on_delivery, headers=headers)
+            except BufferError:
+                self._client.poll(0.1)
+
+    def flush(self, timeout: float) -> bool:
+        """Whether every record sent so far has been answered."""
+        return self._client.flush(timeout) == 0
+
+    def deliver(
+        self, records: list[Record], timeout: float = math.inf, give_up: Callable[[], bool] = lambda: False
+    ) -> list[int]:
+        """Send `records` and wait until Kafka has them all. Returns their offsets, or raises `Unavailable`."""
+        answers: dict[int, Message] = {}
+
+        def on_delivery_of(position: int) -> OnDelivery:
+            return lambda _error, message: answers.__setitem__(position, message)
+
+        for position, record in enumerate(records):
+            self.send(record, on_delivery_of(position))
+        deadline = time.monotonic() + timeout
+        while len(answers) < len(records):
+            if time.monotonic() > deadline or give_up():
+                raise Unavailable(
+                    f"Kafka did not acknowledge a record for {records[0].topic}. "
+                    "Check FANFOLD_KAFKA, and that `fanfold migrate` has made the topics."
+                )
+            self._client.flush(0.02)
+        for message in answers.values():
+            if error := message.error():
+                raise Unavailable(f"Kafka refused a record for {message.topic()}: {error.str()}")
+        return [answers[position].offset() or 0 for position in range(len(records))]
