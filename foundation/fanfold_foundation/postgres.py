@@ -141,6 +141,10 @@ class Database:
                 pause = min(max(pause * 2, 0.05), 1.0)
                 self._pool.check()
 
+    @property
+    def closed(self) -> bool:
+        return self._pool.closed
+
     def close(self) -> None:
         self._pool.close(timeout=1)
 
