@@ -43,3 +43,9 @@ class Fenced(Interrupt):
     """The step has timed out, or been superseded or cancelled."""
 
     kind = "returned"
+
+
+class Invalid(Interrupt):
+    """An item, an argument or an output does not fit its annotation."""
+
+    kind = "invalid"
