@@ -1,0 +1,1 @@
+"""What can be done to runs, letters and consumers. `Client`, `AsyncClient` and the CLI are faces on these."""

@@ -1,0 +1,98 @@
+"""New generations of a run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict, Unpack
+
+from fanfold.operations.backend import Backend, encode, new_command
+from fanfold.operations.edits import edited
+from fanfold.operations.steps import Steps
+from fanfold.operations.triggering import check_input
+from fanfold.queries.common import graph_of, loaded
+from fanfold.queries.generations import Generation, find_generation, stored_input
+from fanfold_foundation.postgres import Session
+from fanfold_schemas import values
+from fanfold_schemas.commands import Body, EffectPolicy, build
+from fanfold_schemas.errors import NotFound, Refused
+from fanfold_schemas.graph import GraphSpec
+
+
+class RerunOptions(TypedDict, total=False):
+    start: str | None
+    """The node to run from. `NODE.CHILD_NODE` reaches into child runs."""
+    items: Sequence[str]
+    """Only the items of `start` with these keys."""
+    set: Mapping[str, Any] | None
+    """Changes to the input, by dotted path."""
+    reuse: Sequence[str]
+    """Nodes that keep their outputs although the input has changed."""
+    shadow: bool
+    effects: EffectPolicy | None
+    by: str | None
+    why: str
+
+
+@dataclass(frozen=True)
+class Prepared:
+    base: Generation
+    graph: GraphSpec
+    input: bytes | None
+    """None if it is unchanged."""
+
+
+@dataclass(frozen=True)
+class RerunReport:
+    started: dict[str, int]
+    """The new generation, by run."""
+    refused: dict[str, str]
+
+
+def rerun(backend: Backend, run_id: str, **options: Unpack[RerunOptions]) -> Steps[int]:
+    """Start a new generation of a run, and return its number."""
+    body = yield from _body(backend, run_id, options)
+    answer = yield from backend.ask(new_command(body, options.get("by"), options.get("why", "")))
+    return int(answer["generation"])
+
+
+def rerun_many(backend: Backend, run_ids: Sequence[str], **options: Unpack[RerunOptions]) -> Steps[RerunReport]:
+    """Rerun each of these runs. One that is refused does not stop the others."""
+    report, bodies = RerunReport({}, {}), {}
+    for run_id in dict.fromkeys(run_ids):
+        try:
+            bodies[run_id] = yield from _body(backend, run_id, options)
+        except (Refused, NotFound) as error:
+            report.refused[run_id] = str(error)
+        yield 0
+    answers = yield from backend.ask_all(list(bodies.values()), options.get("by"), options.get("why", ""))
+    for run_id, (refusal, answer) in zip(bodies, answers, strict=True):
+        if refusal is None:
+            report.started[run_id] = answer["generation"]
+        else:
+            report.refused[run_id] = refusal
+    return report
+
+
+def _body(backend: Backend, run_id: str, options: RerunOptions) -> Steps[Body]:
+    data = (yield from backend.read(lambda session: prepare(session, run_id, options))).input
+    value = None if data is None else (yield from backend.stow(run_id, data))
+    shadow, effects = options.get("shadow", False), options.get("effects")
+    return build("rerun", run_id=run_id, scope=scope_of(options), input=value, shadow=shadow, effects=effects)
+
+
+def scope_of(options: RerunOptions) -> dict[str, Any]:
+    return {"start": options.get("start"), "items": options.get("items", ()), "reuse": options.get("reuse", ())}
+
+
+def prepare(session: Session, run_id: str, options: RerunOptions) -> Prepared:
+    if unknown := options.keys() - RerunOptions.__annotations__.keys():
+        raise TypeError(f"{min(unknown)!r} is not an option of a rerun")
+    base = find_generation(session, run_id)
+    latest = session.value("SELECT graph FROM ns.workflows WHERE name = %s", [base.graph.workflow])
+    graph = graph_of(session, latest) if latest else base.graph
+    if not (changes := options.get("set")):
+        return Prepared(base, graph, None)
+    before = loaded(session, stored_input(session, run_id, base.number))
+    unchanged = encode(before, "input")
+    data = encode(edited(values.parse(unchanged), changes, graph.input_schema), "input")
+    check_input(session, graph, data)
+    return Prepared(base, graph, None if data == unchanged else data)

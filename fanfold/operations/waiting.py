@@ -1,0 +1,140 @@
+"""Waiting for a run."""
+
+import math
+import time
+from collections.abc import Iterable
+from typing import Any, Unpack
+
+from fanfold.operations.backend import Backend
+from fanfold.operations.steps import Steps, pauses
+from fanfold.operations.triggering import TriggerOptions, WorkflowLike, start
+from fanfold.queries import runs
+from fanfold.queries.common import one_of
+from fanfold.queries.generations import ENDED, STATUSES, is_deleted, missing
+from fanfold.queries.runs import RunView
+from fanfold_foundation.postgres import Session
+from fanfold_schemas.durations import Duration, seconds
+from fanfold_schemas.errors import FanfoldError, Refused
+from fanfold_schemas.ids import check_run_id
+
+SETTLED = (*ENDED, "blocked")
+
+_POLLS_PER_SECOND = 1000
+"""Of all the long waits of one client together."""
+
+_POLL = """SELECT (SELECT ARRAY[g.status, g.number::text] FROM ns.runs r JOIN ns.generations g ON g.run_id = r.id
+                   WHERE r.id = %(run)s AND NOT r.deleting
+                     AND g.number = coalesce(%(generation)s::bigint, r.generation)),
+                  (SELECT ARRAY[refusal] FROM ns.commands WHERE id = %(trigger)s)"""
+
+# Runs tell their parents through Kafka, so for a moment a parent's status can predate what was just done to a child.
+_NEWS_UNDER_WAY = """
+    SELECT 1 FROM ns.runs c JOIN ns.generations g ON g.run_id = c.id
+    JOIN ns.items i ON i.visit = split_part(g.parent_step, '.', 1)::bigint
+                   AND i.index = split_part(g.parent_step, '.', 2)::int
+                   AND i.attempt = split_part(g.parent_step, '.', 3)::int
+    JOIN ns.visits v ON v.id = i.visit AND v.state = 'open'
+    WHERE c.root = (SELECT coalesce(root, id) FROM ns.runs WHERE id = %s) AND c.updated_at > ns.now() - 10
+      AND i.letter IS NULL AND i.state IN ('failed', 'held', 'waiting')
+      AND (g.reported IN ('running', 'succeeded') OR g.reported = 'waiting' AND i.state <> 'waiting')
+    LIMIT 1"""
+
+
+class RunFailed(FanfoldError):
+    """A run failed, was cancelled or is blocked. `run` says why."""
+
+    def __init__(self, run: RunView) -> None:
+        state = {"failed": "failed", "cancelled": "was cancelled"}.get(run.status, f"is {run.status}")
+        advice = "".join(f"\n  {line}" for line in run.next_commands)
+        super().__init__(f"The run {run.id!r} {state}. {run.why}".rstrip() + (f"\nNext:{advice}" if advice else ""))
+        self.run = run
+
+
+class WaitTimeout(FanfoldError, TimeoutError):
+    """A run did not reach the status that was waited for. It goes on."""
+
+
+def wait(
+    backend: Backend,
+    run_id: str,
+    *,
+    until: str | Iterable[str] = SETTLED,
+    timeout: Duration | None = None,
+    generation: int | None = None,
+) -> Steps[RunView]:
+    """Return the run once its status is one of `until`, or it has ended."""
+    wanted, deadline = {*(one_of(until, STATUSES, "status") or ()), *ENDED}, _deadline(timeout)
+    while True:
+        yield from _reach(backend, run_id, wanted, deadline, generation)
+        view = yield from backend.read(lambda session: runs.get(session, run_id, generation), deadline)
+        if view.status in wanted:
+            return view
+
+
+def run(
+    backend: Backend,
+    workflow: WorkflowLike,
+    input: object = None,
+    *,
+    run_id: str | None = None,
+    timeout: Duration | None = None,
+    **options: Unpack[TriggerOptions],
+) -> Steps[Any]:
+    """Start a run and return its output. Raises `RunFailed` if it fails, blocks or is cancelled."""
+    deadline = _deadline(timeout)
+    (started,) = yield from start(backend, workflow, [input], None if run_id is None else [run_id], options, True)
+    while True:
+        status, number = yield from _reach(backend, started, set(SETTLED), deadline, None)
+        if status == "succeeded":
+            return (yield from backend.read(lambda session: runs.output(session, started, None, number), deadline))  # noqa: B023
+        view = yield from backend.read(lambda session: runs.get(session, started), deadline)
+        if view.status in SETTLED and view.status != "succeeded":
+            raise RunFailed(view)
+
+
+def _deadline(timeout: Duration | None) -> float:
+    return math.inf if timeout is None else time.monotonic() + seconds(timeout)
+
+
+def _reach(
+    backend: Backend, run_id: str, wanted: set[str], deadline: float, generation: int | None
+) -> Steps[tuple[str, int]]:
+    params = {"run": check_run_id(run_id), "generation": generation, "trigger": backend.trigger_of(run_id)}
+    began, ticket, schedule, unheard = time.monotonic(), object(), pauses(), 0.0
+    backend.waiting.add(ticket)
+    try:
+        while True:
+            ((state, answer),) = yield from backend.read(lambda session: session.rows(_POLL, params), deadline)
+            if answer and answer[0] is not None:
+                raise Refused(answer[0])
+            if state and state[0] in wanted:
+                doubtful = state[0] in ("blocked", "waiting")
+                if not (doubtful and (yield from backend.read(lambda s: s.value(_NEWS_UNDER_WAY, [run_id]), deadline))):
+                    return state[0], int(state[1])
+            queued = not state and params["trigger"] and not answer
+            if not state and not queued:
+                yield from backend.read(lambda session: _refuse_hopeless(session, run_id, generation), deadline)
+            late = time.monotonic() >= deadline
+            if not state and (late or (deadline == math.inf and unheard > backend.patience)):
+                if queued:
+                    raise backend.still_queued("trigger", time.monotonic() - began)
+                raise (yield from backend.read(lambda session: missing(session, run_id, generation)))
+            if late:
+                view = yield from backend.read(lambda session: runs.get(session, run_id, generation))
+                raise WaitTimeout(f"The run {run_id!r} is still {view.status}. {view.why}".rstrip())
+            pause = max(next(schedule), min(len(backend.waiting) / _POLLS_PER_SECOND, time.monotonic() - began))
+            unheard += pause
+            yield max(0, min(pause, deadline - time.monotonic()))
+    finally:
+        backend.waiting.discard(ticket)
+
+
+def _refuse_hopeless(session: Session, run_id: str, generation: int | None) -> None:
+    """Raise if it is known that the run will not appear. Another process may have a trigger on its way."""
+    if is_deleted(session, run_id) or (generation and session.value("SELECT 1 FROM ns.runs WHERE id = %s", [run_id])):
+        sql = "SELECT 1 FROM ns.generations WHERE run_id = %s AND number = %s"
+        if generation is None or not session.value(sql, [run_id, generation]) or is_deleted(session, run_id):
+            raise missing(session, run_id, generation)
+    sql = "SELECT refusal FROM ns.commands WHERE run_id = %s AND kind = 'trigger' ORDER BY refusal IS NOT NULL, at DESC"
+    if refusal := session.value(sql, [run_id]):
+        raise Refused(refusal)

@@ -1,0 +1,184 @@
+"""Dead letters: lists, groups, one in full, and each DLQ's lag."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, TypedDict, Unpack
+
+from fanfold.queries.common import Moment, Where, command, epoch, loaded, one_of, page_size
+from fanfold_foundation.postgres import Session
+from fanfold_schemas.errors import NotFound
+
+CLASSES = ("poison", "invalid", "exhausted")
+
+
+class LetterFilters(TypedDict, total=False):
+    run_id: str | None
+    """Includes the run's children."""
+    consumer: str | None
+    workflow: str | None
+    node: str | None
+    letter_class: str | None
+    error: str | None
+    """Text that the error or its summary holds, in any letter case."""
+    since: Moment | None
+
+
+@dataclass(frozen=True)
+class LetterView:
+    id: int
+    consumer: str
+    letter_class: str
+    reason: str
+    summary: str
+    error: str
+    run_id: str
+    step_id: str
+    traceparent: str
+    workflow: str
+    node: str
+    key: str
+    redrives: int
+    origin: str
+    created_at: float
+    closed_at: float | None
+    action: str | None
+    closed_by: str | None
+    why: str | None
+
+
+@dataclass(frozen=True)
+class LetterDetail(LetterView):
+    input: Any
+    """Of its item."""
+    record_base64: str
+    owner: str | None
+    respond_by: float | None
+    history: list[LetterView]
+    """The other letters of its item, with what was done about each."""
+    next_commands: list[str]
+
+
+@dataclass(frozen=True)
+class LetterGroup:
+    consumer: str
+    letter_class: str
+    workflow: str
+    node: str
+    summary: str
+    count: int
+    oldest_at: float
+    example: int
+
+
+@dataclass(frozen=True)
+class DlqStatus:
+    consumer: str
+    letter_class: str
+    """A class of dead letter, or `in_doubt` or `manual` for effects that await a person."""
+    open: int
+    oldest_age: float
+    owner: str | None
+    respond_within: float | None
+    breached: bool
+
+
+_COLUMNS = ", ".join(field.name for field in fields(LetterView)).replace("letter_class", "class")
+
+
+def _matching(filters: LetterFilters, closed: bool | None) -> Where:
+    if unknown := filters.keys() - LetterFilters.__annotations__.keys():
+        raise TypeError(f"{min(unknown)!r} is not a filter for dead letters")
+    return (
+        Where({False: "closed_at IS NULL", True: "closed_at IS NOT NULL", None: "true"}[closed])
+        .given("run_id = %s OR root = %s", filters.get("run_id"))
+        .given("consumer = %s", filters.get("consumer"))
+        .given("workflow = %s", filters.get("workflow"))
+        .given("node = %s", filters.get("node"))
+        .given("class = ANY(%s)", one_of(filters.get("letter_class"), CLASSES, "class of dead letter"))
+        .given("strpos(lower(error), lower(%s)) > 0 OR strpos(lower(summary), lower(%s)) > 0", filters.get("error"))
+        .given("created_at >= %s", epoch(filters.get("since")))
+    )
+
+
+def letters(
+    session: Session,
+    *,
+    closed: bool | None = False,
+    after: int | None = None,
+    limit: int = 1000,
+    **filters: Unpack[LetterFilters],
+) -> list[LetterView]:
+    """Open letters by default; `closed=True` gives the closed ones, and None both."""
+    where = _matching(filters, closed).given("id > %s", after)
+    sql = f"SELECT {_COLUMNS} FROM ns.letters WHERE {where} ORDER BY id LIMIT {page_size(limit):d}"
+    return [LetterView(*row) for row in session.rows(sql, where.params)]
+
+
+def letter_groups(
+    session: Session, *, closed: bool | None = False, limit: int = 100, **filters: Unpack[LetterFilters]
+) -> list[LetterGroup]:
+    """Letters grouped by error, the largest group first."""
+    where = _matching(filters, closed)
+    sql = f"""SELECT consumer, class, workflow, node, summary, count(*), min(created_at), min(id) FROM ns.letters
+              WHERE {where} GROUP BY 1, 2, 3, 4, 5 ORDER BY 6 DESC, 8 LIMIT {page_size(limit):d}"""
+    return [LetterGroup(*row) for row in session.rows(sql, where.params)]
+
+
+def triage_facts(
+    session: Session, ids: Sequence[int] | None, filters: LetterFilters
+) -> list[tuple[int, str, str, bool, int | None]]:
+    """For each match: its id, class and run, whether it is open, and how many redrives it has left."""
+    where = _matching(filters, False if ids is None else None).given("id = ANY(%s)", ids and list(ids))
+    sql = f"""SELECT id, class, coalesce(root, run_id), closed_at IS NULL,
+                     (SELECT redrive_limit FROM ns.consumers c WHERE c.name = l.consumer) - redrives
+              FROM ns.letters l WHERE {where} ORDER BY id"""
+    return session.rows(sql, where.params)
+
+
+def letter(session: Session, id: int) -> LetterDetail:
+    """One letter, with its item's input, its original record and its ways out."""
+    rows = session.rows(f"SELECT record, visit, index, {_COLUMNS} FROM ns.letters WHERE id = %s", [id])
+    if not rows:
+        raise NotFound(f"There is no dead letter {id}. See: {command('dlq', 'list')}")
+    record, visit, index, *columns = rows[0]
+    view = LetterView(*columns)
+    sql = "SELECT owner, %s + respond_within FROM ns.consumers WHERE name = %s"
+    owner, respond_by = next(iter(session.rows(sql, [view.created_at, view.consumer])), (None, None))
+    sql = f"SELECT {_COLUMNS} FROM ns.letters WHERE visit = %s AND index = %s AND id <> %s ORDER BY created_at"
+    history = [LetterView(*row) for row in session.rows(sql, [visit, index, id])]
+    stored = session.value("SELECT input FROM ns.items WHERE visit = %s AND index = %s", [visit, index])
+    open_kind = session.value("SELECT kind FROM ns.visits WHERE id = %s AND state = 'open'", [visit])
+    return LetterDetail(
+        **vars(view),
+        input=loaded(session, stored),
+        record_base64=base64.b64encode(record).decode(),
+        owner=owner,
+        respond_by=respond_by,
+        history=history,
+        next_commands=[] if view.closed_at else _ways_out(view, open_kind, visit is not None),
+    )
+
+
+def _ways_out(view: LetterView, open_kind: str | None, has_item: bool) -> list[str]:
+    ways = []
+    if open_kind and view.letter_class == "exhausted":
+        ways.append(command("dlq", "redrive", view.id))
+    elif open_kind or view.reason == "refused":
+        ways.append(command("dlq", "resolve", view.id, retry=True))
+    elif has_item:
+        ways.append(command("rerun", view.run_id, **{"from": view.node}, item=view.key or None))
+    if open_kind in ("fanout", "children"):
+        ways.append(command("dlq", "resolve", view.id, input="JSON"))
+    if open_kind:
+        ways.append(command("dlq", "resolve", view.id, output="JSON"))
+    return [*ways, command("dlq", "discard", view.id, why="REASON")]
+
+
+def dlq_status(session: Session) -> list[DlqStatus]:
+    """What awaits a person, by consumer and class. Those with nothing open are left out."""
+    sql = """SELECT o.consumer, o.class, o.open, o.age, c.owner, c.respond_within, coalesce(o.age > c.respond_within, false)
+             FROM (SELECT consumer, class, count(*) AS open, ns.now() - min(created_at) AS age
+                   FROM ns.letters WHERE closed_at IS NULL GROUP BY 1, 2) o
+             LEFT JOIN ns.consumers c ON c.name = o.consumer ORDER BY 1, 2"""
+    return [DlqStatus(*row) for row in session.rows(sql)]

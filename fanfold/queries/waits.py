@@ -1,0 +1,83 @@
+"""Open waits: what each shows, and how to answer it."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from fanfold.queries.common import Moment, Where, command, epoch, graph_of, page_size
+from fanfold.queries.items import brief
+from fanfold_foundation.postgres import Session
+
+
+@dataclass(frozen=True)
+class WaitView:
+    id: int
+    run_id: str
+    workflow: str
+    node: str
+    generation: int
+    visit: int
+    shown: Any
+    large: bool
+    """What it shows is left out here. `item` gives it, as the input."""
+    schema: dict[str, Any] | None
+    """Of a signal's payload. None for a plain timer."""
+    label_field: str
+    labels: list[str]
+    signals: int
+    signals_needed: int
+    started_at: float
+    due_at: float | None
+    seconds_left: float | None
+    command: str | None
+
+
+def waits(
+    session: Session,
+    run_id: str | None = None,
+    *,
+    workflow: str | None = None,
+    node: str | None = None,
+    since: Moment | None = None,
+    after: int | None = None,
+    limit: int = 100,
+) -> list[WaitView]:
+    """Oldest first. `run_id` includes the run's children."""
+    tree = "v.run_id IN (SELECT %s::text UNION SELECT id FROM ns.runs WHERE root = %s OR parent = %s)"
+    where = (
+        Where("v.kind = 'wait'", "v.state = 'open'")
+        .given(tree, run_id)
+        .given("r.workflow = %s", workflow)
+        .given("v.node = %s", node)
+        .given("v.started_at >= %s", epoch(since))
+        .given("(v.started_at, v.id) > ((SELECT started_at FROM ns.visits WHERE id = %s), %s)", after)
+    )
+    sql = f"""SELECT v.*, g.graph, i.input, i.due_at, i.due_at - ns.now() AS seconds_left
+              FROM (SELECT v.id, v.run_id, r.workflow, v.node, v.generation, v.number AS visit, v.started_at,
+                           jsonb_array_length(v.signals) AS signals
+                    FROM ns.visits v JOIN ns.runs r ON r.id = v.run_id
+                    WHERE {where} ORDER BY v.started_at, v.id LIMIT {page_size(limit):d}) v
+              JOIN ns.generations g ON g.run_id = v.run_id AND g.number = v.generation
+              LEFT JOIN ns.items i ON i.visit = v.id AND i.index = 0 ORDER BY v.started_at, v.id"""
+    return [_view(session, row) for row in session.dicts(sql, where.params)]
+
+
+def _view(session: Session, row: dict[str, Any]) -> WaitView:
+    node = graph_of(session, row.pop("graph")).by_name[row["node"]]
+    shown, large = brief(session, row.pop("input"))
+    schema, labels = node.output_schema, list(node.edges)
+    answer = None
+    if schema is not None:
+        example = {node.label: labels[0]} if labels and "properties" in schema else labels[0] if labels else None
+        payload = json.dumps(example) if example else "JSON"
+        answer = command("signal", row["run_id"], node.name, payload=payload, visit=row["visit"] > 1 and row["visit"])
+    return WaitView(
+        **row,
+        shown=shown,
+        large=large,
+        schema=schema,
+        label_field=node.label,
+        labels=labels,
+        signals_needed=node.count,
+        command=answer,
+    )
