@@ -1,0 +1,54 @@
+"""AI workflows on Kafka and Postgres. Names are imported when first used, so that the command starts quickly."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fanfold.client import AsyncClient, Client, RunFailed
+    from fanfold.workflow.declaration import Workflow
+    from fanfold.workflow.options import Consumer, Redrive, Retry
+    from fanfold.workflow.scope import resource
+    from fanfold_consumers.context import Context
+    from fanfold_consumers.effects import EffectConflict, effect
+    from fanfold_consumers.interrupts import Reject
+    from fanfold_consumers.models import Price, Quota, http_client
+    from fanfold_consumers.outputs import History, Outputs
+    from fanfold_foundation.settings import Settings
+    from fanfold_schemas.commands import Budget
+    from fanfold_schemas.errors import FanfoldError, NotFound, Refused, Unavailable, WorkflowError
+    from fanfold_schemas.graph import END
+
+__all__ = [
+    "END", "AsyncClient", "Budget", "Client", "Consumer", "Context", "EffectConflict", "FanfoldError", "History",
+    "NotFound", "Outputs", "Price", "Quota", "Redrive", "Refused", "Reject", "Retry", "RunFailed", "Settings",
+    "Unavailable", "Workflow", "WorkflowError", "effect", "http_client", "resource",
+]  # fmt: skip
+
+_HOMES = {
+    "fanfold.client": ("AsyncClient", "Client", "RunFailed"),
+    "fanfold.workflow.declaration": ("Workflow",),
+    "fanfold.workflow.options": ("Consumer", "Redrive", "Retry"),
+    "fanfold.workflow.scope": ("resource",),
+    "fanfold_consumers.context": ("Context",),
+    "fanfold_consumers.effects": ("EffectConflict", "effect"),
+    "fanfold_consumers.interrupts": ("Reject",),
+    "fanfold_consumers.models": ("Price", "Quota", "http_client"),
+    "fanfold_consumers.outputs": ("History", "Outputs"),
+    "fanfold_foundation.settings": ("Settings",),
+    "fanfold_schemas.commands": ("Budget",),
+    "fanfold_schemas.errors": ("FanfoldError", "NotFound", "Refused", "Unavailable", "WorkflowError"),
+    "fanfold_schemas.graph": ("END",),
+}
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+
+    def __getattr__(name):
+        for module, names in _HOMES.items():
+            if name in names:
+                globals()[name] = value = getattr(import_module(module), name)
+                return value
+        raise AttributeError(f"module 'fanfold' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,100 @@
+"""Puts workflows, their children and their consumers together as an `App`."""
+
+from collections.abc import Iterable
+
+from fanfold.workflow.compiler import compile_workflow
+from fanfold.workflow.declaration import Workflow
+from fanfold.workflow.options import Consumer, Redrive, checked, pause, period
+from fanfold_consumers.handlers import App, ConsumerSpec
+from fanfold_schemas.errors import WorkflowError
+from fanfold_topics.names import Names
+
+
+def assemble(locator: str, flows: Iterable[Workflow]) -> App:
+    lineages: dict[str, list[Workflow]] = {}
+    flows = list(flows)
+    for flow in (*top_level(flows), *flows):
+        _gather([flow], lineages)
+    retention = {name: flow.retain for name, (flow, *_) in lineages.items() if flow.retain}
+    app = App(locator, retention=retention)
+    for name, (flow, *_) in lineages.items():
+        app.graphs[name], handlers = compile_workflow(flow, app.graphs)
+        app.handlers.update({(name, handler.node): handler for handler in handlers})
+    _add_consumers(app, lineages)
+    _check_topics(app.graphs, "workflows")
+    _check_topics(app.consumers, "consumers")
+    _check_groups(app.consumers)
+    return app
+
+
+def top_level(flows: list[Workflow]) -> list[Workflow]:
+    """Those that are no descendant of another."""
+    below = [child for flow in flows for child in flow.children]
+    for flow in below:
+        below.extend(child for child in flow.children if child not in below)
+    return [flow for flow in flows if flow not in below]
+
+
+def _gather(lineage: list[Workflow], lineages: dict[str, list[Workflow]]) -> None:
+    """A lineage is a workflow, then its ancestors. Children are gathered before their parents."""
+    flow = lineage[0]
+    if flow.name not in lineages:
+        for node in flow.nodes.values():
+            if node.child in lineage:
+                with flow.about(node.name):
+                    raise WorkflowError(f"run= makes {node.child!r} its own descendant. Use a loop with max_visits=.")
+            if node.child:
+                _gather([node.child, *lineage], lineages)
+    if lineages.setdefault(flow.name, lineage)[0] is not flow:
+        raise WorkflowError(f"Two workflows are named {flow.name!r}. Rename one.")
+
+
+def _add_consumers(app: App, lineages: dict[str, list[Workflow]]) -> None:
+    declared: dict[str, Consumer] = {}
+    for flow, *_ in lineages.values():
+        for node in flow.nodes.values():
+            consumer = node.options.get("consumer")
+            if isinstance(consumer, Consumer) and declared.setdefault(consumer.name, consumer) != consumer:
+                raise WorkflowError(f"Consumer {consumer.name!r} is declared twice, differently. Share one Consumer.")
+    for workflow, graph in app.graphs.items():
+        for name in dict.fromkeys([graph.consumer, *(node.consumer for node in graph.nodes)]):
+            spec = _consumer_spec(declared.get(name) or Consumer(name), lineages[workflow])
+            if app.consumers.setdefault(name, spec) != spec:
+                raise WorkflowError(
+                    f"Consumer {name!r} serves workflows that differ in owner, respond_within or redrive. "
+                    "Give it its own."
+                )
+
+
+def _consumer_spec(consumer: Consumer, lineage: list[Workflow]) -> ConsumerSpec:
+    stewards: list[Consumer | Workflow] = [consumer, *lineage]
+    respond_within = next((each.respond_within for each in stewards if each.respond_within), None)
+    redrive = next((each.redrive for each in stewards if each.redrive), Redrive())
+    return ConsumerSpec(
+        consumer.name,
+        next((each.owner for each in stewards if each.owner), None),
+        checked("respond_within", respond_within, period),
+        consumer.partitions,
+        consumer.slots,
+        consumer.external,
+        redrive.limit,
+        checked("after", redrive.after, pause),
+    )
+
+
+def _check_topics(names: Iterable[str], kind: str) -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        if (other := seen.setdefault(name.replace(".", "_"), name)) != name:
+            raise WorkflowError(
+                f"The {kind} {other!r} and {name!r} collide, because Kafka takes '.' and '_' in a topic's name for "
+                "the same. Rename one."
+            )
+
+
+def _check_groups(consumers: Iterable[str]) -> None:
+    names = Names("fanfold")
+    groups = {names.group(name): name for name in consumers}
+    for name in consumers:
+        if other := groups.get(names.triage_group(name)):
+            raise WorkflowError(f"The group of consumer {other!r} is also the triage group of {name!r}. Rename one.")

@@ -1,0 +1,40 @@
+"""The wording that load-time refusals share."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+from fanfold_schemas.errors import FanfoldError, WorkflowError
+from fanfold_schemas.ids import NAME_PATTERN
+from fanfold_topics.names import ORCHESTRATOR
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Says whose fault a refusal is."""
+    try:
+        yield
+    except FanfoldError as error:
+        raise WorkflowError(f"{subject}: {error}") from None
+
+
+def suggest(wrong: object, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    if close := get_close_matches(str(wrong), choices, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from {listed(choices)}." if choices else "There are none."
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names))
+
+
+def check_name(name: object, of: str) -> None:
+    if not isinstance(name, str) or not re.fullmatch(NAME_PATTERN, name):
+        raise WorkflowError(
+            f"{name!r} cannot name a {of}, because it becomes part of a topic's name. "
+            "Use up to 120 ASCII letters, digits, '_', '.' and '-', starting with a letter."
+        )
+    if name == ORCHESTRATOR:
+        raise WorkflowError(f"The name {name!r} is reserved. Give the {of} another.")

@@ -1,0 +1,121 @@
+"""Annotations as adapters and JSON Schemas, and what those schemas say."""
+
+import functools
+import operator
+from collections import abc
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter
+from pydantic.errors import PydanticUndefinedAnnotation
+
+from fanfold.workflow.refusals import suggest
+from fanfold_schemas.errors import WorkflowError
+
+Schema = dict[str, Any]
+
+ITERATORS = (abc.Iterator, abc.Iterable, abc.Generator)
+STREAMS = (*ITERATORS, abc.AsyncIterator, abc.AsyncIterable, abc.AsyncGenerator)
+LISTS = (list, abc.Sequence)
+
+# As null, a NaN would pass for a missing value. As a constant it is refused, since it is not JSON.
+_CONSTANTS = ConfigDict(ser_json_inf_nan="constants")
+
+
+def origin(annotation: Any) -> Any:
+    return get_origin(annotation) or annotation
+
+
+def element(annotation: Any) -> Any:
+    return next(iter(get_args(annotation)), Any)
+
+
+def without(annotation: Any, unwanted: type) -> tuple[Any, bool]:
+    """A union less its members of that class, and whether it had any."""
+    if get_origin(annotation) is Annotated:
+        inner, *metadata = get_args(annotation)
+        rest, found = without(inner, unwanted)
+        return Annotated[rest, *metadata], found
+    members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    kept = [member for member in members if not (isinstance(member, type) and issubclass(member, unwanted))]
+    return functools.reduce(operator.or_, kept) if kept else Any, len(kept) < len(members)
+
+
+def adapter_for(annotation: Any) -> TypeAdapter[Any]:
+    try:
+        try:
+            adapter: TypeAdapter[Any] = TypeAdapter(annotation, config=_CONSTANTS)
+        except PydanticUserError as error:
+            if error.code != "type-adapter-config-unused":
+                raise
+            adapter = TypeAdapter(annotation)
+        adapter.rebuild()
+    except (PydanticUserError, PydanticUndefinedAnnotation) as error:
+        raise _not_json(annotation, error) from None
+    return adapter
+
+
+def schema_of(annotation: Any, mode: Literal["validation", "serialization"]) -> Schema:
+    try:
+        return adapter_for(annotation).json_schema(mode=mode)
+    except PydanticUserError as error:
+        raise _not_json(annotation, error) from None
+
+
+def _not_json(annotation: Any, error: PydanticUserError | PydanticUndefinedAnnotation) -> WorkflowError:
+    cause = error.message.split(". ")[0].splitlines()[0]
+    return WorkflowError(
+        f"{annotation!r} cannot travel as JSON ({cause}). Use JSON types, a dataclass or a pydantic model."
+    )
+
+
+def alternatives(schema: Schema, root: Schema) -> list[Schema]:
+    """What a value may be, with references followed and unions opened."""
+    if "$ref" in schema:
+        return alternatives(root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2], {}), root)
+    members = schema.get("anyOf") or schema.get("oneOf")
+    return [found for member in members for found in alternatives(member, root)] if members else [schema]
+
+
+def items_of(schema: Schema) -> Schema | None:
+    """The schema of a list's elements: empty if unknown, None if the value need not be a list."""
+    options = alternatives(schema, schema)
+    if any(option.get("type", "array") != "array" for option in options):
+        return None
+    items = options[0].get("items") if len(options) == 1 else None
+    return {**items, "$defs": schema.get("$defs", {})} if items else {}
+
+
+def check_field(schema: Schema, path: str, of: str) -> None:
+    """Refuse a dotted `path` that no value of `schema` can have."""
+    options = alternatives(schema, schema)
+    for name in path.split("."):
+        if any(_is_open(option) for option in options):
+            return
+        fields = [option.get("properties", {}) for option in options]
+        options = [found for each in fields if name in each for found in alternatives(each[name], schema)]
+        if not options:
+            known = [field for each in fields for field in each]
+            raise WorkflowError(f"{name!r} is not a field of {of}. {suggest(name, known)}")
+
+
+def _is_open(schema: Schema) -> bool:
+    others = schema.get("additionalProperties", "properties" not in schema)
+    return schema.get("type", "object") == "object" and others is not False
+
+
+def is_label(schema: Schema) -> bool:
+    return all(option.get("type") == "string" for option in alternatives(schema, schema))
+
+
+def with_any_label(schema: Schema, field: str) -> Schema:
+    """Loosen a decision's schema in place: it is the whitelist that must catch an unknown label."""
+    for option in alternatives(schema, schema):
+        if field in option.get("properties", {}):
+            option["properties"][field] = {"type": "string"}
+        elif option.get("type") == "string":
+            option.pop("enum", None)
+            option.pop("const", None)
+    if "oneOf" in schema:
+        schema["anyOf"] = schema.pop("oneOf")
+    return schema

@@ -1,0 +1,109 @@
+"""Reads a handler's signature: what fills each parameter, and what it gives."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import NoneType
+from typing import Any
+
+from fanfold.workflow import shapes
+from fanfold.workflow.declaration import CONTEXT, Node
+from fanfold.workflow.refusals import about, suggest
+from fanfold.workflow.scope import Scope, resource_elsewhere
+from fanfold_consumers.handlers import Binding
+from fanfold_consumers.outputs import History, Outputs
+from fanfold_schemas.errors import WorkflowError
+from fanfold_schemas.graph import INPUT, Parameter
+
+
+@dataclass
+class Signature:
+    bindings: list[Binding] = field(default_factory=list)
+    item: Any = Any
+    output: Any = Any
+    """Of one element, if `many`."""
+    many: bool = False
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return tuple(
+            Parameter(binding.name, binding.optional or binding.kind == "history", binding.kind == "history")
+            for binding in self.bindings
+            if binding.kind not in ("item", "context", "resource")
+        )
+
+
+def read_signature(node: Node, function: Callable[..., Any], scope: Scope, nodes: Mapping[str, Node]) -> Signature:
+    declared, found = inspect.signature(function), Signature()
+    parameters = [p for p in declared.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if any(parameter.kind is parameter.POSITIONAL_ONLY for parameter in parameters):
+        raise WorkflowError("Handlers are called with keywords. Remove the '/' from its parameters.")
+    if node.kind == "fanout":
+        if not parameters or parameters[0].name == CONTEXT:
+            raise WorkflowError("A fan-out's first parameter receives the item. Add one.")
+        first = parameters.pop(0)
+        found.item = scope.resolve(first.annotation)
+        if "batch" in node.options:
+            found.item = _in_batch(found.item, f"Annotate {first.name!r} as list[Item]")
+        found.bindings.append(Binding(first.name, "item", shapes.adapter_for(found.item)))
+    for parameter in parameters:
+        with about(f"Parameter {parameter.name!r}"):
+            if binding := _bind(parameter, scope, nodes):
+                found.bindings.append(binding)
+    found.output, found.many = _output(node, function, scope.resolve(declared.return_annotation))
+    return found
+
+
+def _in_batch(annotation: Any, remedy: str) -> Any:
+    if annotation is not Any and shapes.origin(annotation) not in shapes.LISTS:
+        raise WorkflowError(f"With batch=, a handler takes a list and returns a list as long. {remedy}.")
+    return shapes.element(annotation)
+
+
+def _bind(parameter: inspect.Parameter, scope: Scope, nodes: Mapping[str, Node]) -> Binding | None:
+    name = parameter.name
+    if name == CONTEXT:
+        return Binding(name, "context")
+    if name == INPUT or name in nodes:
+        return _bind_value(parameter, scope.resolve(parameter.annotation), nodes.get(name))
+    resources = scope.resources()
+    if name not in resources and parameter.default is not parameter.empty:
+        return None
+    if resource := resources.get(name) or resource_elsewhere(name):
+        return Binding(name, "resource", resource=resource)
+    raise WorkflowError(f"It names no node and no resource. {suggest(name, [*nodes, *resources, INPUT, CONTEXT])}")
+
+
+def _bind_value(parameter: inspect.Parameter, annotation: Any, source: Node | None) -> Binding:
+    name = parameter.name
+    present, optional = shapes.without(annotation, NoneType)
+    optional = optional or parameter.default is None
+    container = shapes.origin(present)
+    if container is Outputs:
+        if source is None or source.kind not in ("fanout", "children"):
+            raise WorkflowError(f"Outputs is for a fan-out, and {name!r} is not one. Use list[T] or Iterator[T].")
+        return Binding(name, "outputs", shapes.adapter_for(shapes.element(present)), optional)
+    if container is History:
+        if source is None:
+            raise WorkflowError("History is for a node in a loop. Annotate the input with its own type.")
+        return Binding(name, "history", shapes.adapter_for(shapes.element(present)), optional)
+    if container in shapes.ITERATORS:
+        return Binding(name, "iterator", shapes.adapter_for(shapes.element(present)), optional)
+    return Binding(name, "value", shapes.adapter_for(annotation), optional)
+
+
+def _output(node: Node, function: Callable[..., Any], returns: Any) -> tuple[Any, bool]:
+    yields = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+    streams = yields or shapes.origin(returns) in shapes.STREAMS
+    if "batch" in node.options:
+        if streams:
+            raise WorkflowError("With batch=, a handler cannot yield. Return a list with one output for each item.")
+        each = _in_batch(returns, "Annotate its result as list[Output], or list[Output | Exception]")
+        return (each if each is NoneType else shapes.without(each, BaseException)[0]), False
+    if not streams and (node.kind == "fanout" or shapes.origin(returns) not in shapes.LISTS):
+        return returns, False
+    if node.kind == "decision":
+        raise WorkflowError("A decision gives one label. Return a string, or a model that holds it.")
+    if returns is not Any and shapes.origin(returns) not in (*shapes.STREAMS, *shapes.LISTS):
+        raise WorkflowError("It yields, so annotate its result as Iterator[T] or AsyncIterator[T].")
+    return shapes.element(returns), True
