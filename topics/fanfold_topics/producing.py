@@ -48,7 +48,7 @@ class Producer:
         )
         self.poll = self._client.poll
 
-    def send(self, record: Record, on_delivery: OnDelivery) -> None:
+    def send(self, record: Record, on_delivery: OnDelivery | None) -> None:
         topic, key, value, headers, partition = record
         while True:
             try:

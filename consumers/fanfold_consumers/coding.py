@@ -1,0 +1,86 @@
+"""Between Python values and JSON, as a handler's annotations describe them. What does not fit raises `Invalid`."""
+
+import math
+import traceback
+from collections import deque
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from fanfold_consumers.interrupts import Interrupt, Invalid, Reject
+from fanfold_schemas.envelopes import OutcomeKind
+from fanfold_schemas.limits import bounded
+
+_SUMMARY_CHARS = 1000
+
+
+def decode(adapter: TypeAdapter[Any], subject: str, data: bytes) -> Any:
+    try:
+        return adapter.validator.validate_json(data, by_alias=True, by_name=True)
+    except Exception as error:
+        raise _misfit(subject, error) from error
+
+
+def encode(adapter: TypeAdapter[Any], value: Any) -> bytes:
+    try:
+        value = adapter.validator.validate_python(value, by_alias=True, by_name=True)
+        data = adapter.serializer.to_json(value, by_alias=True, warnings="error")
+        # pydantic writes NaN and infinity as null.
+        if b"null" in data and _holds_non_finite(adapter.serializer.to_python(value)):
+            raise ValueError("JSON has no NaN or infinity. Return None, or a string, in its place.")
+    except Exception as error:
+        raise _misfit("The output", error) from error
+    return data
+
+
+def _holds_non_finite(value: Any) -> bool:
+    if isinstance(value, float):
+        return not math.isfinite(value)
+    if isinstance(value, dict):
+        return any(map(_holds_non_finite, value.values()))
+    return isinstance(value, list | tuple | set | frozenset | deque) and any(map(_holds_non_finite, value))
+
+
+def _misfit(subject: str, error: Exception) -> Invalid:
+    if not isinstance(error, ValidationError):
+        return Invalid(f"{subject} does not fit its annotation: {_text(error)}")
+    first = error.errors(include_url=False)[0]
+    where = f" at {'.'.join(map(str, first['loc']))}" if first["loc"] else ""
+    return Invalid(f"{subject} does not fit its annotation{where}: {first['msg']}\n{_text(error)}")
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except BaseException:
+        return "(its __str__ raised)"
+
+
+def describe(error: BaseException) -> tuple[OutcomeKind, str]:
+    """The outcome that `error` stands for. The text's first line is `Type: message`."""
+    cause = _decisive(error)
+    text = _text(cause).strip()
+    summary = f"{type(cause).__name__}: {text}" if text else type(cause).__name__
+    if isinstance(cause, Interrupt):
+        return cause.kind, bounded(summary)
+    if isinstance(cause, Reject):
+        return "rejected", bounded(summary)
+    try:
+        trace = "".join(traceback.format_exception(error, limit=-30))
+    except BaseException:
+        trace = ""
+    return "error", bounded(f"{bounded(summary, _SUMMARY_CHARS)}\n\n{bounded(trace, 2900)}".rstrip())
+
+
+def _decisive(error: BaseException) -> BaseException:
+    """A task group wraps what its tasks raise. An `Interrupt` in it counts first, and a `Reject` last."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    return min(
+        map(_decisive, error.exceptions),
+        key=lambda cause: (not isinstance(cause, Interrupt), isinstance(cause, Reject)),
+    )
+
+
+def is_interrupt(error: BaseException) -> bool:
+    return isinstance(_decisive(error), Interrupt)

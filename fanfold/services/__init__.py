@@ -1,0 +1,1 @@
+"""The long-running processes: supervised workers, the orchestrator, and both together for local work."""

@@ -1,0 +1,106 @@
+"""A supervised process: it runs one service, and reports to its supervisor in lines of JSON."""
+
+import faulthandler
+import gc
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn, Protocol
+
+from fanfold.services.health import health_server
+from fanfold_foundation.logs import configure_logging
+from fanfold_foundation.settings import Settings, load_settings
+from fanfold_schemas.errors import FanfoldError
+
+log = logging.getLogger("fanfold.service")
+
+Report = Callable[[str, str], None]
+
+
+class Service(Protocol):
+    def run(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+    def healthy(self) -> bool: ...
+
+
+def serve(service: Service, settings: Settings) -> None:
+    """Run `service` until SIGTERM or SIGINT. Call it from the main thread."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # From a thread, because the interrupted code may hold a lock that `stop` takes.
+        signal.signal(number, lambda *_: threading.Thread(target=service.stop, daemon=True).start())
+    # What is loaded by now stays, and a batch makes thousands of objects that need no collector.
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
+    with health_server(settings, service.healthy):
+        service.run()
+
+
+def exit_now(status: int) -> NoReturn:
+    """Without waiting for the threads that handlers left behind."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
+
+
+def _orchestrator(_order: dict[str, Any], settings: Settings, _report: Report) -> None:
+    from fanfold_orchestrator.service import Orchestrator
+
+    serve(Orchestrator(settings), settings)
+
+
+def _worker(order: dict[str, Any], settings: Settings, report: Report) -> None:
+    from fanfold.workflow.loading import load_app
+    from fanfold_consumers.worker import Recycle, Worker
+
+    worker = Worker(load_app(order["locator"]), settings, order["consumers"], order["default_owner"])
+
+    def pulse() -> None:
+        worker.ready.wait()
+        report("ready", worker.id)
+        while True:
+            time.sleep(1)
+            report("alive", "")
+
+    threading.Thread(target=pulse, name="fanfold pulse", daemon=True).start()
+    try:
+        serve(worker, settings)
+    except Recycle as reason:
+        raise FanfoldError(f"It recycles itself: {reason}") from None
+
+
+def main(order: dict[str, Any]) -> int:
+    from fanfold_consumers.processes import die_with
+
+    def report(kind: str, text: str) -> None:
+        with suppress(BrokenPipeError):
+            os.write(order["pipe"], json.dumps([kind, text]).encode() + b"\n")
+
+    die_with(order["parent"])
+    os.set_inheritable(order["pipe"], False)
+    faulthandler.enable()
+    configure_logging(order["log_level"], order["readable"])
+    try:
+        {"worker": _worker, "orchestrator": _orchestrator}[order["service"]](order, load_settings(), report)
+    except FanfoldError as error:
+        report("error", str(error))
+        return 1
+    except KeyboardInterrupt:  # before the service had begun
+        pass
+    except Exception:
+        log.exception("The %s failed", order["service"])
+        return 1
+    report("stopped", "")
+    return 0
+
+
+if __name__ == "__main__":
+    exit_now(main(json.loads(sys.argv[1])))

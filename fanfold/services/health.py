@@ -1,0 +1,63 @@
+"""A service's small HTTP face: `GET /healthz`, and any other routes that are added."""
+
+import socket
+import socketserver
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler
+from typing import Any, NamedTuple
+
+from fanfold_foundation.settings import Settings
+from fanfold_schemas.errors import FanfoldError
+
+
+class Page(NamedTuple):
+    status: int
+    text: str
+    content_type: str = "text/plain; charset=utf-8"
+
+
+@contextmanager
+def health_server(
+    settings: Settings, healthy: Callable[[], bool], routes: Mapping[str, Callable[[], Page]] | None = None
+) -> Iterator[None]:
+    """Serves for as long as the block lasts, if `health_port` is set."""
+    if settings.health_port is None:
+        yield
+        return
+    pages = {"/healthz": lambda: Page(200, "ok\n") if healthy() else Page(503, "unhealthy\n"), **(routes or {})}
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            page = pages.get(self.path.partition("?")[0], lambda: Page(404, "not found\n"))()
+            body = page.text.encode()
+            self.send_response(page.status)
+            self.send_header("Content-Type", page.content_type)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, format: str, *args: Any) -> None:
+            """A probe every few seconds is not worth a line."""
+
+    class Server(socketserver.ThreadingTCPServer):
+        address_family = socket.AF_INET6 if ":" in settings.health_host else socket.AF_INET
+        allow_reuse_address = True
+        daemon_threads = True
+
+    try:
+        server = Server((settings.health_host, settings.health_port), Handler)
+    except (OSError, OverflowError) as error:
+        raise FanfoldError(
+            f"Cannot serve health checks on {settings.health_host}:{settings.health_port}: {error}. "
+            "Give each process its own FANFOLD_HEALTH_PORT."
+        ) from None
+    with server:
+        threading.Thread(target=server.serve_forever, args=[0.25], name="fanfold health", daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()

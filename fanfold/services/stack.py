@@ -1,0 +1,100 @@
+"""An orchestrator and a supervised worker beside the current process, for `fanfold run` and `fanfold dev`."""
+
+import getpass
+import signal
+import threading
+from collections.abc import Callable
+from typing import Self
+
+from fanfold.services.supervisor import Child, Supervisor
+from fanfold_consumers.processes import environment
+from fanfold_consumers.registration import DEFAULT_RESPOND_WITHIN
+from fanfold_foundation.settings import Settings
+from fanfold_schemas.errors import FanfoldError
+
+_DRAIN_SECONDS = 1.0
+_KILL_AFTER_SECONDS = 8.0
+
+
+class _Kept:
+    """A child process, and the thread that it lives by."""
+
+    def __init__(self, child: Child, run: Callable[[], object]) -> None:
+        self.child = child
+        self.error: Exception | None = None
+        self.thread = threading.Thread(target=self._keep, args=[run], name="fanfold supervisor", daemon=True)
+        self.thread.start()
+
+    def _keep(self, run: Callable[[], object]) -> None:
+        try:
+            run()
+        except Exception as error:
+            self.error = error
+
+    def join(self) -> None:
+        self.thread.join(_KILL_AFTER_SECONDS)
+        if self.thread.is_alive():
+            self.child.stop(signal.SIGKILL)
+            self.thread.join()
+
+
+class Stack:
+    """Entering it returns once the worker has registered the app. The schema must be migrated first."""
+
+    def __init__(self, locator: str, settings: Settings) -> None:
+        self._locator = locator
+        self._user = _local_user()
+        self._settings = settings.model_copy(
+            update={
+                "owner": settings.owner or self._user,
+                "respond_within": settings.respond_within or DEFAULT_RESPOND_WITHIN,
+                "drain_timeout": min(settings.drain_timeout, _DRAIN_SECONDS),
+                "health_port": None,
+            }
+        )
+
+    def __enter__(self) -> Self:
+        orchestrator = Child({"service": "orchestrator"}, environment(self._settings), quiet=True)
+
+        def orchestrate() -> None:
+            raise FanfoldError(f"The orchestrator has ended. {orchestrator.run()}")
+
+        self._orchestrator = _Kept(orchestrator, orchestrate)
+        try:
+            self._start_worker()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def _start_worker(self) -> None:
+        supervisor = Supervisor(self._locator, self._settings, None, self._user, quiet=True)
+        self._worker = _Kept(supervisor.child, supervisor.run)
+        while not supervisor.child.ready.wait(0.05):
+            self.check()
+
+    def check(self) -> None:
+        """Raises if the orchestrator has ended, or the worker has for good."""
+        if not self._worker.thread.is_alive():
+            raise self._worker.error or FanfoldError("The worker has been stopped.")
+        if self._orchestrator.error:
+            raise self._orchestrator.error
+
+    def restart_workers(self) -> None:
+        """Load the app afresh. If it does not load this raises, and so does `check` until a restart succeeds."""
+        self._worker.child.stop()
+        self._worker.join()
+        self._start_worker()
+
+    def __exit__(self, *_: object) -> None:
+        for kept in (self._worker, self._orchestrator):
+            kept.child.stop()
+        for kept in (self._worker, self._orchestrator):
+            kept.join()
+
+
+def _local_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return "local user"
