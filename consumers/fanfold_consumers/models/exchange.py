@@ -1,0 +1,215 @@
+"""A model call over HTTP."""
+
+import datetime
+import logging
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import Any
+
+import httpx2
+
+from fanfold_consumers.models.calls import NOTHING, Call, TooLarge
+from fanfold_consumers.models.pools import Pools, Upstream
+from fanfold_consumers.models.requests import ModelRequest, json_object
+from fanfold_consumers.models.responses import (
+    EventReader,
+    error_message,
+    is_out_of_credit,
+    read_model,
+    read_usage,
+    retry_after,
+)
+from fanfold_consumers.models.waiting import BLOCKING, run_blocking
+
+log = logging.getLogger("fanfold.models")
+
+_PATIENCE_SECONDS = 15 * 60
+_NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.LocalProtocolError)
+_OF_THE_WIRE = ("content-encoding", "content-length", "transfer-encoding")
+
+
+class Exchange:
+    def __init__(self, call: Call, request: httpx2.Request, reading: ModelRequest) -> None:
+        self.call = call
+        self.request = request
+        self.reading = reading
+        self._refusals = 0
+        self._first_refused_at = 0.0
+
+    async def respond(self, pools: Pools, stream: bool, options: Mapping[str, Any]) -> httpx2.Response:
+        call = self.call
+        # Fanfold retries the step. An SDK cannot be told not to retry a lost connection, so it gets the same error.
+        failure = call.step.failures.get(call.subject.digest)
+        if failure and self.request.headers.get("x-stainless-retry-count", "0") != "0":
+            raise failure
+        try:
+            if answer := await call.recall():
+                return self._whole(200, [("content-type", answer.content_type)], answer.response)
+            while True:
+                await call.admit()
+                if response := await self._try(pools, stream, options):
+                    return response
+        except BaseException as error:
+            call.give_up()
+            if isinstance(error, Exception):
+                call.step.failures[call.subject.digest] = error
+            raise
+
+    async def _try(self, pools: Pools, stream: bool, options: Mapping[str, Any]) -> httpx2.Response | None:
+        """None if the provider said to wait."""
+        try:
+            upstream = await pools.open(self.request, options)
+            status, content_type = upstream.response.status_code, upstream.response.headers.get("content-type", "")
+            headers = [pair for pair in upstream.response.headers.multi_items() if pair[0] not in _OF_THE_WIRE]
+            is_events = status < 300 and content_type.startswith("text/event-stream")
+            body = b"" if is_events else await upstream.read()
+        except BaseException as error:
+            usage = NOTHING if isinstance(error, _NEVER_SENT) else None
+            await self.call.record(usage, error=self.describe(error))
+            raise self.without_credentials(error) from None
+        if is_events:
+            relay = _Relay(self, upstream)
+            if not stream:
+                return self._whole(status, headers, await relay.read())
+            return httpx2.Response(status, headers=headers, stream=relay, request=self.request)
+        if status >= 300:
+            body = self.reading.scrub(body)
+            if await self._refused(status, upstream.response.headers, body):
+                return None
+            self.call.give_up()
+            headers = [pair for pair in headers if pair[0] != "x-should-retry"]
+            return self._whole(status, [*headers, ("x-should-retry", "false")], body)
+        body = self.reading.scrub_content(body)
+        fields = json_object(body)
+        # Some gateways report a failure with status 200.
+        failed = fields.get("error") and error_message(body := self.reading.scrub(body))
+        await self.call.record(
+            read_usage(fields.get("usage")),
+            model=read_model(fields),
+            status=status,
+            error=failed or None,
+            response=body,
+            content_type=content_type,
+        )
+        if failed:
+            self.call.give_up()
+        return self._whole(status, headers, body)
+
+    async def _refused(self, status: int, headers: httpx2.Headers, body: bytes) -> bool:
+        """Whether to send the request again."""
+        call, host, message = self.call, self.request.url.host, error_message(body)
+        await call.record(
+            NOTHING, status=status, error=message, response=body, content_type=headers.get("content-type", "")
+        )
+        if is_out_of_credit(status, body.decode(errors="replace")):
+            raise call.halt(f"The account at {host} is out of credit or quota ({message}). Top it up, and go on")
+        if status == 429 and "request too large" in message.lower():
+            raise TooLarge(f"The request can never fit the rate limit at {host}. Split the input. ({message})")
+        pause = retry_after(headers)
+        if status != 429 and (pause is None or (status < 500 and status not in (408, 409))):
+            return False
+        pause = pause or min(2.0**self._refusals, 60)
+        now = time.monotonic()
+        self._refusals = min(self._refusals + 1, 10)
+        self._first_refused_at = self._first_refused_at or now
+        stalled = now - max(self._first_refused_at, call.store.answered_at.get(call.consumer, 0))
+        if stalled + pause > _PATIENCE_SECONDS:
+            raise call.halt(
+                f"{host} has answered nothing but {status} for {stalled:.0f} s, and wants a pause of {pause:.0f} s "
+                f"({message}). When it can take calls again, go on"
+            )
+        reason = f"{host} answered {status}: {message}"
+        if call.store.paused_for(call.consumer) <= 0:
+            log.warning("Holding back the model calls of %s for %.1f s. %s", call.consumer, pause, reason)
+        await call.slow_down(pause, reason)
+        return True
+
+    def _whole(self, status: int, headers: list[tuple[str, str]], body: bytes) -> httpx2.Response:
+        response = httpx2.Response(status, headers=headers, content=body, request=self.request)
+        response.elapsed = datetime.timedelta(seconds=self.call.seconds)
+        return response
+
+    def describe(self, error: BaseException) -> str:
+        return self.reading.scrub(f"{type(error).__name__}: {error}".encode(errors="replace")).decode()
+
+    def without_credentials(self, error: BaseException) -> BaseException:
+        """An illegal header, such as a key with a newline, is quoted in the error."""
+        text = str(error).encode(errors="replace")
+        if (clean := self.reading.scrub(text)) != text:
+            error.args = (clean.decode(),)
+        return error
+
+
+class _Relay(httpx2.SyncByteStream, httpx2.AsyncByteStream):
+    """Passes events on as they come, and the last one only when the whole answer is durable."""
+
+    def __init__(self, exchange: Exchange, upstream: Upstream) -> None:
+        self._exchange = exchange
+        self._call = exchange.call
+        self._upstream = upstream
+        self._events = EventReader()
+        self._call.step.loose_ends[self] = self._abandon
+
+    def __iter__(self) -> Iterator[bytes]:
+        while (chunk := run_blocking(self._next())) is not None:
+            yield chunk
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while (chunk := await self._next()) is not None:
+            yield chunk
+
+    def close(self) -> None:
+        run_blocking(self.aclose())
+
+    async def aclose(self) -> None:
+        await self._upstream.close()
+        await self._record("The stream was closed before its end.")
+
+    async def read(self) -> bytes:
+        try:
+            return b"".join([chunk async for chunk in self])
+        finally:
+            await self.aclose()
+
+    async def _next(self) -> bytes | None:
+        events = self._events
+        try:
+            chunk = await self._upstream.next_chunk()
+            if chunk is None:
+                events.feed(b"\n\n")
+                if not (events.ended or events.has_finish_reason or events.error):
+                    raise httpx2.RemoteProtocolError(
+                        "The stream ended before the answer did.", request=self._exchange.request
+                    )
+        except Exception as error:
+            await self._upstream.close()
+            await self._record(self._exchange.describe(error))
+            raise
+        if chunk is not None:
+            events.feed(chunk)
+        scrub = self._exchange.reading.scrub if events.error else self._exchange.reading.scrub_content
+        if events.error:
+            await self._record(scrub(events.error.encode()).decode())
+        elif events.ended or chunk is None:
+            await self._record(None)
+        return chunk and scrub(chunk)
+
+    async def _record(self, error: str | None) -> None:
+        if not self._call.step.loose_ends.pop(self, None):
+            return
+        reading, response = self._exchange.reading, self._upstream.response
+        body = b"".join(self._events.chunks)
+        if error:
+            self._call.give_up()
+        await self._call.record(
+            None if error else self._events.usage,  # until the end, the counts are not final
+            model=self._events.model,
+            status=response.status_code,
+            error=error,
+            response=reading.scrub(body) if error else reading.scrub_content(body),
+            content_type=response.headers["content-type"],
+        )
+
+    def _abandon(self) -> None:
+        self._call.waits = BLOCKING
+        run_blocking(self._record("The step ended before the stream did."))

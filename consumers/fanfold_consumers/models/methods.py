@@ -1,0 +1,133 @@
+"""`ctx.cached` and `ctx.usage`, for models that are not behind HTTP."""
+
+import asyncio
+import inspect
+import json
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
+
+from fanfold_consumers.execution import Execution
+from fanfold_consumers.interrupts import Halted
+from fanfold_consumers.models.calls import Call, Subject
+from fanfold_consumers.models.prices import Usage, check_amount, cost_of
+from fanfold_consumers.models.waiting import AWAITING, BLOCKING, Waits, in_event_loop, run_blocking
+from fanfold_schemas.errors import FanfoldError
+from fanfold_schemas.values import content_digest
+
+
+class _Report(NamedTuple):
+    model: str
+    usage: Usage
+    cost: float | None
+
+
+_reports: ContextVar[list[_Report] | None] = ContextVar("fanfold_usage_reports", default=None)
+"""Those of the `compute` that is running."""
+
+
+class ModelMethods:
+    _execution: Execution
+
+    def cached(self, request: Any, compute: Callable[[], Any]) -> Any:
+        """The recorded answer to `request`, or else that of `compute()`, as JSON gives it back.
+
+        Put in `request` everything that the answer depends on. In an `async def` handler, await it; `compute` may
+        then be async too, and otherwise runs in a thread.
+        """
+        if in_event_loop():
+            return _cached(self._execution, AWAITING, request, compute)
+        return run_blocking(_cached(self._execution, BLOCKING, request, compute))
+
+    def usage(self, *, model: str, input_tokens: int = 0, output_tokens: int = 0, cost: float | None = None) -> None:
+        """Count a model's work against the run. Without `cost`, in dollars, the model's bundled price applies."""
+        check_amount("input_tokens", input_tokens)
+        check_amount("output_tokens", output_tokens)
+        usage = Usage(int(input_tokens), int(output_tokens))
+        if cost is None:
+            cost = cost_of(usage, (model,), "", {}) if usage.tokens else None
+        else:
+            check_amount("cost", cost)
+        report = _Report(model, usage, cost)
+        if (reports := _reports.get()) is not None:
+            reports.append(report)
+        elif self._execution.services.database is not None:
+            call = Call(self._execution, BLOCKING, Subject("", b""))
+            if in_event_loop():  # which must not be blocked
+                call.step.loose_ends[call] = lambda: run_blocking(_count(call, report))
+            else:
+                run_blocking(_count(call, report))
+
+
+async def _count(call: Call, report: _Report) -> None:
+    """The work is done, so this halts the run only if its budget was spent before."""
+    standing = await call.standing()
+    await _record(call, [report])
+    if not call.execution.replay:
+        call.check_budget(standing)
+        if report.cost is None and standing.budget_dollars is not None:
+            raise _unpriced(call, report)
+
+
+async def _cached(execution: Execution, waits: Waits, request: Any, compute: Callable[[], Any]) -> Any:
+    body = json.dumps(from_json(_encode("request", request)), sort_keys=True, separators=(",", ":")).encode()
+    reports: list[_Report] = []
+    if execution.services.database is None:
+        return from_json(await _compute(waits, compute, reports))
+    call = Call(execution, waits, Subject(content_digest(body), body))
+    try:
+        if recorded := await call.recall():
+            return from_json(recorded.response)
+        standing = await call.admit()
+        answer = await _compute(waits, compute, reports)
+    except BaseException as error:
+        call.give_up()
+        if reports:
+            await _record(call, reports, error=type(error).__name__)
+        raise
+    await _record(call, reports, response=answer, content_type="application/json")
+    for report in reports:
+        if report.cost is None and standing.budget_dollars is not None:
+            raise _unpriced(call, report)
+    return from_json(answer)
+
+
+async def _compute(waits: Waits, compute: Callable[[], Any], reports: list[_Report]) -> bytes:
+    token = _reports.set(reports)
+    try:
+        here = waits.blocking or inspect.iscoroutinefunction(compute)
+        answer = compute() if here else await asyncio.to_thread(compute)
+        if inspect.isawaitable(answer):
+            if waits.blocking:
+                raise FanfoldError("An async compute needs an `async def` handler, which awaits ctx.cached(...).")
+            answer = await answer
+    finally:
+        _reports.reset(token)
+    return _encode("result", answer)
+
+
+def _encode(what: str, value: object) -> bytes:
+    try:
+        return to_json(to_jsonable_python(value, bytes_mode="base64"))
+    except PydanticSerializationError as error:
+        raise FanfoldError(f"The {what} of ctx.cached must be JSON or a pydantic model. {error}") from None
+
+
+async def _record(call: Call, reports: list[_Report], **outcome: Any) -> None:
+    usage = Usage(sum(r.usage.input_tokens for r in reports), sum(r.usage.output_tokens for r in reports))
+    costs = [report.cost for report in reports if report.cost is not None]
+    await call.record(
+        usage if reports else None,
+        cost=sum(costs) if reports and len(costs) == len(reports) else None,
+        model=", ".join(dict.fromkeys(report.model for report in reports)),
+        **outcome,
+    )
+
+
+def _unpriced(call: Call, report: _Report) -> Halted:
+    return call.halt(
+        f"The run has a budget in dollars, and the price of {report.model!r} is unknown. "
+        "Pass cost= to ctx.usage (0 if it is free), deploy, and go on"
+    )
