@@ -173,6 +173,7 @@ class SteerChild(_Body):
 
     kind: Literal["steer_child"] = "steer_child"
     run_id: RunId
+    parent: RunId
     parent_step: Text
     action: Literal["cancel", "pause", "resume"]
     effects: EffectPolicy | None = None

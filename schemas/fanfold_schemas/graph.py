@@ -142,6 +142,11 @@ class GraphSpec:
         return frozenset(node.name for node in self.nodes if node.name not in followed)
 
     @cached_property
+    def loop_heads(self) -> list[NodeSpec]:
+        """Inner loops first."""
+        return sorted((node for node in self.nodes if node.loop), key=lambda node: len(node.loop))
+
+    @cached_property
     def shown(self) -> frozenset[str]:
         """The nodes whose outputs decide whether a rerun's wait asks again."""
         return frozenset(name for node in self.nodes if node.kind == "wait" for name in node.waits_for)

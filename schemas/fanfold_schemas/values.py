@@ -100,8 +100,8 @@ def detach(run_id: str, data: bytes) -> tuple[bytes, Blob]:
 
 
 def stow(store: ValueStore, run_id: str, data: bytes, inline_bytes: int = limits.INLINE_BYTES) -> bytes:
-    """`data` itself if it is small, else a reference to it."""
-    if len(data) <= inline_bytes:
+    """`data` itself if it is small or already a reference, else a reference to it."""
+    if len(data) <= inline_bytes or is_reference(data):
         return data
     value, blob = detach(run_id, data)
     store.put(blob)

@@ -188,14 +188,15 @@ CREATE TABLE ns.visits (
 CREATE INDEX ON ns.visits (run_id);
 CREATE INDEX ON ns.visits (queue, priority DESC, turn) WHERE queue IS NOT NULL;
 CREATE INDEX ON ns.visits (kind, started_at) WHERE state = 'open';
+CREATE INDEX ON ns.visits (id) WHERE calls > 0;
 
 CREATE TABLE ns.items (
     visit bigint NOT NULL,
     index int NOT NULL,
     attempt int NOT NULL,      -- never resets. A step's id is 'visit.index.attempt'.
-    failures int NOT NULL,     -- attempts used since the last redrive
-    losses int NOT NULL,       -- workers that died holding it
-    redrives int NOT NULL,
+    failures int NOT NULL DEFAULT 0,  -- attempts used since the last redrive
+    losses int NOT NULL DEFAULT 0,    -- workers that died holding it
+    redrives int NOT NULL DEFAULT 0,
     partition int NOT NULL,
     leads boolean NOT NULL,    -- the first of its batch
     state text COLLATE "C" NOT NULL,  -- one of the counters of its visit

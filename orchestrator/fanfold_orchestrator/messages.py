@@ -1,0 +1,108 @@
+"""What the orchestrator reacts to, and how records become that."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fanfold_schemas.commands import Command, decode_command, decode_plain
+from fanfold_schemas.envelopes import COMMAND, REFUSAL, RESULT, Refusal, Result, Undecodable
+from fanfold_schemas.errors import Refused
+from fanfold_schemas.ids import Ids, StepRef, complete, parse_step_id
+from fanfold_topics.names import Names
+
+
+@dataclass(slots=True)
+class Received:
+    ids: Ids
+    origin: str
+    record: bytes
+
+
+@dataclass(slots=True)
+class ResultMessage(Received):
+    result: Result
+    steps: list[StepRef | None]
+    """One for each outcome."""
+
+
+@dataclass(slots=True)
+class CommandMessage(Received):
+    command: Command
+
+
+@dataclass(slots=True)
+class RefusalMessage(Received):
+    refusal: Refusal
+
+
+@dataclass(slots=True)
+class Unusable(Received):
+    reason: Literal["undecodable", "missing_ids", "refused", "unprocessable"]
+    error: str
+
+
+@dataclass(slots=True, frozen=True)
+class Finding:
+    """What a sweep found out about a step."""
+
+    run_id: str
+    step: StepRef
+    kind: Literal["due", "worker_died", "vanished"]
+    state: str = "running"
+    """Of its item, when it was found."""
+
+
+@dataclass(slots=True, frozen=True)
+class LateEffects:
+    """An effect was completed after its generation had been compensated."""
+
+    run_id: str
+    generation: int
+
+
+@dataclass(slots=True, frozen=True)
+class Fault:
+    """Deciding for this generation raised an error, so it is halted to let the others go on."""
+
+    run_id: str
+    generation: int
+    error: str
+
+
+Message = Received | Finding | LateEffects | Fault
+
+
+def interpret(names: Names, topic: str, ids: Ids, origin: str, record: bytes, written_at: int = 0) -> Received:
+    """Never raises: a record that cannot be used becomes `Unusable`."""
+    try:
+        if topic == names.results:
+            return _result(ids, origin, record)
+        # Offsets start again when a topic is made anew, so they alone do not identify a command.
+        seed = f"{origin}@{written_at}"
+        ids = complete(ids, seed)
+        if topic == names.commands or COMMAND.holds(record):
+            command = decode_command(record)
+        else:
+            command = decode_plain(record, "trigger" if topic == names.triggers else "signal", seed, ids.run_id)
+        if names.for_command(command.body.kind) != topic:
+            raise Refused(f"A {command.body.kind} belongs on {names.for_command(command.body.kind)}, not on {topic}.")
+        return CommandMessage(
+            ids._replace(run_id=getattr(command.body, "run_id", None) or ids[0]), origin, record, command
+        )
+    except Undecodable as error:
+        return Unusable(complete(ids, origin), origin, record, "undecodable", str(error))
+    except Refused as error:
+        return Unusable(complete(ids, origin), origin, record, "refused", str(error))
+
+
+def _result(ids: Ids, origin: str, record: bytes) -> Received:
+    if REFUSAL.holds(record):
+        return RefusalMessage(complete(ids, origin), origin, record, REFUSAL.decode(record))
+    result = RESULT.decode(record)
+    if not (ids[0] and ids[1]):
+        absent = "step_id" if ids.run_id else "run_id"
+        error = f"The result has no {absent} header. Copy the headers of the work record."
+        return Unusable(complete(ids, origin), origin, record, "missing_ids", error)
+    if not result["outcomes"]:
+        raise Refused("The result has no outcomes. Give one for each step of the work record.")
+    steps = [parse_step_id(outcome["step_id"]) for outcome in result["outcomes"]]
+    return ResultMessage(ids if ids[2] else complete(ids, origin), origin, record, result, steps)

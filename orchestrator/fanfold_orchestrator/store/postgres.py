@@ -1,0 +1,255 @@
+"""The `Store` on Postgres.
+
+Runs stay in memory between transactions. A run's version, read under its row lock, says whether that copy still holds.
+"""
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+import psycopg
+
+from fanfold_foundation.blobs import PostgresValues
+from fanfold_foundation.postgres import Session, int_array
+from fanfold_orchestrator.state import LANE_HOLDING_STATES, Item, ItemState, Letter, Run, Visit
+from fanfold_orchestrator.storage import LaneHead
+from fanfold_orchestrator.store import outbox, writing
+from fanfold_orchestrator.store.registry import RegistryReader
+from fanfold_orchestrator.store.tables import GENERATIONS, ITEMS, LETTERS, RUNS, VISITS, as_json, selecting
+from fanfold_orchestrator.world import World
+from fanfold_schemas import commands
+from fanfold_schemas.errors import Refused
+
+_CACHED_RUNS = 4096
+_LANES_AT_A_TIME = 2000
+
+# Every statement here is a handful of index look-ups, however small or stale the statistics say that a table is.
+# The timeout frees the locks of an orchestrator that has been frozen.
+_BEGIN = """BEGIN; SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
+    SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off; SET LOCAL plan_cache_mode = force_generic_plan;
+    SET LOCAL idle_in_transaction_session_timeout = '10s'"""
+
+_BACKLOG = """
+    WITH RECURSIVE queues (name) AS (
+        SELECT min(queue) FROM ns.visits WHERE queue IS NOT NULL
+        UNION ALL
+        SELECT (SELECT min(queue) FROM ns.visits WHERE queue > name) FROM queues WHERE name IS NOT NULL
+    )
+    SELECT name, null::int, null::int FROM queues WHERE name IS NOT NULL
+    UNION ALL SELECT consumer, partition, calls FROM ns.loads WHERE calls <> 0
+    UNION ALL (SELECT null, null, null FROM ns.lane_wakeups LIMIT 1)"""
+
+_LANE_HEADS = f"""
+    WITH woken AS (
+        DELETE FROM ns.lane_wakeups WHERE ctid = ANY (ARRAY(SELECT ctid FROM ns.lane_wakeups LIMIT {_LANES_AT_A_TIME}))
+        RETURNING lane, places
+    )
+    SELECT v.run_id, head.visit, head.index, l.lane, l.places
+    FROM (SELECT lane, min(places) AS places FROM woken GROUP BY lane) l,
+    LATERAL (
+        SELECT visit, index, queued_at FROM ns.items WHERE lane = l.lane AND state = 'parked'
+        ORDER BY queued_at, visit, index
+        LIMIT greatest(0, l.places - (SELECT count(*) FROM ns.items WHERE lane = l.lane AND state IN {LANE_HOLDING_STATES}))
+    ) head
+    JOIN ns.visits v ON v.id = head.visit
+    ORDER BY head.queued_at, head.visit, head.index"""
+
+
+class PostgresStore:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.values = PostgresValues(lambda action: action(session))
+        self.registry = RegistryReader(session)
+        self.ids = self._ids()
+        self.outbox_id: int | None = None
+        """Of the last transaction, if it had anything to publish."""
+        self._cache: OrderedDict[str, Run] = OrderedDict()
+
+    def _ids(self) -> Iterator[int]:
+        while True:
+            first = self.session.value("SELECT nextval('ns.ids')")
+            yield from range(first, first + 1000)
+
+    @contextmanager
+    def transaction(self, world: World) -> Iterator[None]:
+        connection = self.session.connection
+        self.outbox_id = None
+        try:
+            connection.execute(_BEGIN, prepare=False)
+            yield
+            connection.execute("COMMIT", prepare=False)
+        except BaseException:
+            self._cache.clear()
+            self.ids = self._ids()
+            with suppress(psycopg.Error):
+                connection.execute("ROLLBACK", prepare=False)
+            raise
+        self._remember(world)
+
+    def _remember(self, world: World) -> None:
+        for run in world.runs.values():
+            if run.ended_at is not None or run.status in ("waiting", "blocked"):
+                self._cache.pop(run.id, None)
+                continue
+            self._cache[run.id] = run
+            self._cache.move_to_end(run.id)
+            for visit in run.visits.values():
+                if visit.items:
+                    visit.items = {index: item for index, item in visit.items.items() if item.state == "running"}
+        while len(self._cache) > _CACHED_RUNS:
+            self._cache.popitem(last=False)
+
+    def lock_runs(self, run_ids: Collection[str], wait: bool) -> dict[str, Run]:
+        versions = self.session.rows(
+            f"""SELECT id, version FROM ns.runs WHERE id = ANY (ARRAY(SELECT jsonb_array_elements_text(%s::jsonb)))
+                ORDER BY id FOR NO KEY UPDATE {"" if wait else "SKIP LOCKED"}""",
+            [as_json(run_ids)],
+        )
+        runs = {
+            run_id: run for run_id, version in versions if (run := self._cache.get(run_id)) and run.version == version
+        }
+        if stale := [run_id for run_id, _ in versions if run_id not in runs]:
+            runs.update(self._load_runs(stale))
+        return runs
+
+    def _among(self, sql: str, names: Collection[str]) -> list[tuple[object, ...]]:
+        return self.session.rows(sql.format("ARRAY(SELECT jsonb_array_elements_text(%s::jsonb))"), [as_json(names)])
+
+    def _load_runs(self, run_ids: list[str]) -> dict[str, Run]:
+        rows = self._among(f"SELECT {RUNS.columns} FROM ns.runs WHERE id = ANY ({{}})", run_ids)
+        runs = {run.id: run for run in map(RUNS.read, rows)}
+        sql = f"SELECT {GENERATIONS.columns} FROM ns.generations WHERE run_id = ANY ({{}}) ORDER BY number"
+        for generation in map(GENERATIONS.read, self._among(sql, run_ids)):
+            generation.announced = generation.status
+            runs[generation.run_id].add(generation, self.registry.graph(generation.graph))
+        sql = f"SELECT {VISITS.columns} FROM ns.visits WHERE run_id = ANY ({{}}) ORDER BY generation, sequence"
+        for visit in map(VISITS.read, self._among(sql, run_ids)):
+            runs[visit.run_id].generations[visit.generation].add(visit)
+        return runs
+
+    def load_items(self, wanted: Mapping[Visit, Collection[int]]) -> None:
+        missing = [
+            (visit.id, index) for visit, indexes in wanted.items() for index in indexes if index not in visit.items
+        ]
+        if missing:
+            visits = {visit.id: visit for visit in wanted}
+            rows = self.session.rows(
+                f"SELECT {ITEMS.columns} FROM ({selecting(['int8', 'int4'])}) w JOIN ns.items ON visit = c0 AND index = c1",
+                [as_json(missing)],
+            )
+            for item in map(ITEMS.read, rows):
+                visits[item.visit].items[item.index] = item
+
+    def letters(self, ids: Collection[int], lock: bool) -> dict[int, Letter]:
+        # Only a trigger's or a signal's record is ever read again.
+        columns = LETTERS.columns.replace("record", "CASE WHEN visit IS NULL THEN record ELSE '' END")
+        rows = self.session.rows(
+            f"SELECT {columns} FROM ns.letters WHERE id = ANY (%s::int8[]) ORDER BY id {'FOR UPDATE' if lock else ''}",
+            [int_array(list(ids))],
+        )
+        return {letter.id: letter for letter in map(LETTERS.read, rows)}
+
+    def _names(self, sql: str, names: Collection[str]) -> set[str]:
+        return {str(name) for (name,) in self._among(sql, names)}
+
+    def known_commands(self, ids: Collection[str]) -> set[str]:
+        return self._names("SELECT id FROM ns.commands WHERE id = ANY ({})", ids)
+
+    def deleted(self, run_ids: Collection[str]) -> set[str]:
+        return self._names("SELECT run_id FROM ns.tombstones WHERE run_id = ANY ({})", run_ids)
+
+    def undoable(self, run_ids: Collection[str]) -> set[str]:
+        return self._names("SELECT * FROM ns.undoable({})", run_ids)
+
+    def latest_graphs(self, workflows: Collection[str]) -> dict[str, str]:
+        rows = self._among("SELECT name, graph FROM ns.workflows WHERE name = ANY ({})", workflows)
+        return {str(name): str(graph) for name, graph in rows}
+
+    def known_origins(self, letters: Sequence[Letter]) -> set[tuple[str, str]]:
+        return set(
+            self.session.rows(
+                f"SELECT c0, c1 FROM ({selecting(['text', 'text'])}) w JOIN ns.letters ON consumer = c0 AND origin = c1",
+                [as_json((letter.consumer, letter.origin) for letter in letters)],
+            )
+        )
+
+    def carry_out(self, command: commands.Command) -> None:
+        body = command.body
+        refusal = "This orchestrator cannot carry out that command."
+        if isinstance(body, commands.ResolveEffect):
+            result = None if body.result is None else body.result.encode()
+            refusal = self.session.value(
+                "SELECT ns.resolve_effect(%s, %s, %s, %s, %s, %s)",
+                [body.effect, body.run_id, body.verdict, result, command.by, command.why],
+            )
+        if refusal:
+            raise Refused(refusal)
+
+    def backlog(self) -> tuple[list[str], dict[tuple[str, int], int], bool]:
+        rows = self.session.rows(_BACKLOG)
+        queues = [name for name, partition, _ in rows if name is not None and partition is None]
+        loads = {(name, partition): calls for name, partition, calls in rows if partition is not None}
+        return queues, loads, any(name is None for name, _, _ in rows)
+
+    def first_in_line(self, counts: Mapping[str, int]) -> list[tuple[str, int]]:
+        return self.session.rows(
+            f"""SELECT run_id, id FROM ({selecting(["text", "int4"])}) w, LATERAL (
+                    SELECT run_id, id FROM ns.visits WHERE queue = c0 ORDER BY priority DESC, turn LIMIT c1
+                ) v""",
+            [as_json(counts.items())],
+        )
+
+    def _save_items(self, world: World) -> None:
+        statement = writing.Statement()
+        writing.add_items(self.session, statement, world.changes)
+        statement.run(self.session)
+
+    def items_in(self, world: World, visit: Visit, states: Sequence[ItemState], after: int, limit: int) -> list[Item]:
+        self._save_items(world)
+        rows = self.session.rows(
+            f"""SELECT some_items.* FROM unnest(%(states)s::text[]) wanted, LATERAL (
+                    SELECT {ITEMS.columns} FROM ns.items
+                    WHERE visit = %(visit)s AND state = wanted AND state <> 'succeeded' AND index > %(after)s
+                    ORDER BY index LIMIT %(limit)s
+                ) some_items ORDER BY index LIMIT %(limit)s""",
+            {"states": list(states), "visit": visit.id, "after": after, "limit": limit},
+        )
+        return [visit.items.setdefault(item.index, item) for item in map(ITEMS.read, rows)]
+
+    def successes(self, world: World, visit: int, by_serial: bool, after: int, limit: int) -> list[Item]:
+        self._save_items(world)
+        order = "serial" if by_serial else "index"
+        rows = self.session.rows(
+            f"""SELECT index, key, position, serial, output FROM ns.items
+                WHERE visit = %s AND {order} > %s AND state = 'succeeded' ORDER BY {order} LIMIT %s""",
+            [visit, after, limit],
+        )
+        return [
+            Item(visit, index, "succeeded", key, b"", 0, position, serial=serial, output=output)
+            for index, key, position, serial, output in rows
+        ]
+
+    def items_at(self, visit: int, places: Sequence[int] | Sequence[str]) -> list[Item]:
+        column, sql_type = ("index", "int4") if isinstance(places[0], int) else ("position", "text")
+        rows = self.session.rows(
+            f"SELECT {ITEMS.columns} FROM ({selecting([sql_type])}) w JOIN ns.items ON visit = %s AND {column} = c0",
+            [as_json((place,) for place in places), visit],
+        )
+        return list(map(ITEMS.read, rows))
+
+    def lane_heads(self, world: World) -> list[LaneHead]:
+        self._save_items(world)
+        statement = writing.Statement()
+        statement.add_table(VISITS, [visit for visit in world.changes.visits if not visit.stored])
+        statement.run(self.session)
+        # Only the holder of this lock lets items into lanes, which is what makes their limits exact.
+        if not self.session.value("SELECT pg_try_advisory_xact_lock('ns.lane_wakeups'::regclass::oid::int8)"):
+            return []
+        return [LaneHead(*row) for row in self.session.rows(_LANE_HEADS)]
+
+    def save(self, world: World) -> None:
+        statement = writing.Statement()
+        if world.records or world.work:
+            self.outbox_id = next(self.ids)
+            statement.add(outbox.INSERT, self.outbox_id, world.now, outbox.encode(world.records))
+        writing.save(self.session, statement, world.changes, world.now)

@@ -1,0 +1,155 @@
+"""The thread that watches the clock. It writes no run state: it hands the loop what it finds."""
+
+import logging
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import psycopg
+
+from fanfold_foundation.postgres import Database, Session, is_outage
+from fanfold_foundation.settings import Settings
+from fanfold_orchestrator.losses import LossFinder, forget_dead_workers
+from fanfold_orchestrator.messages import LateEffects, Message
+from fanfold_orchestrator.store import outbox
+from fanfold_orchestrator.triage_groups import TriageGroups
+from fanfold_orchestrator.world import World
+from fanfold_schemas.errors import Unavailable
+from fanfold_topics.admin import Admin
+from fanfold_topics.names import Names
+from fanfold_topics.producing import Producer
+
+log = logging.getLogger("fanfold.orchestrator")
+
+_IDLE_SECONDS = 1.0
+_BUSY_SECONDS = 0.1
+_ABANDONED_SECONDS = 3.0
+_SILENCE_SECONDS = 5.0
+
+_PULSE = """
+    SELECT ns.now(),
+        (SELECT min(due_at) FROM ns.items WHERE state = 'delayed' AND due_at IS NOT NULL),
+        least((SELECT min(due_at) FROM ns.items WHERE state = 'waiting' AND due_at IS NOT NULL),
+              (SELECT min(due_at) FROM ns.items WHERE state = 'running' AND due_at IS NOT NULL)),
+        EXISTS (SELECT FROM ns.loads WHERE calls > 0),
+        (SELECT min(queue) FROM ns.visits WHERE queue IS NOT NULL) IS NOT NULL OR EXISTS (SELECT FROM ns.lane_wakeups),
+        (SELECT min(created_at) FROM ns.outbox),
+        (SELECT count(*) FROM ns.consumers)"""
+
+
+@dataclass
+class Duty:
+    """Periodic work. It returns messages for the loop, if it has any."""
+
+    every: float
+    do: Callable[[Session], Sequence[Message] | None]
+    done_at: float = -math.inf
+
+
+class Sweeper(threading.Thread):
+    def __init__(self, settings: Settings, database: Database, producer: Producer, stopping: threading.Event) -> None:
+        super().__init__(name="fanfold-sweeper", daemon=True)
+        self.found: queue.Queue[Sequence[Message]] = queue.Queue()
+        """The loop takes each batch, and calls `task_done`."""
+        self.backlog = False
+        """Some visit waits for room, which a worker may bring without any message."""
+        self._settings, self._database, self._producer, self._stopping = settings, database, producer, stopping
+        self._names = Names(settings.namespace)
+        self._admin = Admin(settings, timeout=3)
+        self._losses = LossFinder(self._admin, self._names)
+        self._triage = TriageGroups(self._admin, self._names)
+        self._wake = threading.Event()
+        self._wakes_at = math.inf
+        self._letters_changed = True
+        self._consumer_count = 0
+        self._calm_since = self._looked_at = self._swept_at = 0.0
+        self._duties = [
+            Duty(1, self._late_effects),
+            Duty(30, forget_dead_workers),
+            Duty(60, self._verify_triage_groups, time.monotonic()),
+        ]
+
+    def notice(self, world: World) -> None:
+        """Called by the loop after each commit."""
+        letters_changed = bool(world.changes.letters or world.changes.closings)
+        if letters_changed and not self._letters_changed:
+            self._letters_changed = True
+            self._wake.set()
+        if world.next_due is not None and world.next_due < self._wakes_at:
+            self._wake.set()
+
+    def stop(self) -> None:
+        self._wake.set()
+
+    def run(self) -> None:
+        session: Session | None = None
+        while not self._stopping.is_set():
+            pause = _IDLE_SECONDS
+            try:
+                session = session or self._database.connect()
+                pause = self._sweep(session)
+            except (Unavailable, psycopg.Error) as error:
+                if isinstance(error, psycopg.Error) and not is_outage(error):
+                    raise
+                if self._calm_since != math.inf and not self._stopping.is_set():
+                    log.warning("Timers and recovery wait for an outage to end: %s", " ".join(str(error).split()))
+                self._calm_since = math.inf
+                if session and session.connection.closed:
+                    session = None
+            if not self._stopping.wait(0.02):
+                self._wake.wait(pause)
+            self._wake.clear()
+            self._wakes_at = math.inf
+        if session:
+            session.connection.close()
+
+    def _sweep(self, session: Session) -> float:
+        """Returns how long to sleep."""
+        [(now, retry_due, timer_due, in_flight, self.backlog, oldest_record, consumers)] = session.rows(_PULSE)
+        silent = now - self._swept_at > _SILENCE_SECONDS + _IDLE_SECONDS
+        if silent or self._calm_since == math.inf:
+            # We cannot tell what happened while we were not looking, so workers get time to show that they live.
+            self._admin.end_offsets([(self._names.results, 0)])
+            self._calm_since = now + (self._settings.worker_timeout if self._swept_at else 1.0)
+        if oldest_record is not None:
+            age = _ABANDONED_SECONDS if self._swept_at else 0.5
+            if oldest_record < now - age:
+                outbox.publish_abandoned(session, self._producer, age, self._stopping.is_set)
+        self._swept_at = now
+
+        found: list[Message] = []
+        if retry_due is not None and retry_due <= now:
+            found += self._losses.due_retries(session, now)
+        timers_due = timer_due is not None and timer_due <= now
+        if self._losses.pending or timers_due or (in_flight and now - self._looked_at >= _IDLE_SECONDS):
+            self._looked_at = now
+            self._admin.end_offsets([(self._names.results, 0)])  # raises while Kafka is down
+            found += self._losses.find(session, now, self._calm_since, timers_due)
+        for duty in self._duties:
+            if time.monotonic() - duty.done_at >= duty.every:
+                duty.done_at = time.monotonic()
+                found += duty.do(session) or ()
+        if found:
+            self.found.put(found)
+            while self.found.unfinished_tasks and not self._stopping.wait(0.005):
+                pass
+        if self._letters_changed or consumers != self._consumer_count:
+            self._letters_changed, self._consumer_count = False, consumers
+            self._letters_changed |= not self._triage.update(session, verify=False)
+
+        if found:
+            return 0
+        next_due = min((due for due in (retry_due, timer_due) if due is not None), default=math.inf)
+        busy = self._losses.pending or self._letters_changed or next_due <= now
+        pause = _BUSY_SECONDS if busy else min(_IDLE_SECONDS, next_due - now)
+        self._wakes_at = now + pause
+        return float(pause)
+
+    def _late_effects(self, session: Session) -> list[Message]:
+        return [LateEffects(*row) for row in session.rows("SELECT run_id, generation FROM ns.late_effects")]
+
+    def _verify_triage_groups(self, session: Session) -> None:
+        self._triage.update(session, verify=True)

@@ -1,0 +1,36 @@
+"""Keeps each `triage` group at its consumer's oldest open letter, so that Kafka's lag monitors see DLQ lag."""
+
+import time
+
+from fanfold_foundation.postgres import Session
+from fanfold_topics.admin import Admin
+from fanfold_topics.names import Names
+
+# Kafka forgets the offsets of a group without members some days after its last commit.
+_RECOMMIT_SECONDS = 600
+
+
+class TriageGroups:
+    def __init__(self, admin: Admin, names: Names) -> None:
+        self._admin, self._names = admin, names
+        self._committed: dict[str, tuple[int, float]] = {}
+
+    def update(self, session: Session, verify: bool) -> bool:
+        """False if a letter is still on its way to Kafka. With `verify`, mend what others may have moved."""
+        places = {name: (self._names.dlq(name), 0) for (name,) in session.rows("SELECT name FROM ns.consumers")}
+        # The ends first: a letter written after this lies beyond them.
+        ends = self._admin.end_offsets(places.values())
+        oldest = dict(
+            session.rows(
+                "SELECT consumer, min(coalesce(dlq_offset, -1)) FROM ns.letters WHERE closed_at IS NULL GROUP BY consumer"
+            )
+        )
+        for name, place in places.items():
+            offset, group = oldest.get(name, ends[place]), self._names.triage_group(name)
+            last, at = self._committed.get(name, (-1, 0.0))
+            if verify and offset == last:
+                last = self._admin.committed(group, [place]).get(place, -1)
+            if offset >= 0 and (offset != last or time.monotonic() - at > _RECOMMIT_SECONDS):
+                self._admin.move(group, {place: offset})
+                self._committed[name] = offset, time.monotonic()
+        return -1 not in oldest.values()
