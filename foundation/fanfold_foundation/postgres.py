@@ -105,6 +105,9 @@ class Database:
         """A connection outside the pool, for the caller to close."""
         return Session(psycopg.connect(**self._options, autocommit=True), self.namespace)
 
+    async def connect_async(self) -> psycopg.AsyncConnection[Any]:
+        return await psycopg.AsyncConnection.connect(**self._options, autocommit=True)
+
     @contextmanager
     def session(self) -> Iterator[Session]:
         connection = self._pool.getconn()

@@ -1,0 +1,128 @@
+"""An effect's function, or its undo or update: what it takes, and its arguments and result as JSON."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, get_origin, get_type_hints
+
+import psycopg
+from pydantic import PydanticUserError, TypeAdapter
+from pydantic_core import from_json, to_json
+
+from fanfold_schemas.errors import WorkflowError
+from fanfold_schemas.tokens import TOKEN_PATTERN
+from fanfold_schemas.values import NULL, object_of
+
+CONTEXT = "ctx"
+
+_TOKEN = re.compile(TOKEN_PATTERN.encode())
+
+
+class Function:
+    """Annotations are read on first use, when the names in them exist."""
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self.call = call
+        self.name = call.__name__
+        self.is_async = inspect.iscoroutinefunction(call)
+        self.parameters = inspect.signature(call).parameters
+        if inspect.isgeneratorfunction(call) or inspect.isasyncgenfunction(call):
+            raise WorkflowError(f"{self.name!r} yields, which an effect cannot. Return its result.")
+        for parameter in self.parameters.values():
+            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                raise WorkflowError(
+                    f"{self.name!r} takes {parameter}, but an effect's arguments are recorded by name. "
+                    "Use plain parameters."
+                )
+
+    @cached_property
+    def _hints(self) -> dict[str, Any]:
+        try:
+            return get_type_hints(self.call, include_extras=True)
+        except NameError as error:
+            raise WorkflowError(f"In the annotations of {self.name!r}, {error}. Import it at the top.") from None
+
+    @cached_property
+    def connection(self) -> str | None:
+        """The parameter that takes the ledger's own transaction."""
+        fitting = psycopg.AsyncConnection if self.is_async else psycopg.Connection
+        for name in self.parameters:
+            kind = get_origin(self._hints.get(name)) or self._hints.get(name)
+            if kind is fitting:
+                return name
+            if kind is psycopg.AsyncConnection or kind is psycopg.Connection:
+                raise WorkflowError(f"{self.name!r} must take {name!r} as a psycopg.{fitting.__name__}.")
+        return None
+
+    @cached_property
+    def supplied(self) -> frozenset[str]:
+        """The parameters that Fanfold fills."""
+        return frozenset(name for name in self.parameters if name in (CONTEXT, self.connection))
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        """What the caller passes."""
+        return inspect.Signature([each for name, each in self.parameters.items() if name not in self.supplied])
+
+    @cached_property
+    def adapters(self) -> dict[str, TypeAdapter[Any]]:
+        return {name: self._adapter(name) for name in self.signature.parameters}
+
+    @cached_property
+    def returns(self) -> TypeAdapter[Any]:
+        return self._adapter("return")
+
+    def _adapter(self, name: str) -> TypeAdapter[Any]:
+        try:
+            return TypeAdapter(self._hints.get(name, Any))
+        except PydanticUserError:
+            raise WorkflowError(
+                f"In the effect {self.name!r}, {name!r} is {self._hints[name]!r}, which cannot be recorded as JSON. "
+                "Use plain data or a pydantic model, and take a client as a @fanfold.resource."
+            ) from None
+
+    def encode(self, arguments: Mapping[str, Any]) -> bytes:
+        """Raises `ValueError` unless they can be read back, as an undo will need to."""
+        members = {}
+        for name, adapter in self.adapters.items():
+            try:
+                members[name] = _dump(adapter, arguments[name])
+                adapter.validate_json(members[name])
+            except ValueError as error:
+                raise ValueError(f"{name!r} does not fit its annotation as JSON: {error}") from None
+        return object_of(members)
+
+    def decode(self, data: bytes) -> dict[str, Any]:
+        """A parameter that was added since `data` was recorded has its default."""
+        recorded, arguments = from_json(data), {}
+        for name, adapter in self.adapters.items():
+            if name in recorded:
+                arguments[name] = adapter.validate_json(to_json(recorded[name]))
+            elif (default := self.parameters[name].default) is not inspect.Parameter.empty:
+                arguments[name] = default
+            else:
+                raise ValueError(f"No {name!r} was recorded.")
+        return arguments
+
+    def same(self, recorded: bytes | None, given: bytes) -> bool:
+        """Compares values, since a set's JSON has no fixed order. Signal tokens differ in every generation."""
+        if recorded is None or recorded == given:
+            return recorded is not None
+        try:
+            return self.decode(_TOKEN.sub(b"fft_", recorded)) == self.decode(_TOKEN.sub(b"fft_", given))
+        except ValueError:
+            return False
+
+    def encode_result(self, result: Any) -> bytes | None:
+        """None if it cannot be. The effect has been made by now, so this must not raise."""
+        if self._hints.get("return") is type(None):
+            return NULL
+        try:
+            return _dump(self.returns, result)
+        except Exception:
+            return None
+
+
+def _dump(adapter: TypeAdapter[Any], value: Any) -> bytes:
+    return adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False)
