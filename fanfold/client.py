@@ -5,13 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from fanfold.operations import control, rerunning, triage, triggering, waiting
+from fanfold.operations import control, planning, replaying, rerunning, triage, triggering, waiting
 from fanfold.operations.backend import CONNECTIONS, Backend
 from fanfold.operations.steps import Steps, finish, finish_async
 from fanfold.operations.waiting import RunFailed, WaitTimeout
+from fanfold.queries import diffs
+from fanfold.queries import effects as effect_queries
 from fanfold.queries import items as item_queries
 from fanfold.queries import letters as letter_queries
 from fanfold.queries import runs as run_queries
+from fanfold.queries import stats as stat_queries
 from fanfold.queries import waits as wait_queries
 from fanfold_foundation.postgres import Session
 from fanfold_foundation.settings import Settings
@@ -82,8 +85,10 @@ class Client:
     redrive = _sync(triage.redrive)
     resolve = _sync(triage.resolve)
     discard = _sync(triage.discard)
+    resolve_effect = _sync(triage.resolve_effect)
     rerun = _sync(rerunning.rerun)
     rerun_many = _sync(rerunning.rerun_many)
+    replay = _sync(replaying.replay)
 
     get = _sync(_query(run_queries.get))
     runs = _sync(_query(run_queries.runs))
@@ -98,6 +103,11 @@ class Client:
     letter = _sync(_query(letter_queries.letter))
     letter_groups = _sync(_query(letter_queries.letter_groups))
     dlq_status = _sync(_query(letter_queries.dlq_status))
+    effects = _sync(_query(effect_queries.effects))
+    plan_rerun = _sync(_query(planning.plan_rerun))
+    diff = _sync(_query(diffs.diff))
+    export_diff = _sync(_query(diffs.export_diff))
+    stats = _sync(_query(stat_queries.stats))
 
 
 class AsyncClient:
@@ -133,8 +143,10 @@ class AsyncClient:
     redrive = _async(triage.redrive)
     resolve = _async(triage.resolve)
     discard = _async(triage.discard)
+    resolve_effect = _async(triage.resolve_effect)
     rerun = _async(rerunning.rerun)
     rerun_many = _async(rerunning.rerun_many)
+    replay = _async(replaying.replay)
 
     get = _async(_query(run_queries.get))
     runs = _async(_query(run_queries.runs))
@@ -149,3 +161,8 @@ class AsyncClient:
     letter = _async(_query(letter_queries.letter))
     letter_groups = _async(_query(letter_queries.letter_groups))
     dlq_status = _async(_query(letter_queries.dlq_status))
+    effects = _async(_query(effect_queries.effects))
+    plan_rerun = _async(_query(planning.plan_rerun))
+    diff = _async(_query(diffs.diff))
+    export_diff = _async(_query(diffs.export_diff))
+    stats = _async(_query(stat_queries.stats))

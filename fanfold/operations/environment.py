@@ -4,6 +4,7 @@ import getpass
 import os
 
 from fanfold_foundation.migrator import migrate
+from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import Settings, load_settings
 from fanfold_schemas.errors import FanfoldError
 from fanfold_topics.admin import Admin, consumer_topics
@@ -53,3 +54,15 @@ def local_user() -> str:
         return getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
         return f"uid {os.getuid()}"
+
+
+def owned_locally(settings: Settings, database: Database) -> Settings:
+    """For a short-lived orchestrator: its DLQ keeps the owner that it has, or else falls to the local user."""
+    from fanfold_consumers.registration import DEFAULT_RESPOND_WITHIN
+
+    with database.session() as session:
+        known = session.rows("SELECT owner, respond_within FROM ns.consumers WHERE name = %s", [ORCHESTRATOR])
+    owner, respond_within = known[0] if known else (local_user(), DEFAULT_RESPOND_WITHIN)
+    return settings.model_copy(
+        update={"owner": settings.owner or owner, "respond_within": settings.respond_within or respond_within}
+    )

@@ -1,16 +1,17 @@
-"""Dealing with dead letters, one or many at a time."""
+"""Dealing with dead letters, one or many at a time, and with effects that await a person."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import EllipsisType
-from typing import Unpack
+from typing import Literal, Unpack
 
 from fanfold.operations.backend import Backend, encode
+from fanfold.operations.control import act
 from fanfold.operations.steps import Steps
 from fanfold.queries.common import command
 from fanfold.queries.letters import LetterFilters, triage_facts
 from fanfold_schemas.commands import build
-from fanfold_schemas.errors import Refused
+from fanfold_schemas.errors import NotFound, Refused
 from fanfold_schemas.limits import LETTERS_PER_COMMAND
 
 Letters = int | Iterable[int] | None
@@ -76,6 +77,25 @@ def discard(
 ) -> Steps[TriageReport]:
     """Accept the loss of letters, and let their runs go on."""
     return (yield from _triage(backend, "discard", None, ids, filters, all, dry_run, by, why))
+
+
+def resolve_effect(
+    backend: Backend,
+    id: int,
+    verdict: Literal["made", "not_made", "undone", "kept"],
+    result: object = None,
+    *,
+    by: str | None = None,
+    why: str = "",
+) -> Steps[str]:
+    """Say whether an effect in doubt was made, or a manual undo done. Returns the id of its run."""
+    sql = "SELECT run_id FROM ns.effects WHERE id = %s"
+    run_id: str | None = yield from backend.read(lambda session: session.value(sql, [id]))
+    if run_id is None:
+        raise NotFound(f"There is no effect {id}. See: {command('effects', 'list')}")
+    value = None if result is None else (yield from backend.stow(run_id, encode(result, "result")))
+    yield from act(backend, "resolve_effect", by, why, run_id=run_id, effect=id, verdict=verdict, result=value)
+    return run_id
 
 
 def _triage(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
 from fanfold.operations.backend import Backend, encode, new_command
 from fanfold.operations.budgets import BudgetLike, budget_of
+from fanfold.operations.environment import local_user
 from fanfold.operations.steps import Steps
 from fanfold.queries.common import command, graph_of, loaded, not_found, store_of
 from fanfold.queries.generations import is_deleted
@@ -117,7 +118,7 @@ def _registered(backend: Backend, session: Session, workflow: WorkflowLike) -> G
     app = app_of(workflow)
     graph = app.graphs[workflow.name]
     if not session.value("SELECT 1 FROM ns.graphs WHERE hash = %s", [graph.hash]):
-        register(app, backend.settings, backend.database)
+        register(app, backend.settings, backend.database, local_user())
     return graph
 
 

@@ -22,6 +22,8 @@ SETTLED = (*ENDED, "blocked")
 _POLLS_PER_SECOND = 1000
 """Of all the long waits of one client together."""
 
+_NEWS_SECONDS = 15
+
 _POLL = """SELECT (SELECT ARRAY[g.status, g.number::text] FROM ns.runs r JOIN ns.generations g ON g.run_id = r.id
                    WHERE r.id = %(run)s AND NOT r.deleting
                      AND g.number = coalesce(%(generation)s::bigint, r.generation)),
@@ -34,7 +36,7 @@ _NEWS_UNDER_WAY = """
                    AND i.index = split_part(g.parent_step, '.', 2)::int
                    AND i.attempt = split_part(g.parent_step, '.', 3)::int
     JOIN ns.visits v ON v.id = i.visit AND v.state = 'open'
-    WHERE c.root = (SELECT coalesce(root, id) FROM ns.runs WHERE id = %s) AND c.updated_at > ns.now() - 10
+    WHERE c.root = (SELECT coalesce(root, id) FROM ns.runs WHERE id = %s)
       AND i.letter IS NULL AND i.state IN ('failed', 'held', 'waiting')
       AND (g.reported IN ('running', 'succeeded') OR g.reported = 'waiting' AND i.state <> 'waiting')
     LIMIT 1"""
@@ -101,6 +103,7 @@ def _reach(
 ) -> Steps[tuple[str, int]]:
     params = {"run": check_run_id(run_id), "generation": generation, "trigger": backend.trigger_of(run_id)}
     began, ticket, schedule, unheard = time.monotonic(), object(), pauses(), 0.0
+    trusted_at = math.inf
     backend.waiting.add(ticket)
     try:
         while True:
@@ -108,9 +111,12 @@ def _reach(
             if answer and answer[0] is not None:
                 raise Refused(answer[0])
             if state and state[0] in wanted:
-                doubtful = state[0] in ("blocked", "waiting")
+                trusted_at = min(trusted_at, time.monotonic() + _NEWS_SECONDS)
+                doubtful = state[0] in ("blocked", "waiting") and time.monotonic() < trusted_at
                 if not (doubtful and (yield from backend.read(lambda s: s.value(_NEWS_UNDER_WAY, [run_id]), deadline))):
                     return state[0], int(state[1])
+            else:
+                trusted_at = math.inf
             queued = not state and params["trigger"] and not answer
             if not state and not queued:
                 yield from backend.read(lambda session: _refuse_hopeless(session, run_id, generation), deadline)

@@ -5,7 +5,9 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from fanfold.queries.common import Where, command, loaded, one_of, page_size
+from fanfold.queries.effects import EffectView, effects
 from fanfold.queries.generations import find_generation, find_visit
+from fanfold.queries.usage import ModelCall, model_calls
 from fanfold.queries.visits import ITEM_STATES
 from fanfold_foundation.postgres import Session
 from fanfold_schemas import values
@@ -51,6 +53,9 @@ class AttemptView:
 class ItemDetail(ItemView):
     attempts: list[AttemptView]
     """Those that have ended."""
+    model_calls: list[ModelCall]
+    """In every generation."""
+    effects: list[EffectView]
 
 
 _COLUMNS = ", ".join(field.name for field in fields(ItemView)[:-2])
@@ -114,4 +119,6 @@ def item(
         large=False,
         child=child_run_id(run_id, node, held["number"], key) if found.node(node).kind == "children" else None,
         attempts=attempts,
+        model_calls=model_calls(session, run_id, node, key),
+        effects=[each for each in effects(session, run_id, node=node, item_key=key) if each.run_id == run_id],
     )

@@ -177,8 +177,11 @@ def _ways_out(view: LetterView, open_kind: str | None, has_item: bool) -> list[s
 
 def dlq_status(session: Session) -> list[DlqStatus]:
     """What awaits a person, by consumer and class. Those with nothing open are left out."""
-    sql = """SELECT o.consumer, o.class, o.open, o.age, c.owner, c.respond_within, coalesce(o.age > c.respond_within, false)
+    sql = """SELECT o.consumer, o.class, o.open, o.age, c.owner, c.respond_within,
+                    coalesce(o.age > c.respond_within, false)
              FROM (SELECT consumer, class, count(*) AS open, ns.now() - min(created_at) AS age
-                   FROM ns.letters WHERE closed_at IS NULL GROUP BY 1, 2) o
+                   FROM ns.letters WHERE closed_at IS NULL GROUP BY 1, 2
+                   UNION ALL
+                   SELECT consumer, state, count(*), ns.now() - min(since) FROM ns.effects_to_triage GROUP BY 1, 2) o
              LEFT JOIN ns.consumers c ON c.name = o.consumer ORDER BY 1, 2"""
     return [DlqStatus(*row) for row in session.rows(sql)]

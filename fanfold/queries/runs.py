@@ -130,12 +130,13 @@ def get(session: Session, run_id: str, generation: int | None = None) -> RunView
     ended_at = next((each.ended_at for each in generations if each.number == found.number), None)
     visits = visits_of(session, found)
     why, commands = diagnose(session, found, visits, run["root"], run["open_letters"])
+    run.update(status=found.status, reason=found.reason, generation=found.number, ended_at=ended_at)
     return RunView(
-        **run | {"status": found.status, "reason": found.reason, "generation": found.number, "ended_at": ended_at},
+        **run,
         shadow=found.shadow,
         generations=generations,
         nodes=visits,
-        usage=run_usage(session, run_id),
+        usage=run_usage(session, run_id, run["parent"] is not None),
         why=why,
         next_commands=commands,
     )

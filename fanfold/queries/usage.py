@@ -1,17 +1,114 @@
-"""Tokens and cost."""
+"""Tokens and cost. A cost that is unknown is None, never zero."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from fanfold.queries.common import Where
 from fanfold_foundation.postgres import Session
 
 
 @dataclass(frozen=True)
 class Usage:
     calls: int = 0
+    cached_calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
     tokens: int = 0
-    dollars: float | None = 0.0
-    """None if any call had no known price."""
+    cost: float | None = 0.0
+    """Dollars. None if any call has no known price."""
+    known_cost: float = 0.0
+    unpriced_calls: int = 0
 
 
-def run_usage(session: Session, run_id: str) -> Usage:
-    return Usage()
+@dataclass(frozen=True)
+class ModelCall:
+    id: str
+    generation: int
+    step_id: str
+    model: str
+    url: str
+    status: int | None
+    error: str | None
+    cached: bool
+    input_tokens: int | None
+    output_tokens: int | None
+    cost: float | None
+    started_at: float
+    seconds: float
+    request: str
+    response: str
+
+
+SUMS = "sum(calls), sum(cached_calls), sum(input_tokens), sum(output_tokens), sum(cost), sum(unpriced_calls)"
+"""Of a table of totals, as `usage_of` takes them."""
+
+_DESCENDANTS = """WITH RECURSIVE tree AS (SELECT id FROM ns.runs WHERE id = ANY(%s)
+                                          UNION ALL SELECT r.id FROM ns.runs r JOIN tree ON r.parent = tree.id)"""
+
+
+def usage_of(sums: Sequence[Any]) -> Usage:
+    calls, cached, read, written, unpriced = (int(sums[place] or 0) for place in (0, 1, 2, 3, 5))
+    cost = float(sums[4] or 0)
+    return Usage(calls, cached, read, written, read + written, None if unpriced else cost, cost, unpriced)
+
+
+def total(usages: Iterable[Usage]) -> Usage:
+    rows = [(u.calls, u.cached_calls, u.input_tokens, u.output_tokens, u.known_cost, u.unpriced_calls) for u in usages]
+    return usage_of([sum(column) for column in zip(*rows, strict=True)]) if rows else Usage()
+
+
+def run_usage(session: Session, run_id: str, is_child: bool) -> Usage:
+    """Of a run and its children, in every generation."""
+    if is_child:
+        sql = f"{_DESCENDANTS} SELECT {SUMS} FROM ns.model_totals JOIN tree ON run_id = tree.id"
+        return usage_of(session.rows(sql, [[run_id]])[0])
+    return usage_of(session.rows(f"SELECT {SUMS} FROM ns.model_tree_totals WHERE root = %s", [run_id])[0])
+
+
+def generation_usage(session: Session, run_id: str, number: int) -> dict[str, Usage]:
+    """By node. A child's node is written `NODE.CHILD_NODE`."""
+    sql = f"""WITH RECURSIVE tree AS (
+                  SELECT %s::text COLLATE "C" AS id, %s::int AS number, '' AS path
+                  UNION ALL
+                  SELECT g.run_id, g.number, tree.path || v.node || '.'
+                  FROM tree JOIN ns.runs r ON r.parent = tree.id
+                  JOIN ns.generations g ON g.run_id = r.id AND g.parent_generation = tree.number
+                  JOIN ns.visits v ON v.id = split_part(g.parent_step, '.', 1)::bigint)
+              SELECT path || node COLLATE "C", {SUMS}
+              FROM tree JOIN ns.model_totals t ON t.run_id = tree.id AND t.generation = tree.number GROUP BY 1"""
+    return {row[0]: usage_of(row[1:]) for row in session.rows(sql, [run_id, number])}
+
+
+def last_paid(session: Session, run_ids: list[str], node: str | None, keys: list[str] | None) -> Usage:
+    """What each item's latest real calls cost, pricing an answer from the record as the call that got it.
+
+    Without a `node`, this takes in the runs' children too.
+    """
+    where = Where("NOT g.shadow").given("c.node = %s", node).given("c.key = ANY(%s)", keys)
+    sql = f"""{_DESCENDANTS}, latest AS (
+                  SELECT c.run_id, c.node, c.key, c.source, c.input_tokens, c.output_tokens, c.cost,
+                         c.generation = max(c.generation) OVER (PARTITION BY c.run_id, c.node, c.key) AS counts
+                  FROM ns.model_calls c JOIN ns.generations g ON g.run_id = c.run_id AND g.number = c.generation
+                  WHERE {where} AND c.run_id {"= ANY(%s)" if node else "IN (SELECT id FROM tree)"}),
+              paid AS (
+                  SELECT input_tokens, output_tokens, cost FROM latest WHERE counts AND source IS NULL
+                  UNION ALL
+                  SELECT s.input_tokens, s.output_tokens, s.cost FROM latest c JOIN ns.model_calls s
+                    ON (s.run_id, s.node, s.id) = (c.run_id, c.node, c.source) WHERE counts)
+              SELECT count(*), 0, sum(input_tokens), sum(output_tokens), sum(cost), count(*) - count(cost) FROM paid"""
+    return usage_of(session.rows(sql, [run_ids, *where.params, *([run_ids] if node else [])])[0])
+
+
+def model_calls(session: Session, run_id: str, node: str, key: str) -> list[ModelCall]:
+    """Of one item, in every generation, oldest first."""
+    sql = """SELECT c.id, c.generation, c.step_id, c.model, c.url, c.status, c.error, c.cached, c.input_tokens,
+                    c.output_tokens, c.cost, c.started_at, c.seconds,
+                    coalesce(s.request, c.request) AS request, coalesce(s.response, c.response) AS response
+             FROM ns.model_calls c
+             LEFT JOIN ns.model_calls s ON (s.run_id, s.node, s.key, s.id) = (c.run_id, c.node, c.key, c.source)
+             WHERE c.run_id = %s AND c.node = %s AND c.key = %s ORDER BY c.id"""
+    return [
+        ModelCall(**row | {body: row[body].decode(errors="replace") for body in ("request", "response")})
+        for row in session.dicts(sql, [run_id, node, key])
+    ]

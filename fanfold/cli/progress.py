@@ -1,0 +1,70 @@
+"""A run's progress: redrawn in place on a terminal, and as occasional plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from fanfold.cli.printing import harmless, lasting, say, spent, table
+from fanfold.queries.runs import RunView
+from fanfold.queries.visits import ITEM_STATES, VisitView
+
+_LINE_SECONDS = 5
+
+
+def node_table(view: RunView) -> str:
+    rows = []
+    for visit in view.nodes:
+        name = f"{visit.node} #{visit.number}" if visit.number > 1 else visit.node
+        took = None if visit.reused or visit.state == "skipped" else (visit.ended_at or time.time()) - visit.started_at
+        rows.append((name, "reused" if visit.reused else visit.state, lasting(took and max(0, took)), _detail(visit)))
+    return table(("node", "state", "time", "progress"), rows)
+
+
+def _detail(visit: VisitView) -> str:
+    wide = visit.kind in ("fanout", "children") and visit.state != "skipped"
+    parts = [f"{visit.succeeded:,}/{'?' if visit.total is None else f'{visit.total:,}'}"] if wide else []
+    for state in ITEM_STATES:
+        if state not in ("succeeded", "ready") and (count := getattr(visit, state)):
+            parts.append(f"{count:,} {state}" if wide else state)
+    parts += [f"{visit.retries:,} retried"] if visit.retries else []
+    return ", ".join(parts + ([f"chose {visit.label}"] if visit.label else []))
+
+
+def _advice(view: RunView) -> str:
+    return "\n".join([*view.why.splitlines(), *(f"  {line}" for line in view.next_commands)])
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[RunView], None]]:
+    if not sys.stderr.isatty():
+        yield _Lines().show
+        return
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    with Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False) as live:
+
+        def show(view: RunView) -> None:
+            parts = [node_table(view), spent(view.usage) if view.usage.calls else "", _advice(view)]
+            live.update(Text(harmless("\n".join(filter(None, parts)))), refresh=True)
+
+        yield show
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._due = time.monotonic() + 1
+        self._line = ""
+        self._commands: list[str] = []
+
+    def show(self, view: RunView) -> None:
+        if view.next_commands != self._commands and view.next_commands:
+            say(_advice(view))
+        self._commands = view.next_commands
+        visits = "; ".join(f"{visit.node} {_detail(visit)}" for visit in view.nodes if visit.state == "open")
+        line = " ".join([f"{view.status}: {visits}", *(() if view.next_commands else view.why.splitlines())])
+        if time.monotonic() >= self._due and line != self._line:
+            say(line)
+            self._line, self._due = line, time.monotonic() + _LINE_SECONDS

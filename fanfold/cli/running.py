@@ -1,0 +1,137 @@
+"""`fanfold run`: the whole job in one command."""
+
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from fanfold.cli.options import AppName, Budget, JsonText, Labels, pairs, read_json
+from fanfold.cli.printing import lasting, say, spent, write_json
+from fanfold.cli.progress import progress
+from fanfold.cli.runs import write_output
+from fanfold.client import Client, RunFailed
+from fanfold.operations import triggering, waiting
+from fanfold.operations.budgets import budget_of
+from fanfold.operations.environment import names_servers, owned_locally, set_up, with_servers
+from fanfold.operations.steps import Steps, finish
+from fanfold.queries.common import command, counted
+from fanfold.queries.generations import ENDED
+from fanfold.queries.runs import RunView
+from fanfold.services.stack import Stack
+from fanfold.workflow.loading import load_workflow
+from fanfold_foundation.settings import load_settings
+from fanfold_schemas.errors import FanfoldError, NotFound, Refused, Unavailable
+from fanfold_schemas.ids import check_run_id, new_id
+
+_REDRAW_SECONDS = 0.25
+
+
+def run(
+    app: AppName,
+    /,
+    *,
+    input: JsonText = None,
+    id: Annotated[
+        str | None, Parameter(help="Names the run. If it exists, it is continued, and needs no input.")
+    ] = None,
+    budget: Budget = None,
+    label: Labels = (),
+    priority: Annotated[int, Parameter(help="Higher goes first.")] = 0,
+    json: Annotated[bool, Parameter(help="If the run does not succeed, print its state as JSON.")] = False,
+) -> None:
+    value, run_id = None if input is None else read_json(input, "--input"), check_run_id(new_id() if id is None else id)
+    options = triggering.TriggerOptions(priority=priority, labels=pairs(label, "--label"), budget=budget_of(budget))
+    with redirect_stdout(sys.stderr):
+        workflow = load_workflow(app).name
+    given = load_settings()
+    settings = with_servers(given)
+    if names_servers(given) and settings.database_url:
+        set_up(settings)
+    resume, began, started = command("run", app, id=run_id), time.monotonic(), False
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with Client(settings) as client:
+            existing = _existing(client, run_id, workflow)
+            with Stack(app, owned_locally(settings, client.backend.database)) as stack:
+                if existing is None or input is not None:
+                    _start(client, workflow, run_id, value, input is not None, options)
+                started = True
+                if existing and budget and existing.status not in ENDED:
+                    client.resume(run_id, budget=budget)
+                say(f"{'Continuing' if existing else 'Started'} the run {run_id} of {workflow}.")
+                view = _follow(client, stack, run_id, existing)
+            if view.status == "succeeded":
+                write_output(client, run_id, None, view.generation)
+                return _sum_up(view, time.monotonic() - began)
+    except KeyboardInterrupt:
+        say(f"Stopped. Nothing is lost. To continue: {resume}" if started else "Stopped.")
+        sys.exit(130)
+    if json:
+        write_json(view)
+    raise FanfoldError(f"{RunFailed(view)}" + (f"\nThen continue with: {resume}" if view.next_commands else ""))
+
+
+def _existing(client: Client, run_id: str, workflow: str) -> RunView | None:
+    try:
+        view = client.get(run_id)
+    except NotFound:
+        return None
+    if view.workflow != workflow:
+        raise Refused(f"The run {run_id!r} is of the workflow {view.workflow!r}, not {workflow!r}. Choose another id.")
+    return view
+
+
+def _start(
+    client: Client, workflow: str, run_id: str, value: Any, has_input: bool, options: triggering.TriggerOptions
+) -> None:
+    try:
+        finish(triggering.start(client.backend, workflow, [value], [run_id], options, awaited=True))
+    except Refused as error:
+        if has_input:
+            raise
+        raise Refused(f"{error}\nGive the input with --input JSON or --input @FILE.") from None
+
+
+def _follow(client: Client, stack: Stack, run_id: str, existing: RunView | None) -> RunView:
+    """Any shadows that are under way, and then the run itself."""
+    shadows = [g.number for g in existing.generations if g.shadow and g.status not in ENDED] if existing else []
+    for generation in shadows:
+        view = _watch(client, stack, run_id, generation)
+        if view.status != "succeeded":
+            return view
+        say(f"The shadow generation {generation} has ended. Compare it with: {command('diff', run_id)}")
+    return _watch(client, stack, run_id, None)
+
+
+def _watch(client: Client, stack: Stack, run_id: str, generation: int | None) -> RunView:
+    with progress() as show:
+
+        def redraw() -> None:
+            stack.check()
+            with suppress(NotFound, Unavailable):
+                show(client.get(run_id, generation))
+
+        return finish(_meanwhile(waiting.wait(client.backend, run_id, generation=generation), redraw))
+
+
+def _meanwhile(steps: Steps[RunView], redraw: Callable[[], None]) -> Steps[RunView]:
+    due = time.monotonic() + _REDRAW_SECONDS
+    while True:
+        try:
+            yield next(steps)
+        except StopIteration as end:
+            view: RunView = end.value
+            return view
+        if time.monotonic() >= due:
+            redraw()
+            due = time.monotonic() + _REDRAW_SECONDS
+
+
+def _sum_up(view: RunView, seconds: float) -> None:
+    say(f"Succeeded in {lasting(seconds)}{f': {spent(view.usage)}' if view.usage.calls else ''}.")
+    if view.open_letters:
+        say(f"{counted(view.open_letters, 'dead letter')} left open. See: {command('dlq', 'list', run=view.id)}")

@@ -1,0 +1,160 @@
+"""Commands that look at runs."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from fanfold.cli.options import Generation, Json, Labels, Limit, Since, pairs
+from fanfold.cli.printing import (
+    ago,
+    compact,
+    dollars,
+    lasting,
+    say,
+    say_if_more,
+    shortened,
+    spent,
+    stream_json,
+    table,
+    write,
+    write_facts,
+    write_json,
+    write_table,
+)
+from fanfold.cli.progress import node_table
+from fanfold.client import Client
+from fanfold.operations.steps import finish
+from fanfold.queries.generations import stored_output
+from fanfold.queries.items import ItemDetail
+from fanfold.queries.runs import RunFilters
+from fanfold_foundation.blobs import PostgresValues
+from fanfold_schemas import values
+
+
+def list_runs(
+    *,
+    workflow: str | None = None,
+    status: Annotated[list[str] | None, Parameter(help="May be repeated.")] = None,
+    since: Since = None,
+    label: Labels = (),
+    parent: Annotated[str | None, Parameter(help="List this run's children, not top-level runs.")] = None,
+    counts: Annotated[bool, Parameter(help="Only count them, by status.")] = False,
+    after: str | None = None,
+    limit: Limit = 50,
+    json: Json = False,
+) -> None:
+    filters = RunFilters(workflow=workflow, status=status, since=since, labels=pairs(label, "--label"), parent=parent)
+    with Client() as client:
+        if counts:
+            found = client.run_counts(**filters)
+            return write_json(found) if json else write_table(("status", "runs"), list(found.items()), "No runs.")
+        page = client.runs(after=after, limit=limit, **filters)
+        if json:
+            write_json(page)
+        else:
+            rows = [
+                (r.id, r.workflow, r.status, r.generation, ago(r.created_at), shortened(r.reason, 60)) for r in page
+            ]
+            write_table(("run", "workflow", "status", "generation", "started", "reason"), rows, "No runs.")
+            if page:
+                say(", ".join(f"{count:,} {name}" for name, count in client.run_counts(**filters).items()))
+        return say_if_more([run.id for run in page], limit)
+
+
+def show(run: str, /, *, generation: Generation = None, json: Json = False) -> None:
+    with Client() as client:
+        view = client.get(run, generation)
+    if json:
+        return write_json(view)
+    budget = [dollars(view.budget_dollars)] if view.budget_dollars is not None else []
+    budget += [f"{view.budget_tokens:,} tokens"] if view.budget_tokens is not None else []
+    others = [
+        f"{g.number} ({'shadow, ' * g.shadow}{g.status})" for g in view.generations if g.number != view.generation
+    ]
+    write_facts(
+        {
+            "run": view.id,
+            "workflow": view.workflow,
+            "status": view.status,
+            "generation": f"{view.generation}{' (shadow)' * view.shadow}",
+            "others": ", ".join(others),
+            "parent": view.parent,
+            "labels": ", ".join(f"{name}={value}" for name, value in view.labels.items()),
+            "started": ago(view.created_at),
+            "ended": ago(view.ended_at),
+            "usage": (view.usage.calls and spent(view.usage)) or None,
+            "budget": " + ".join(budget),
+            "why": view.why,
+            "next": "\n".join(view.next_commands),
+        }
+    )
+    return write(f"\n{node_table(view)}")
+
+
+def output(run: str, node: str | None = None, *, generation: Generation = None, json: Json = False) -> None:
+    with Client() as client:
+        write_output(client, run, node, generation)
+
+
+def write_output(client: Client, run_id: str, node: str | None, generation: int | None) -> None:
+    """Piece by piece, so that a million outputs need no more memory than one."""
+    value = finish(client.backend.read(lambda session: stored_output(session, run_id, node, generation)))
+    stream_json(values.stream(PostgresValues(lambda action: finish(client.backend.read(action))), value))
+
+
+def items(
+    run: str,
+    node: str,
+    /,
+    *,
+    key: Annotated[str | None, Parameter(help="Show this item in full. A task's is ''.")] = None,
+    state: Annotated[list[str] | None, Parameter(help="Such as failed. May be repeated.")] = None,
+    generation: Generation = None,
+    visit: Annotated[int | None, Parameter(help="Which lap of a loop. By default, the latest.")] = None,
+    after: int | None = None,
+    limit: Limit = 100,
+    json: Json = False,
+) -> None:
+    with Client() as client:
+        if key is not None:
+            found = client.item(run, node, key, generation=generation, visit=visit)
+            return write_json(found) if json else _write_item(found)
+        page = client.items(run, node, state=state, generation=generation, visit=visit, after=after, limit=limit)
+    if json:
+        write_json(page)
+    else:
+        rows = []
+        for each in page:
+            result = "(large)" if each.large else compact(each.output, 80)
+            outcome = result if each.state == "succeeded" else shortened(each.error, 80)
+            rows.append((each.index, each.key, each.state, each.attempt, lasting(each.seconds), outcome))
+        write_table(("index", "key", "state", "attempt", "took", "output or error"), rows, "No items.")
+    return say_if_more([each.index for each in page], limit)
+
+
+def _write_item(item: ItemDetail) -> None:
+    write_facts(
+        {
+            "key": item.key,
+            "state": item.state,
+            "child run": item.child,
+            "letter": item.letter,
+            "input": None if item.input is None else compact(item.input),
+            "output": compact(item.output) if item.state == "succeeded" else None,
+            "error": item.error,
+        }
+    )
+    sections: dict[tuple[str, ...], list[tuple[object, ...]]] = {
+        ("attempt", "outcome", "worker", "ended", "error"): [
+            (each.attempt, each.outcome, each.worker, ago(each.ended_at), shortened(each.error))
+            for each in item.attempts
+        ],
+        ("model", "generation", "from the record", "tokens in", "out", "cost", "took"): [
+            (c.model, c.generation, c.cached, c.input_tokens, c.output_tokens, dollars(c.cost), lasting(c.seconds))
+            for c in item.model_calls
+        ],
+        ("effect", "name", "key", "state"): [(each.id, each.name, each.key, each.state) for each in item.effects],
+    }
+    for headings, rows in sections.items():
+        if rows:
+            write(f"\n{table(headings, rows)}")

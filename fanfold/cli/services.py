@@ -1,0 +1,50 @@
+"""The production services and their set-up."""
+
+import sys
+from contextlib import closing
+
+from fanfold.cli.options import AppName, Json, load
+from fanfold.cli.printing import write, write_json
+from fanfold.operations.environment import local_user, names_servers, on_local_servers, set_up
+from fanfold.services.supervisor import serve_orchestrator, serve_worker
+from fanfold_foundation.logs import configure_logging
+from fanfold_foundation.postgres import Database
+from fanfold_foundation.settings import Settings, load_settings
+from fanfold_schemas.errors import FanfoldError
+
+
+def orchestrator() -> None:
+    sys.exit(serve_orchestrator(_production()))
+
+
+def worker(app: AppName, /, *consumers: str) -> None:
+    sys.exit(serve_worker(app, _production(), consumers or None))
+
+
+def _production() -> Settings:
+    settings = load_settings()
+    if not names_servers(settings):
+        raise FanfoldError(
+            "FANFOLD_KAFKA and FANFOLD_DATABASE_URL are not set, and a service never falls back to the local servers. "
+            'Set both. For the local servers: eval "$(fanfold local env)"'
+        )
+    configure_logging()
+    return settings
+
+
+def migrate(app: str | None = None, /, *, json: Json = False) -> None:
+    """With an APP, also make its topics and register its workflows."""
+    given, loaded = load_settings(), None if app is None else load(app)
+    is_local = not names_servers(given)
+    settings = (is_local and on_local_servers(given)) or given
+    applied = set_up(settings)
+    if loaded:
+        from fanfold_consumers.registration import register
+
+        with closing(Database(settings, "owner", size=1)) as database:
+            register(loaded, settings, database, local_user() if is_local else None)
+    registered = list(loaded.graphs) if loaded else []
+    if json:
+        return write_json({"namespace": settings.namespace, "applied": applied, "registered": registered})
+    lines = [*(f"Applied {name}" for name in applied), *(f"Registered {name}" for name in registered)]
+    return write("\n".join([*lines, f"The namespace {settings.namespace} is up to date."]))

@@ -1,0 +1,80 @@
+"""The ledger of effects."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from fanfold.queries.common import Moment, Where, epoch, loaded, one_of, page_size
+from fanfold_foundation.postgres import Session
+
+STATES = ("claimed", "in_doubt", "not_made", "made", "updating", "undoing", "manual", "undone", "kept")
+
+
+@dataclass(frozen=True)
+class EffectView:
+    id: int
+    run_id: str
+    workflow: str
+    node: str
+    consumer: str
+    name: str
+    key: str
+    item_key: str
+    state: str
+    made_in: int
+    step_id: str
+    error: str | None
+    claimed_at: float
+    made_at: float | None
+    undone_at: float | None
+    resolved_by: str | None
+    why: str | None
+    what_to_do: str | None
+    """Set while it awaits a person."""
+    arguments: Any
+    result: Any
+    differing_arguments: Any
+    """Of a retry that asked for something else, and got the recorded result."""
+
+
+def effects(
+    session: Session,
+    run_id: str | None = None,
+    *,
+    workflow: str | None = None,
+    node: str | None = None,
+    item_key: str | None = None,
+    consumer: str | None = None,
+    state: str | Iterable[str] | None = None,
+    needs_person: bool = False,
+    since: Moment | None = None,
+    after: int | None = None,
+    limit: int = 1000,
+) -> list[EffectView]:
+    """Oldest first. `run_id` includes the run's children."""
+    states = one_of(state, STATES, "state of an effect")
+    # A call whose worker died is in doubt before anyone has recorded that.
+    shown_state = "coalesce(t.state, e.state)"
+    where = (
+        Where()
+        .given("e.run_id = %s OR e.root = %s", run_id)
+        .given("e.workflow = %s", workflow)
+        .given("e.node = %s", node)
+        .given("e.item_key = %s", item_key)
+        .given("e.consumer = %s", consumer)
+        .given(f"{shown_state} = ANY(%s)", states)
+        .given("e.claimed_at >= %s", epoch(since))
+        .given("e.id > %s", after)
+    )
+    join = "JOIN" if needs_person else "LEFT JOIN"
+    sql = f"""SELECT e.id, e.run_id, e.workflow, e.node, e.consumer, e.name, e.key, e.item_key, {shown_state} AS state,
+                     e.made_in, e.step_id, e.error, e.claimed_at, e.made_at, e.undone_at, e.resolved_by, e.why,
+                     t.what_to_do, e.arguments, e.result, e.differing_arguments
+              FROM ns.effects e {join} ns.effects_to_triage t ON t.id = e.id
+              WHERE {where} ORDER BY e.id LIMIT {page_size(limit):d}"""
+    return [
+        EffectView(
+            **row | {name: loaded(session, row[name]) for name in ("arguments", "result", "differing_arguments")}
+        )
+        for row in session.dicts(sql, where.params)
+    ]

@@ -1,0 +1,116 @@
+"""Figures for each node and each consumer, from counters alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fanfold.queries.common import Moment, Where, epoch
+from fanfold.queries.letters import dlq_status
+from fanfold.queries.usage import SUMS, Usage, usage_of
+from fanfold_foundation.postgres import Session
+from fanfold_schemas.stats import BUCKETS
+
+
+@dataclass(frozen=True)
+class NodeStats:
+    workflow: str
+    node: str
+    succeeded: int
+    failed: int
+    retries: int
+    repeats: int
+    replay_stopped: int
+    replay_failed: int
+    success_rate: float | None
+    queue_p95: float | None
+    work_p95: float | None
+    usage: Usage
+
+
+@dataclass(frozen=True)
+class ConsumerStats:
+    name: str
+    owner: str
+    paused: bool
+    workers: int
+    slots: int
+    backlog: int
+    """Items that are dispatched, or could be now."""
+    dlq_open: int
+    dlq_oldest_age: float | None
+    dlq_breached: bool
+
+
+@dataclass(frozen=True)
+class Stats:
+    nodes: list[NodeStats]
+    consumers: list[ConsumerStats]
+
+
+_COUNTERS = ("succeeded", "failed", "retries", "repeats", "replay_stopped", "replay_failed")
+
+
+def stats(session: Session, *, workflow: str | None = None, since: Moment | None = None) -> Stats:
+    """For all time, unless `since` is given. Consumers' figures are those of now."""
+    return Stats(node_stats(session, workflow, since), consumer_stats(session))
+
+
+def node_stats(session: Session, workflow: str | None, since: Moment | None) -> list[NodeStats]:
+    start = epoch(since)
+    where = Where("minute = 0" if start is None else f"minute >= {max(1, int(start // 60))}")
+    where.given("workflow = %s", workflow)
+    sql = f"SELECT workflow, node, {SUMS} FROM ns.model_stats WHERE {where} GROUP BY 1, 2"
+    usage = {row[:2]: usage_of(row[2:]) for row in session.rows(sql, where.params)}
+    counters = ", ".join(f"sum({name})::bigint" for name in _COUNTERS)
+    sql = f"SELECT workflow, node, ARRAY[{counters}], {_summed('queue')}, {_summed('work')} FROM ns.node_stats"
+    rows = {row[:2]: row[2:] for row in session.rows(f"{sql} WHERE {where} GROUP BY 1, 2", where.params)}
+    found = []
+    for name in sorted(rows.keys() | usage.keys()):
+        counts, queue, work = rows.get(name, ([0] * len(_COUNTERS), [], []))
+        ended = counts[0] + counts[1]
+        found.append(
+            NodeStats(
+                workflow=name[0],
+                node=name[1],
+                success_rate=counts[0] / ended if ended else None,
+                queue_p95=quantile(queue, 0.95),
+                work_p95=quantile(work, 0.95),
+                usage=usage.get(name, Usage()),
+                **dict(zip(_COUNTERS, counts, strict=True)),
+            )
+        )
+    return found
+
+
+def _summed(histogram: str) -> str:
+    places = range(1, len(BUCKETS) + 2)
+    return f"ARRAY[{', '.join(f'coalesce(sum({histogram}[{place}]), 0)::bigint' for place in places)}]"
+
+
+def quantile(counts: Sequence[int], share: float) -> float | None:
+    """Interpolated within its bucket, as Prometheus does it."""
+    rank = share * sum(counts)
+    if not rank:
+        return None
+    for low, high, count in zip((0, *BUCKETS), BUCKETS, counts, strict=False):
+        if rank <= count:
+            return low + (high - low) * rank / count
+        rank -= count
+    return BUCKETS[-1]
+
+
+def consumer_stats(session: Session) -> list[ConsumerStats]:
+    sql = """SELECT c.name, c.owner, coalesce(k.paused, false), w.workers, w.slots, coalesce(v.backlog, 0)
+             FROM ns.consumers c LEFT JOIN ns.consumer_controls k USING (name)
+             LEFT JOIN (SELECT consumer, sum(running + CASE WHEN queue IS NULL THEN 0
+                                                       ELSE ready + coalesce(total, made) - made END) AS backlog
+                        FROM ns.visits WHERE state = 'open' AND kind IN ('task', 'decision', 'fanout')
+                        GROUP BY 1) v ON v.consumer = c.name,
+             LATERAL (SELECT count(*) AS workers, coalesce(sum((serving -> c.name ->> 'slots')::int), 0) AS slots
+                      FROM ns.workers WHERE NOT stopped AND expires_at > ns.now() AND serving ? c.name) w
+             ORDER BY 1"""
+    queues, found = dlq_status(session), []
+    for name, owner, paused, workers, slots, backlog in session.rows(sql):
+        own = [queue for queue in queues if queue.consumer == name]
+        lag = sum(q.open for q in own), max((q.oldest_age for q in own), default=None), any(q.breached for q in own)
+        found.append(ConsumerStats(name, owner, paused, workers, slots, backlog, *lag))
+    return found
