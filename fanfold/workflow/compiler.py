@@ -91,7 +91,7 @@ class _Compiler:
                 spec.consumer,
                 node.function,
                 tuple(signature.bindings),
-                shapes.adapter_for(output),
+                shapes.output_adapter_for(output),
                 signature.many,
                 effects=effects,
                 **{

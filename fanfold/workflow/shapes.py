@@ -6,8 +6,9 @@ from collections import abc
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, WrapSerializer
 from pydantic.errors import PydanticUndefinedAnnotation
+from typing_extensions import TypeAliasType
 
 from fanfold.workflow.refusals import suggest
 from fanfold_schemas.errors import WorkflowError
@@ -17,9 +18,6 @@ Schema = dict[str, Any]
 ITERATORS = (abc.Iterator, abc.Iterable, abc.Generator)
 STREAMS = (*ITERATORS, abc.AsyncIterator, abc.AsyncIterable, abc.AsyncGenerator)
 LISTS = (list, abc.Sequence)
-
-# As null, a NaN would pass for a missing value. As a constant it is refused, since it is not JSON.
-_CONSTANTS = ConfigDict(ser_json_inf_nan="constants")
 
 
 def origin(annotation: Any) -> Any:
@@ -43,16 +41,19 @@ def without(annotation: Any, unwanted: type) -> tuple[Any, bool]:
 
 def adapter_for(annotation: Any) -> TypeAdapter[Any]:
     try:
-        try:
-            adapter: TypeAdapter[Any] = TypeAdapter(annotation, config=_CONSTANTS)
-        except PydanticUserError as error:
-            if error.code != "type-adapter-config-unused":
-                raise
-            adapter = TypeAdapter(annotation)
+        adapter: TypeAdapter[Any] = TypeAdapter(annotation)
         adapter.rebuild()
     except (PydanticUserError, PydanticUndefinedAnnotation) as error:
         raise _not_json(annotation, error) from None
     return adapter
+
+
+def output_adapter_for(annotation: Any) -> TypeAdapter[Any]:
+    """Writes NaN as a constant, which is refused, rather than as null, which would pass for a missing value."""
+    # A model has its own config, which only a wrapping serializer gets past, and pydantic allows one only on an alias.
+    alias_type: Any = TypeAliasType
+    wrapped: Any = Annotated[alias_type("Output", annotation), WrapSerializer(lambda value, inner: inner(value))]
+    return TypeAdapter(wrapped, config=ConfigDict(ser_json_inf_nan="constants"))
 
 
 def schema_of(annotation: Any, mode: Literal["validation", "serialization"]) -> Schema:
