@@ -1,11 +1,14 @@
 """Between Python values and JSON, as a handler's annotations describe them. What does not fit raises `Invalid`."""
 
 import math
+import operator
 import traceback
 from collections import deque
+from functools import lru_cache
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import SchemaValidator
 
 from fanfold_consumers.interrupts import Interrupt, Invalid, Reject
 from fanfold_schemas.envelopes import OutcomeKind
@@ -16,17 +19,40 @@ _SUMMARY_CHARS = 1000
 
 def decode(adapter: TypeAdapter[Any], subject: str, data: bytes) -> Any:
     try:
-        return adapter.validator.validate_json(data, by_alias=True, by_name=True)
+        return _reader(adapter).validate_json(data, by_alias=True, by_name=True)
     except Exception as error:
         raise _misfit(subject, error) from error
+
+
+@lru_cache(maxsize=4096)
+def _reader(adapter: TypeAdapter[Any]) -> Any:
+    """A validator that also reads each field under the alias that it is written with."""
+    schema = _with_written_aliases(adapter.core_schema)
+    return adapter.validator if schema is adapter.core_schema else SchemaValidator(schema, _use_prebuilt=False)
+
+
+def _with_written_aliases(schema: Any) -> Any:
+    """`schema` itself if nothing in it needs changing."""
+    if type(schema) in (list, tuple):
+        members = [_with_written_aliases(member) for member in schema]
+        return schema if all(map(operator.is_, members, schema)) else type(schema)(members)
+    if type(schema) is not dict:
+        return schema
+    copy = {name: _with_written_aliases(member) for name, member in schema.items()}
+    written, read = schema.get("serialization_alias"), schema.get("validation_alias") or []
+    if isinstance(written, str) and written != read:
+        paths = [[read]] if isinstance(read, str) else [read] if read and not isinstance(read[0], list) else read
+        return {**copy, "validation_alias": [[written], *paths]}
+    return schema if all(map(operator.is_, copy.values(), schema.values())) else copy
 
 
 def encode(adapter: TypeAdapter[Any], value: Any) -> bytes:
     try:
         value = adapter.validator.validate_python(value, by_alias=True, by_name=True)
         data = adapter.serializer.to_json(value, by_alias=True, warnings="error")
-        # pydantic writes NaN and infinity as null.
-        if b"null" in data and _holds_non_finite(adapter.serializer.to_python(value)):
+        # Unless a model says otherwise, pydantic writes NaN and infinity as null.
+        suspect = data.find(b"null") >= 0 or data.find(b"NaN") >= 0 or data.find(b"Infinity") >= 0
+        if suspect and _holds_non_finite(adapter.serializer.to_python(value)):
             raise ValueError("JSON has no NaN or infinity. Return None, or a string, in its place.")
     except Exception as error:
         raise _misfit("The output", error) from error

@@ -108,8 +108,12 @@ class Execution:
         """Do `action`, which must be safe to repeat, waiting out any outage off the clock. This blocks."""
         if self.services.database is None:
             raise FanfoldError("This needs a real run: there is no database in a simulation or a unit test.")
-        with self.clock_stopped():
-            return self.services.database.patiently(action)
+        self.protections += 1  # an interrupt inside the pool could lose a connection
+        try:
+            with self.clock_stopped():
+                return self.services.database.patiently(action)
+        finally:
+            self.protections -= 1
 
 
 current_execution: ContextVar[Execution | None] = ContextVar("fanfold_execution", default=None)

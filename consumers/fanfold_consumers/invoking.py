@@ -375,6 +375,8 @@ def _finish(execution: Execution, produced: Produced | BaseException) -> Produce
     """Run the finishers. The first that raises fails a call which had succeeded."""
     failures = [produced] if isinstance(produced, BaseException) else produced
     error = next((failure for failure in failures if isinstance(failure, BaseException)), None)
+    if isinstance(error, Invalid):
+        error = error.__cause__ or error  # so that an answer which failed validation is asked afresh
     execution.protections += 1
     try:
         for finisher in execution.finishers:

@@ -33,7 +33,8 @@ class Resources:
         """
         with self._lock:
             if resource not in self._making:
-                self._making[resource] = future = Future()
+                future: Future[BaseException | None] = Future()
+                self._making[resource] = future
                 future.set_running_or_notify_cancel()
                 start_thread(f"resource {resource.name}", Context().run, self._make, resource, future)
             return self._making[resource]
