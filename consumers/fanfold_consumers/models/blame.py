@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from fanfold_consumers.interrupts import Invalid
+
 # By name, anywhere among an exception's classes, since most of these libraries may not be installed.
 _ELSEWHERE = {
     "OSError", "APIError", "HTTPError", "DatabaseError", "InterfaceError", "DBAPIError", "PostgresError",
@@ -55,6 +57,8 @@ def _is_about_an_answer(error: BaseException | None) -> bool | None:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         names = {kind.__name__ for kind in type(error).__mro__}
+        if isinstance(error, Invalid):
+            return True
         if not isinstance(error, Exception) or names & _ELSEWHERE:
             return False
         if names & _UNREADABLE:

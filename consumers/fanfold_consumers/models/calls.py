@@ -1,6 +1,7 @@
 """One model call, whatever carries it: look for its answer, wait for its turn, check the budget, record it."""
 
 import itertools
+import math
 import os
 import random
 import shlex
@@ -66,6 +67,10 @@ class Step:
     def effects_made(self) -> int:
         return int(self.execution.local.get("effects_made", 0))
 
+    @property
+    def is_retry(self) -> bool:
+        return not self.execution.ids.step_id.endswith(".1")
+
     def take_place(self, request: str, call: object) -> int:
         """Numbers identical requests. A failed call frees its number for the next."""
         return next(n for n in itertools.count() if self._holders.setdefault((request, n), call) is call)
@@ -78,6 +83,9 @@ class Step:
             tie_up()
         execution = self.execution
         if error is None or execution.replay or execution.fenced:
+            return
+        # Most of a batch's answers are for items that did not fail. Its retry holds only those that did.
+        if len(execution.work["steps"]) > 1 and not self.is_retry:
             return
         if bad := blamed(error, self.answers, self.effects_made):
             keys, ids = [answer.cache_key for answer in bad], [answer.id for answer in bad]
@@ -121,8 +129,7 @@ class Call:
             # An item may be in another batch next time, so batches share the node's answers.
             item = None if execution.handler.batch else execution.key
             self._cache_key = digest(work["node"], work["visit"], item, self.subject.digest, self._place)
-            first_time = work["generation"] == 1 and all(step["step_id"].endswith(".1") for step in work["steps"])
-            if execution.replay or not first_time:
+            if execution.replay or execution.handler.batch or work["generation"] > 1 or self.step.is_retry:
                 self._standing = await self._ask(self._cache_key)
                 self._rejections = self._standing.rejections
                 if answer := self._standing.answer:
@@ -159,10 +166,8 @@ class Call:
     def check_budget(self, standing: Standing) -> None:
         dollars, tokens = standing.budget_dollars, standing.budget_tokens
         if dollars is not None and standing.spent_dollars >= dollars:
-            more = max(2 * standing.spent_dollars, 0.01) if dollars else 1
-            raise self.halt(
-                f"The run has reached its budget of ${dollars:g}. Raise it", f" --budget '${round(more, 2):g}'"
-            )
+            more = math.ceil(200 * standing.spent_dollars) / 100 or 1
+            raise self.halt(f"The run has reached its budget of ${dollars:g}. Raise it", f" --budget {more:.2f}usd")
         if tokens is not None and standing.spent_tokens >= tokens:
             more = 2 * standing.spent_tokens or 100_000
             raise self.halt(f"The run has reached its budget of {tokens:,} tokens. Raise it", f" --budget {more}tokens")

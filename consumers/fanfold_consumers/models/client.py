@@ -82,11 +82,11 @@ class HttpClient(httpx2.Client, httpx2.AsyncClient):  # type: ignore[misc]
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:  # type: ignore[override]
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *_: object) -> None:  # type: ignore[override]
+    async def __aexit__(self, *_: object) -> None:
         await self.aclose()
