@@ -43,6 +43,7 @@ class Producer:
                 "compression.type": "lz4",
                 "partitioner": "murmur2_random",
                 "retry.backoff.ms": 20,
+                "enable.sparse.connections": False,  # or a record sent at once waits 500 ms for the producer id
             },
             {"acks": "all", "enable.idempotence": True, "message.timeout.ms": 0},
         )
