@@ -70,7 +70,7 @@ class _Compiler:
             on_error=self._option(node, "on_error", END, FAIL),
             on_max_visits=self._option(node, "on_max_visits", END),
             over=self._option(node, "over", INPUT),
-            show=self._option(node, "show", INPUT),
+            show=self._option(node, "show"),
             tolerate_count=tolerate_count,
             tolerate_share=tolerate_share,
             **{option: options[option] for option in _COPIED if option in options},
@@ -148,7 +148,7 @@ class _Compiler:
         timeout, label = options.get("timeout"), options.get("on_timeout")
         if not spec.edges:
             on_timeout = self._option(node, "on_timeout", END)
-        elif timeout and label not in spec.edges:
+        elif label and label not in spec.edges:
             raise WorkflowError(f"on_timeout= must name the edge that a timeout takes. {suggest(label, spec.edges)}")
         else:
             on_timeout = spec.edges.get(label or "")

@@ -21,8 +21,8 @@ def _endings(node: NodeSpec) -> list[_Ending]:
     endings = endings or [_Ending("then=", node.then, True)]
     if node.on_error not in (None, FAIL):
         endings.append(_Ending("on_error=", node.on_error, False))
-    if node.timeout is not None and (node.output_schema is not None or node.on_timeout):
-        endings.append(_Ending("on_timeout=", node.on_timeout or node.then, False))
+    if node.on_timeout:
+        endings.append(_Ending("on_timeout=", node.on_timeout, False))
     return endings
 
 
