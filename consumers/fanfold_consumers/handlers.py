@@ -8,6 +8,9 @@ from pydantic import TypeAdapter
 
 from fanfold_schemas.graph import GraphSpec
 
+RESOURCE_MARK = "__fanfold_resource__"
+"""The attribute in which a function declared as a resource holds its `Resource`."""
+
 
 @dataclass(frozen=True, eq=False)
 class Resource:

@@ -6,6 +6,7 @@ import inspect
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from tempfile import SpooledTemporaryFile
+from types import CoroutineType
 from typing import Any
 
 from pydantic import BaseModel
@@ -37,6 +38,7 @@ class Invoker:
         self.services = services
         self.events = EventLoop()
         self.resources = Resources(self.events)
+        services.shared["invoker"] = self  # effects use its resources and its loop
         fetcher = Fetcher(services.values)
         self.binders = {
             name: Binder(handler, fetcher, self.resources) for name, handler in services.app.handlers.items()
@@ -47,7 +49,7 @@ class Invoker:
     def invoke(self, invocation: "Invocation") -> Result:
         """Run it here, or on the event loop, and wait. The caller enforces `timeout`."""
         if invocation.binder and invocation.binder.is_async:
-            asyncio.run_coroutine_threadsafe(invocation.run_async(), self.events.loop).result()
+            self.events.wait_for(invocation.run_async())
         else:
             invocation.run()
         return invocation.result()
@@ -177,8 +179,10 @@ class Invocation:
             execution.check_fence()
             self.start_clock(execution)
             called = True
-            outputs = self._outputs(execution, execution.handler.function(**arguments))
-            produced: Produced | BaseException = self._store(execution, outputs)
+            returned = execution.handler.function(**arguments)
+            if type(returned) is CoroutineType:  # an `async def` behind a plain decorator
+                returned = self.invoker.events.wait_for(returned)
+            produced: Produced | BaseException = self._store(execution, self._outputs(execution, returned))
         except BaseException as error:
             produced = error
         execution.deadline = None

@@ -20,6 +20,7 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from fanfold_consumers.coding import describe
+from fanfold_consumers.effects import abandon_effects
 from fanfold_consumers.execution import Execution, Services
 from fanfold_consumers.executors import start_thread
 from fanfold_consumers.handlers import App
@@ -49,8 +50,9 @@ class _Child(NamedTuple):
     connection: Connection
 
     def kill(self) -> int:
-        self.process.kill()
-        self.connection.close()
+        """With any programs that its handler started."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
         return self.process.wait()
 
 
@@ -96,6 +98,7 @@ class Children:
                 child.process.wait(1)  # to tell how it ended by itself
         execution.deadline = None
         how = ending(self._kill(child))
+        abandon_effects(execution)
         if not invocation.started_at:
             invocation.fail(steps, "crash", f"Crash: The process {how} before the handler started. See its log.")
         elif not invocation.split(steps):
@@ -134,6 +137,7 @@ class Children:
                 [*self._command, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
+                start_new_session=True,
                 env=handler_environment(self._settings),
             )
         child = _Child(process, ours)
@@ -142,7 +146,9 @@ class Children:
 
     def _kill(self, child: _Child) -> int:
         self._alive.discard(child)
-        return child.kill()
+        returncode = child.kill()
+        child.connection.close()
+        return returncode
 
     def close(self) -> None:
         """Idle children tear down their resources and exit. The others are killed."""
@@ -152,8 +158,7 @@ class Children:
             with suppress(subprocess.TimeoutExpired):
                 child.process.wait(5)
         for child in list(self._alive):
-            child.process.kill()
-            child.process.wait()
+            child.kill()
         self._starter.shutdown()
 
 
@@ -204,7 +209,6 @@ def serve(load: Callable[[str], App], arguments: Sequence[str]) -> None:
     locator, worker_id, parent, descriptor = arguments
     die_with(int(parent))
     os.set_inheritable(int(descriptor), False)
-    for number in (signal.SIGINT, signal.SIGTERM):  # sent to the whole group; the worker decides when this one ends
-        signal.signal(number, lambda *_: None)
+    signal.signal(signal.SIGTERM, lambda *_: None)  # systemd sends it to all; the worker decides when this one ends
     services = open_services(load(locator), load_settings(), worker_id, connections=4)
     _Server(Invoker(services), Connection(int(descriptor))).run()

@@ -6,12 +6,11 @@ from types import FrameType, SimpleNamespace
 from typing import Any, TypeVar, get_type_hints
 
 from fanfold.workflow.refusals import listed
-from fanfold_consumers.handlers import Resource
+from fanfold_consumers.handlers import RESOURCE_MARK, Resource
 from fanfold_schemas.errors import WorkflowError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_MARK = "__fanfold_resource__"
 _top_level_resources: dict[str, dict[str, Resource]] = {}
 """By name, then by module."""
 
@@ -21,7 +20,7 @@ def resource(make: F) -> F:
     name = make.__name__
     if any(p.default is p.empty for p in inspect.signature(make).parameters.values()):
         raise WorkflowError(f"Resource {name!r} is called with no arguments. Remove its parameters, or add defaults.")
-    setattr(make, _MARK, declared := Resource(name, make))
+    setattr(make, RESOURCE_MARK, declared := Resource(name, make))
     if make.__qualname__ == name:
         _top_level_resources.setdefault(name, {})[make.__module__] = declared
     return make
@@ -60,7 +59,7 @@ class Scope:
 
     def resources(self) -> dict[str, Resource]:
         names = self._globals | self._locals()
-        marks = ((name, getattr(value, _MARK, None)) for name, value in names.items() if inspect.isfunction(value))
+        marks = ((name, getattr(value, RESOURCE_MARK, None)) for name, value in names.items() if inspect.isfunction(value))
         return {name: mark for name, mark in marks if mark}
 
 

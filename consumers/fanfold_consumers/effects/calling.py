@@ -6,12 +6,16 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from fanfold_consumers.effects.errors import summary
 from fanfold_consumers.effects.functions import CONTEXT, Function
 from fanfold_consumers.execution import Execution
-from fanfold_schemas.errors import WorkflowError
+from fanfold_schemas.errors import FanfoldError, WorkflowError
 from fanfold_schemas.ids import digest, new_id
+
+if TYPE_CHECKING:
+    from fanfold_consumers.invoking import Invoker
 
 T = TypeVar("T")
 
@@ -51,13 +55,31 @@ def call_directly(function: Function, arguments: dict[str, Any]) -> Any:
         return function.call(**arguments)
 
 
-def supplies(execution: Execution, function: Function) -> dict[str, Any]:
-    """What Fanfold passes to `function`, but for a connection."""
-    if CONTEXT not in function.supplied:
-        return {}
-    from fanfold_consumers.context import Context  # which is built on this package
+def invoker_of(execution: Execution) -> "Invoker":
+    invoker: Invoker = execution.services.shared["invoker"]
+    return invoker
 
-    return {CONTEXT: Context(execution)}
+
+def supplies(execution: Execution, function: Function) -> dict[str, Any]:
+    """What Fanfold passes to `function`, but for a connection. This blocks while `lacks_resources`."""
+    found: dict[str, Any] = {}
+    if CONTEXT in function.supplied:
+        from fanfold_consumers.context import Context  # which is built on this package
+
+        found[CONTEXT] = Context(execution)
+    for name, resource in function.resources.items():
+        resources = invoker_of(execution).resources
+        if resource not in resources.made:
+            with execution.clock_stopped():
+                error = resources.make(resource).result()
+            if error:
+                raise FanfoldError(f"The resource {resource.name!r} could not be made: {summary(error)}") from error
+        found[name] = resources.made[resource]
+    return found
+
+
+def lacks_resources(execution: Execution, function: Function) -> bool:
+    return any(resource not in invoker_of(execution).resources.made for resource in function.resources.values())
 
 
 def in_thread(action: Callable[[], T]) -> Future[T]:

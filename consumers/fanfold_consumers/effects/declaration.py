@@ -1,13 +1,14 @@
 """`@effect`, and what a call of one does inside and outside a step."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast, overload
 
 from fanfold_consumers.effects import simulated
 from fanfold_consumers.effects.calling import EffectMethods, call_directly
 from fanfold_consumers.effects.definition import Definition
-from fanfold_consumers.effects.functions import CONTEXT, Function
+from fanfold_consumers.effects.functions import Function
 from fanfold_consumers.effects.intents import Intent
 from fanfold_consumers.effects.making import make, make_async
 from fanfold_consumers.execution import current_execution
@@ -40,10 +41,11 @@ class Effect(Definition, Generic[R]):
 
     def __call__(self, *args: Any, key: object = None, **kwargs: Any) -> R:
         function = self.function
+        if function.supplied and (
+            len(args) > len(function.adapters) or any(isinstance(each, EffectMethods) for each in args)
+        ):  # the caller has passed what Fanfold would, as a unit test does
+            args, kwargs = (), inspect.signature(function.call).bind_partial(*args, **kwargs).arguments
         given = {name: kwargs.pop(name) for name in function.supplied if name in kwargs}
-        if CONTEXT in function.supplied:
-            given |= {CONTEXT: each for each in args if isinstance(each, EffectMethods)}
-            args = tuple(each for each in args if not isinstance(each, EffectMethods))
         if key is not None and "key" in function.parameters:
             kwargs["key"] = key
         try:

@@ -5,6 +5,7 @@ import socket
 import psycopg
 
 from fanfold_consumers.interrupts import Reject
+from fanfold_schemas import limits
 from fanfold_schemas.errors import FanfoldError, WorkflowError
 
 
@@ -54,3 +55,7 @@ def _is_cut_off(error: BaseException, names: list[str]) -> bool:
     if any(getattr(answer, field, None) in _GATEWAY_GAVE_UP for field in ("status_code", "status")):
         return True
     return any(part in name for name in names for part in _CUT_OFF)
+
+
+def summary(error: BaseException) -> str:
+    return limits.bounded(f"{type(error).__name__}: {error}".removesuffix(": "), 1000)

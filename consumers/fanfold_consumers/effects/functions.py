@@ -10,6 +10,7 @@ import psycopg
 from pydantic import PydanticUserError, TypeAdapter
 from pydantic_core import from_json, to_json
 
+from fanfold_consumers.handlers import RESOURCE_MARK, Resource
 from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.tokens import TOKEN_PATTERN
 from fanfold_schemas.values import NULL, object_of
@@ -47,7 +48,7 @@ class Function:
     def connection(self) -> str | None:
         """The parameter that takes the ledger's own transaction."""
         fitting = psycopg.AsyncConnection if self.is_async else psycopg.Connection
-        for name in self.parameters:
+        for name in self.parameters.keys() - self.resources.keys():
             kind = get_origin(self._hints.get(name)) or self._hints.get(name)
             if kind is fitting:
                 return name
@@ -56,9 +57,16 @@ class Function:
         return None
 
     @cached_property
+    def resources(self) -> dict[str, Resource]:
+        """The parameters that are named after a resource in the function's module."""
+        module = getattr(inspect.unwrap(self.call), "__globals__", {})
+        marks = {name: getattr(module.get(name), RESOURCE_MARK, None) for name in self.parameters}
+        return {name: mark for name, mark in marks.items() if isinstance(mark, Resource)}
+
+    @cached_property
     def supplied(self) -> frozenset[str]:
         """The parameters that Fanfold fills."""
-        return frozenset(name for name in self.parameters if name in (CONTEXT, self.connection))
+        return frozenset(name for name in self.parameters if name in (CONTEXT, self.connection, *self.resources))
 
     @cached_property
     def signature(self) -> inspect.Signature:

@@ -7,6 +7,7 @@ from pydantic_core import to_json
 from fanfold_consumers.execution import Execution, Services
 from fanfold_consumers.grouping import Grouper
 from fanfold_foundation.postgres import Session
+from fanfold_schemas.graph import RECONCILE, UNDO
 
 Request = dict[str, Any]
 
@@ -71,3 +72,10 @@ def step_fields(execution: Execution) -> Request:
         "mode": "shadow" if execution.shadow else "replay" if execution.replay else "live",
         "traceparent": execution.ids.traceparent,
     }
+
+
+def abandon_effects(execution: Execution) -> None:
+    """Say that the process of `execution` is dead, so that nobody waits for its calls. Its worker may live on."""
+    if execution.services.database and (execution.handler.effects or execution.handler.node in (UNDO, RECONCILE)):
+        step = [execution.ids.step_id, execution.services.worker_id]
+        execution.query(lambda session: session.execute("SELECT ns.abandon_effects(%s, %s)", step))

@@ -9,10 +9,10 @@ from pydantic import ValidationError
 
 from fanfold_consumers.effects.calling import shielded
 from fanfold_consumers.effects.definition import Definition
-from fanfold_consumers.effects.errors import EffectConflict, leaves_doubt
+from fanfold_consumers.effects.errors import EffectConflict, leaves_doubt, summary
 from fanfold_consumers.effects.intents import Intent
 from fanfold_consumers.effects.ledger import Entry
-from fanfold_consumers.effects.runners import BlockingRunner, Claim, Runner, protected, summary
+from fanfold_consumers.effects.runners import BlockingRunner, Claim, Runner, protected
 from fanfold_consumers.effects.transactions import Uncommitted
 from fanfold_consumers.interrupts import Fenced, Held, Interrupt, Stopped
 from fanfold_schemas.commands import explain
@@ -84,6 +84,7 @@ class _Making:
 
     async def result(self) -> Any:
         losses = 0
+        await self._runner.prepare(self._effect.function)
         with self._intent.once(), protected(self._execution):
             while True:
                 claim = await self._runner.ask("claim", **self._fields)
@@ -95,6 +96,7 @@ class _Making:
                     await self._wait()
                     continue
                 if result is not None:
+                    self._execution.local["effects_made"] = self._execution.local.get("effects_made", 0) + 1
                     return self._decode(claim.entry, result)
 
     def _decode(self, entry: Entry, result: bytes) -> Any:

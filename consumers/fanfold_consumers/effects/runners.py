@@ -7,14 +7,14 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
-from fanfold_consumers.effects.calling import in_thread, supplies, under_key
+from fanfold_consumers.effects.calling import in_thread, invoker_of, lacks_resources, supplies, under_key
 from fanfold_consumers.effects.definition import Definition
-from fanfold_consumers.effects.errors import leaves_doubt
+from fanfold_consumers.effects.errors import leaves_doubt, summary
 from fanfold_consumers.effects.functions import Function
 from fanfold_consumers.effects.ledger import Entry, Request, ledger_of, step_fields
 from fanfold_consumers.effects.transactions import transactions_of
 from fanfold_consumers.execution import Execution
-from fanfold_schemas import limits, values
+from fanfold_schemas import values
 from fanfold_schemas.ids import digest, new_id
 
 T = TypeVar("T")
@@ -58,6 +58,10 @@ class Runner:
         holder = new_id()
         return Claim(await self._send({**self._step, **fields, "intent": intent, "holder": holder}), holder)
 
+    async def prepare(self, function: Function) -> None:
+        if lacks_resources(self.execution, function):
+            await self.block(lambda: supplies(self.execution, function))
+
     async def recorded_result(self, entry: Entry) -> bytes:
         """A result that a person gave may be a reference."""
         result = entry.result or values.NULL
@@ -93,6 +97,7 @@ class Runner:
         try:
             result = None
             if function is not None:
+                await self.prepare(function)
                 arguments = arguments | supplies(execution, function)
                 execution.check_fence()
                 called = True
@@ -131,7 +136,9 @@ class BlockingRunner(Runner):
         time.sleep(seconds)
 
     async def _await(self, call: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        return in_thread(lambda: asyncio.run(call())).result()
+        if asyncio._get_running_loop() is None:
+            return asyncio.run_coroutine_threadsafe(call(), invoker_of(self.execution).events.loop).result()
+        return in_thread(lambda: asyncio.run(call())).result()  # this thread's loop is blocked by this very call
 
     async def block(self, call: Callable[[], T]) -> T:
         return call()
@@ -156,7 +163,3 @@ def protected(execution: Execution) -> Iterator[None]:
     finally:
         with _protection_lock:
             execution.protections -= 1
-
-
-def summary(error: BaseException) -> str:
-    return limits.bounded(f"{type(error).__name__}: {error}".removesuffix(": "), 1000)

@@ -10,10 +10,11 @@ from pydantic import TypeAdapter
 from fanfold_consumers.effects import queries, simulated
 from fanfold_consumers.effects.calling import shielded
 from fanfold_consumers.effects.definition import Definition
+from fanfold_consumers.effects.errors import summary
 from fanfold_consumers.effects.intents import describe
 from fanfold_consumers.effects.ledger import Entry
 from fanfold_consumers.effects.making import call_again, can_call_again
-from fanfold_consumers.effects.runners import Runner, protected, summary
+from fanfold_consumers.effects.runners import Runner, protected
 from fanfold_consumers.execution import Execution, current_execution
 from fanfold_consumers.handlers import Handler
 from fanfold_consumers.interrupts import Fenced, Held, Reject
@@ -161,7 +162,9 @@ class _Undoing:
                 return
             claim = await self._runner.ask("again", effect=entry.id, version=entry.version)
             try:
-                return await call_again(self._runner, claim, effect) if claim.entry.granted else None
+                if claim.entry.granted:
+                    await call_again(self._runner, claim, effect)
+                return
             except Exception as failure:
                 error = summary(failure)
             await self._runner.pause(backoff)

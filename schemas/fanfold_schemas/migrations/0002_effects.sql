@@ -1,4 +1,4 @@
--- The ledger of effects. Workers write it only through the two SECURITY DEFINER functions.
+-- The ledger of effects. Workers write it only through the SECURITY DEFINER functions.
 
 CREATE TABLE ns.effects (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -60,10 +60,6 @@ CREATE INDEX ON ns.effects (owed_run, owed_generation, made_at) WHERE owed_run I
 CREATE FUNCTION ns.effect_is_held(e ns.effects) RETURNS boolean LANGUAGE sql AS $$
     SELECT e.worker IS NOT NULL
        AND EXISTS (SELECT FROM ns.workers w WHERE w.id = e.worker AND NOT w.stopped AND w.expires_at > ns.now())
-       AND NOT EXISTS (
-           SELECT FROM ns.attempts a
-           WHERE a.visit = split_part(e.holder_step, '.', 1)::bigint AND a.index = split_part(e.holder_step, '.', 2)::int
-             AND a.attempt = split_part(e.holder_step, '.', 3)::int AND a.outcome = 'crash')
 $$;
 
 -- A generation, and the child generations under it.
@@ -359,6 +355,13 @@ BEGIN
         END IF;
     END LOOP;
 END $$;
+
+-- For a worker that has ended the process in which a step was running.
+CREATE FUNCTION ns.abandon_effects(step text, worker_id text) RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    UPDATE ns.effects SET worker = NULL, version = version + 1
+    WHERE state IN ('claimed', 'updating', 'undoing') AND holder_step = step AND worker = worker_id
+$$;
 
 -- Marks what a generation that ends with undo has to undo.
 CREATE FUNCTION ns.begin_compensation(run text, generation int) RETURNS void
