@@ -197,8 +197,8 @@ def _report(client: Driver, report: TriageReport, done: str, json: bool) -> None
         write_json(report)
     else:
         write(f"{counted(len(report.done), 'dead letter')} {'would be ' * report.dry_run}{done}.")
-        for letter, reason in list(report.refused.items())[:10]:
-            say(f"Dead letter {letter}: {reason}")
+        for reason in list(report.refused.values())[:10]:
+            say(reason)
     client.advise(report.runs)
     if report.refused:
         raise FanfoldError(f"{counted(len(report.refused), 'dead letter')} {'would be ' * report.dry_run}refused.")

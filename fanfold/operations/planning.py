@@ -41,7 +41,7 @@ def plan_rerun(session: Session, run_id: str, **options: Unpack[RerunOptions]) -
     base, graph, scope = prepared.base, prepared.graph, body.scope
     visits = {visit.node: visit for visit in visits_of(session, base) if not visit.cleared}
     settled = {name for name, visit in visits.items() if visit.state in ("succeeded", "skipped", "routed")}
-    chosen = nodes_to_run(graph, base.graph, settled, scope, prepared.input is not None)
+    chosen = nodes_to_run(graph, base.graph, settled, scope, prepared.input is not None, base.undo)
     first = generation_usage(session, run_id, 1) if base.number == 1 else None
     planned = []
     for name in (node.name for node in graph.nodes if node.name in chosen):

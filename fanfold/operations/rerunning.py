@@ -50,25 +50,37 @@ class RerunReport:
 def rerun(backend: Backend, run_id: str, **options: Unpack[RerunOptions]) -> Steps[int]:
     """Start a new generation of a run, and return its number."""
     body = yield from _body(backend, run_id, options)
-    answer = yield from backend.ask(new_command(body, options.get("by"), options.get("why", "")))
-    return int(answer["generation"])
+    report = yield from _start(backend, {run_id: body}, options)
+    if report.refused:
+        raise Refused(report.refused[run_id])
+    return report.started[run_id]
 
 
 def rerun_many(backend: Backend, run_ids: Sequence[str], **options: Unpack[RerunOptions]) -> Steps[RerunReport]:
     """Rerun each of these runs. One that is refused does not stop the others."""
-    report, bodies = RerunReport({}, {}), {}
+    bodies, refused = {}, {}
     for run_id in dict.fromkeys(run_ids):
         try:
             bodies[run_id] = yield from _body(backend, run_id, options)
         except (Refused, NotFound) as error:
-            report.refused[run_id] = str(error)
+            refused[run_id] = str(error)
         yield 0
-    answers = yield from backend.ask_all(list(bodies.values()), options.get("by"), options.get("why", ""))
-    for run_id, (refusal, answer) in zip(bodies, answers, strict=True):
-        if refusal is None:
-            report.started[run_id] = answer["generation"]
-        else:
+    report = yield from _start(backend, bodies, options)
+    return RerunReport(report.started, refused | report.refused)
+
+
+def _start(backend: Backend, bodies: dict[str, Body], options: RerunOptions) -> Steps[RerunReport]:
+    commands = [new_command(body, options.get("by"), options.get("why", "")) for body in bodies.values()]
+    yield from backend.send(commands)
+    answers = yield from backend.answers([command.id for command in commands], "rerun")
+    report = RerunReport({}, {})
+    for run_id, command, (refusal, answer) in zip(bodies, commands, answers, strict=True):
+        # A parent that still waits for the named children passes the rerun on to them.
+        passed_on = yield from backend.answers([f"{command.id}:{each}" for each in answer.get("children", ())], "rerun")
+        if refusal := refusal or " ".join(each.refusal for each in passed_on if each.refusal):
             report.refused[run_id] = refusal
+        else:
+            report.started[run_id] = answer["generation"]
     return report
 
 

@@ -8,7 +8,7 @@ from typing import Literal, Unpack
 from fanfold.operations.backend import Backend, encode
 from fanfold.operations.control import act
 from fanfold.operations.steps import Steps
-from fanfold.queries.common import command
+from fanfold.queries.common import command, counted
 from fanfold.queries.letters import LetterFilters, triage_facts
 from fanfold_schemas.commands import build
 from fanfold_schemas.errors import NotFound, Refused
@@ -114,48 +114,36 @@ def _triage(
         raise Refused("Say which dead letters: give their ids or a filter, or ask for all of them (--all).")
     facts = [] if named == [] else (yield from backend.read(lambda session: triage_facts(session, named, filters)))
     run_of = {letter: run_id for letter, _, run_id, _, _ in facts}
-    absent = "There is no such dead letter" + (" among those that the filters match." if any(filters.values()) else ".")
-    refused = {letter: absent for letter in named or () if letter not in run_of}
-    # A large value is stored with the run that uses it, so such letters are sent run by run.
-    groups: dict[str, list[int]] = {}
-    for letter, letter_class, run_id, is_open, redrives_left in facts:
-        if objection := _objection(action, letter, letter_class, is_open, redrives_left):
-            refused[letter] = objection
-        else:
-            groups.setdefault(run_id if data else "", []).append(letter)
-    done = [letter for group in groups.values() for letter in group]
-    if not dry_run:
-        bodies, done = [], []
-        for run_id, group in groups.items():
-            value = (yield from backend.stow(run_id, data)) if data else None
-            for first in range(0, len(group), LETTERS_PER_COMMAND):
-                chunk = group[first : first + LETTERS_PER_COMMAND]
-                bodies.append((chunk, build("triage", letters=chunk, action=action, value=value)))
-        answers = yield from backend.ask_all([body for _, body in bodies], by, why)
-        for (chunk, _), (refusal, answer) in zip(bodies, answers, strict=True):
+    among = " that the filters match" if any(filters.values()) else ""
+    refused = {letter: f"There is no letter {letter}{among}." for letter in named or () if letter not in run_of}
+    if dry_run:
+        refused |= {fact[0]: reason for fact in facts if (reason := _objection(action, *fact))}
+        done = [letter for letter in run_of if letter not in refused]
+    else:
+        value = (yield from backend.stow(facts[0][2], data)) if data and facts else None
+        found, done = list(run_of), []
+        chunks = [found[first : first + LETTERS_PER_COMMAND] for first in range(0, len(found), LETTERS_PER_COMMAND)]
+        bodies = [build("triage", letters=chunk, action=action, value=value) for chunk in chunks]
+        for chunk, (refusal, answer) in zip(chunks, (yield from backend.ask_all(bodies, by, why)), strict=True):
             done += answer.get("done", ())
             refused |= {int(letter): reason for letter, reason in answer.get("refused", {}).items()}
             if refusal is not None:
-                refused = dict.fromkeys(chunk, refusal) | refused
+                refused |= dict.fromkeys(chunk, refusal)
         if refused and not done:
-            letter, reason = min(refused.items())
-            others = f" The other {len(refused) - 1:,} were refused too." if len(refused) > 1 else ""
-            raise Refused(f"Dead letter {letter}: {reason}{others}")
+            others = f"\n{counted(len(refused) - 1, 'other')} refused too." if len(refused) > 1 else ""
+            raise Refused(f"{refused[min(refused)]}{others}")
     return TriageReport(action, dry_run, done, refused, sorted({run_of[letter] for letter in done}))
 
 
-def _objection(action: str, letter: int, letter_class: str, is_open: bool, redrives_left: int | None) -> str | None:
-    """What is known here of a refusal, so that a dry run shows it too."""
+def _objection(
+    action: str, letter: int, letter_class: str, _run_id: str, is_open: bool, redrives_left: int | None
+) -> str | None:
+    """The orchestrator's usual reasons to refuse, for a dry run."""
+    instead = f"For its other ways out: {command('dlq', 'show', letter)}"
     if not is_open:
-        return "It is already closed."
-    if action != "redrive":
-        return None
-    drop = f"`{command('dlq', 'discard', letter)}`"
-    fix = f"`{command('dlq', 'resolve', letter)}` with --retry (after a fix), --input or --output"
-    if letter_class == "poison":
-        return f"It is poison: it cannot be decoded, so a redrive cannot help. Fix its sender, then use {drop}."
-    if letter_class == "invalid":
-        return f"It is invalid, and a redrive would fail the same way. Use {fix}, or {drop}."
-    if redrives_left is not None and redrives_left <= 0:
-        return f"It has reached its consumer's redrive limit. Use {fix}, or {drop}."
+        return f"Letter {letter} is already closed."
+    if action == "redrive" and letter_class != "exhausted":
+        return f"Letter {letter} is {letter_class}, and only exhausted letters can be redriven. {instead}"
+    if action == "redrive" and redrives_left is not None and redrives_left <= 0:
+        return f"Letter {letter} has had all its redrives. {instead}"
     return None

@@ -37,8 +37,8 @@ _NEWS_UNDER_WAY = """
                    AND i.attempt = split_part(g.parent_step, '.', 3)::int
     JOIN ns.visits v ON v.id = i.visit AND v.state = 'open'
     WHERE c.root = (SELECT coalesce(root, id) FROM ns.runs WHERE id = %s)
-      AND i.letter IS NULL AND i.state IN ('failed', 'held', 'waiting')
-      AND (g.reported IN ('running', 'succeeded') OR g.reported = 'waiting' AND i.state <> 'waiting')
+      AND i.state IN ('failed', 'held', 'waiting') AND c.version > coalesce(i.heard, 0) AND g.reported <> 'superseded'
+      AND i.state <> CASE g.reported WHEN 'blocked' THEN 'failed' WHEN 'halted' THEN 'held' ELSE g.reported END
     LIMIT 1"""
 
 

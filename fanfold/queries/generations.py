@@ -23,6 +23,7 @@ class Generation:
     reason: str
     shadow: bool
     base: int | None
+    undo: bool
 
     def node(self, name: str) -> NodeSpec:
         if name not in self.graph.by_name:
@@ -33,7 +34,7 @@ class Generation:
 def find_generation(session: Session, run_id: str, number: int | None = None) -> Generation:
     """By default the current one; for a child that exists only in shadow, its latest."""
     rows = session.rows(
-        """SELECT g.number, g.graph, g.status, g.reason, g.shadow, g.base
+        """SELECT g.number, g.graph, g.status, g.reason, g.shadow, g.base, g.undo
            FROM ns.generations g JOIN ns.runs r ON r.id = g.run_id
            WHERE r.id = %s AND NOT r.deleting AND g.number = coalesce(%s::bigint, nullif(r.generation, 0), g.number)
            ORDER BY g.number DESC LIMIT 1""",
