@@ -3,10 +3,11 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import confluent_kafka
-from confluent_kafka import KafkaError, Message
+from confluent_kafka import KafkaError, KafkaException, Message
 
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.commands import Command
@@ -43,11 +44,13 @@ class Producer:
                 "compression.type": "lz4",
                 "partitioner": "murmur2_random",
                 "retry.backoff.ms": 20,
-                "enable.sparse.connections": False,  # or a record sent at once waits 500 ms for the producer id
             },
             {"acks": "all", "enable.idempotence": True, "message.timeout.ms": 0},
         )
         self.poll = self._client.poll
+        # Until the brokers are known, the request for a producer id fails, and is retried only after 500 ms.
+        with suppress(KafkaException):
+            self._client.cluster_id(timeout=0.2)
 
     def send(self, record: Record, on_delivery: OnDelivery | None) -> None:
         topic, key, value, headers, partition = record
