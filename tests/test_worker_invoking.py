@@ -1,6 +1,7 @@
 """Binding, calling and encoding, which need no servers."""
 
 import asyncio
+import functools
 import json
 import math
 from collections.abc import AsyncIterator, Iterator
@@ -105,6 +106,13 @@ def test_whatever_a_handler_raises_is_an_outcome(bench, error, outcome):
         raise error
 
     assert bench(plain)(1) == bench(awaited)(1) == [outcome]
+
+
+def test_an_async_handler_may_hide_behind_a_plain_decorator(bench):
+    async def handler(item: int) -> str:
+        return current_ids.get().run_id
+
+    assert bench(functools.wraps(handler)(lambda item: handler(item)))(1) == ["run"]
 
 
 def test_a_wrong_item_or_output_is_invalid_and_a_dict_may_stand_for_a_model(bench):

@@ -58,15 +58,11 @@ _RELEASE = f"""
         AND worker = %(worker)s
     RETURNING visit, index, attempt"""
 
-_SWEEP = f"""
-    DELETE FROM ns.claims s
-    WHERE worker NOT IN (SELECT id FROM ns.workers WHERE NOT stopped AND expires_at > ns.now()) AND NOT {_IS_CURRENT}"""
 
-
-def _rows(session: Session, sql: str, params: dict[str, Any] | None) -> list[tuple[Any, ...]]:
+def _rows(session: Session, sql: str, params: dict[str, Any]) -> list[tuple[Any, ...]]:
     # Never prepared: a plan made while a table was empty would scan it when it is full.
     cursor = session.connection.execute(qualified(sql, session.namespace), params, binary=True, prepare=False)
-    return cursor.fetchall() if cursor.description else []
+    return cursor.fetchall()
 
 
 def _arrays(steps: Sequence[StepRef]) -> dict[str, Any]:
@@ -97,11 +93,3 @@ def superseded(session: Session, steps: Sequence[StepRef]) -> set[StepRef]:
 def release(session: Session, worker: str, steps: Sequence[StepRef]) -> list[StepRef]:
     """Delete the claims of settled steps. Returns the others, which are now marked done, to be released again."""
     return _rows(session, _RELEASE, {**_arrays(steps), "worker": worker}) if steps else []
-
-
-def sweep(session: Session) -> None:
-    """Delete what ended workers left behind, once the orchestrator has no use for it."""
-    _rows(session, _SWEEP, None)
-    session.execute(
-        "DELETE FROM ns.workers WHERE expires_at < ns.now() - 86400 AND id NOT IN (SELECT worker FROM ns.claims)"
-    )

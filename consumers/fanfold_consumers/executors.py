@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import Context
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
@@ -57,6 +58,17 @@ class EventLoop:
         while self._jobs:
             job, argument = self._jobs.popleft()
             self.loop.create_task(job(argument), context=Context())
+
+    def wait_for(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run it on the loop. Interrupting the calling thread cancels it."""
+        future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+        try:
+            while not future.done():
+                with suppress(TimeoutError):
+                    future.exception(0.1)
+            return future.result()
+        finally:
+            future.cancel()
 
     def stuck_for(self, now: float) -> float:
         """How long the loop has left a ping unanswered. Call it again and again."""

@@ -24,7 +24,6 @@ _BEAT = """
     SELECT name FROM ns.consumer_controls WHERE paused OR step_out_until > ns.now()"""
 
 _RECOMMIT_SECONDS = 10
-_SWEEP_SECONDS = 60
 _RELEASE_LIMIT = 100_000
 
 
@@ -45,7 +44,7 @@ class Heartbeat:
         self._unsettled: list[StepRef] = []
         self._ending = False
         self._give_up_at = float("inf")
-        self._recommit_at = self._sweep_at = time.monotonic() + _RECOMMIT_SECONDS
+        self._recommit_at = time.monotonic() + _RECOMMIT_SECONDS
         app = services.app
         self._nodes: dict[str, list[str]] = {}
         for consumer in app.consumers:
@@ -55,7 +54,7 @@ class Heartbeat:
 
     def run(self) -> None:
         while not self._ending:
-            self.soon.wait(self._services.settings.worker_timeout / 10)
+            self.soon.wait(min(1, self._services.settings.worker_timeout / 10))
             self.soon.clear()
             self.beat()
         self._database.patiently(self._last_beat, self._gives_up)
@@ -86,9 +85,6 @@ class Heartbeat:
             self._recommit_at = now + _RECOMMIT_SECONDS
             for intake in self.intakes:
                 intake.recommit = True
-        if now > self._sweep_at:
-            self._sweep_at = now + _SWEEP_SECONDS
-            claims.sweep(session)
 
     def _serving(self) -> dict[str, Any]:
         return {
