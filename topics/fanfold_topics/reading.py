@@ -18,6 +18,7 @@ _DEFAULTS = {
     "session.timeout.ms": 6000,
     "heartbeat.interval.ms": 1000,
     "fetch.queue.backoff.ms": 10,
+    "fetch.wait.max.ms": 100,  # a newly assigned partition is not read until the fetch under way returns
     "queued.max.messages.kbytes": 16384,
     "topic.metadata.refresh.interval.ms": 30_000,
 }
