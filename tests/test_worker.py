@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Iterator
 
 import pytest
+from confluent_kafka import TopicPartition
 from harness import until
 from pydantic import SecretStr
 
 from fanfold import END, Consumer, Context, FanfoldError, Outputs, Reject, Retry, Workflow, resource
 from fanfold.workflow.loading import app_of
-from fanfold_consumers import running
+from fanfold_consumers import intake, running
 from fanfold_consumers.registration import register
 from fanfold_consumers.worker import Recycle, Worker
 from fanfold_schemas.envelopes import WORK
@@ -295,6 +296,57 @@ def test_a_paused_consumer_leaves_its_group_so_offsets_can_move_either_way(clust
     assert client.wait(run_id, timeout=60).status == "succeeded"
     assert sorted(calls[5:]) == [(7, False), (8, False)]
     assert len(letters(cluster)) == 1
+
+
+def test_a_long_replay_is_read_as_it_goes_and_survives_a_stop(cluster, monkeypatch):
+    monkeypatch.setattr(intake, "_QUEUED_CALLS", 50)
+    monkeypatch.setattr(intake, "_READ_LIMIT", 20)
+    flow, replayed, gate = workflow(), Counter(), threading.Event()
+
+    @flow.fanout(over="input", consumer=Consumer("again", slots=4))
+    def note(number: int, ctx: Context) -> int:
+        if ctx.replay:
+            replayed[number] += 1
+            gate.wait()
+        return number
+
+    cluster.orchestrator()
+    first = cluster.worker(flow)
+    cluster.client.run(flow, list(range(400)), timeout=60)
+    first.stop()
+    group, places = cluster.names.group("again"), cluster.admin.places([cluster.names.work("again")])
+    cluster.admin.move(group, dict.fromkeys(places, 0))
+    second = cluster.worker(flow)
+    until(lambda: sum(cluster.admin.committed(group, places).values()) > 54)
+    second.service.stop()
+    until(lambda: sum(cluster.admin.end_offsets(places).values()) > 400)
+    gate.set()
+    second.stop()
+    assert sum(cluster.admin.committed(group, places).values()) <= 74
+    cluster.worker(flow)
+    until(lambda: len(replayed) == 400)
+    assert set(replayed.values()) == {1}
+
+
+def test_deleted_records_are_named_and_their_steps_dispatched_again(cluster, caplog):
+    flow = workflow()
+
+    @flow.fanout(over="input", retry=ONCE)
+    def same(number: int) -> int:
+        return number
+
+    register(app_of(flow), cluster.settings, cluster.database)
+    places = cluster.admin.places([cluster.names.work("flow.same")])
+    cluster.admin.move(cluster.names.group("flow.same"), dict.fromkeys(places, 0))
+    cluster.orchestrator()
+    run_id = cluster.client.trigger(flow, [1, 2, 3])
+    until(lambda: sum(cluster.admin.end_offsets(places).values()) == 3)
+    ends = [TopicPartition(*place, end) for place, end in cluster.admin.end_offsets(places).items()]
+    for deletion in cluster.admin.client.delete_records(ends).values():
+        deletion.result()
+    cluster.worker(flow)
+    assert cluster.client.wait(run_id, timeout=60).status == "succeeded"
+    assert "expired before they were read" in caplog.text
 
 
 def test_a_signal_token_survives_a_retry_and_answers_its_wait(cluster):
