@@ -74,8 +74,8 @@ def _serve_queues(
     if not by_consumer:
         return False
     loads = dict(stored_loads)
-    for place, change in world.changes.loads.items():
-        loads[place] = loads.get(place, 0) + change
+    for partition, change in world.changes.loads.items():
+        loads[partition] = loads.get(partition, 0) + change
     windows = {name: Window(world.registry, name, queues, loads) for name, queues in by_consumer.items() if name}
 
     def free(queue: str) -> int:

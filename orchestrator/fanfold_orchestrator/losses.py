@@ -26,7 +26,8 @@ _UNATTENDED = """
     SELECT v.run_id, i.visit, i.index, i.attempt, v.consumer, i.partition, c.worker IS NOT NULL
     FROM ns.visits v
     JOIN LATERAL (
-        SELECT visit, index, attempt, partition, queued_at FROM ns.items WHERE visit = v.id AND state = 'running' OFFSET 0
+        SELECT visit, index, attempt, partition, queued_at FROM ns.items
+        WHERE visit = v.id AND state = 'running' OFFSET 0
     ) i ON true
     LEFT JOIN LATERAL (
         SELECT worker FROM ns.claims WHERE (visit, index, attempt) = (i.visit, i.index, i.attempt) AND NOT done OFFSET 0

@@ -5,15 +5,15 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import psycopg
 
 from fanfold_foundation.postgres import Database, Session, is_outage
 from fanfold_foundation.settings import Settings
-from fanfold_orchestrator.losses import LossFinder, forget_dead_workers
-from fanfold_orchestrator.messages import LateEffects, Message
+from fanfold_orchestrator.duties import Duty, duties
+from fanfold_orchestrator.losses import LossFinder
+from fanfold_orchestrator.messages import Message
 from fanfold_orchestrator.store import outbox
 from fanfold_orchestrator.triage_groups import TriageGroups
 from fanfold_orchestrator.world import World
@@ -40,15 +40,6 @@ _PULSE = """
         (SELECT count(*) FROM ns.consumers)"""
 
 
-@dataclass
-class Duty:
-    """Periodic work. It returns messages for the loop, if it has any."""
-
-    every: float
-    do: Callable[[Session], Sequence[Message] | None]
-    done_at: float = -math.inf
-
-
 class Sweeper(threading.Thread):
     def __init__(self, settings: Settings, database: Database, producer: Producer, stopping: threading.Event) -> None:
         super().__init__(name="fanfold-sweeper", daemon=True)
@@ -67,8 +58,7 @@ class Sweeper(threading.Thread):
         self._consumer_count = 0
         self._calm_since = self._looked_at = self._swept_at = 0.0
         self._duties = [
-            Duty(1, self._late_effects),
-            Duty(30, forget_dead_workers),
+            *duties(self._names, producer, stopping.is_set),
             Duty(60, self._verify_triage_groups, time.monotonic()),
         ]
 
@@ -147,9 +137,6 @@ class Sweeper(threading.Thread):
         pause = _BUSY_SECONDS if busy else min(_IDLE_SECONDS, next_due - now)
         self._wakes_at = now + pause
         return float(pause)
-
-    def _late_effects(self, session: Session) -> list[Message]:
-        return [LateEffects(*row) for row in session.rows("SELECT run_id, generation FROM ns.late_effects")]
 
     def _verify_triage_groups(self, session: Session) -> None:
         self._triage.update(session, verify=True)

@@ -22,7 +22,7 @@ class TriageGroups:
         ends = self._admin.end_offsets(places.values())
         oldest = dict(
             session.rows(
-                "SELECT consumer, min(coalesce(dlq_offset, -1)) FROM ns.letters WHERE closed_at IS NULL GROUP BY consumer"
+                "SELECT consumer, min(coalesce(dlq_offset, -1)) FROM ns.letters WHERE closed_at IS NULL GROUP BY 1"
             )
         )
         for name, place in places.items():

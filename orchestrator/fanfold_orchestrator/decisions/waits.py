@@ -10,7 +10,7 @@ from fanfold_schemas import limits, values
 from fanfold_schemas.commands import Command, Signal
 from fanfold_schemas.durations import spoken
 from fanfold_schemas.errors import Refused
-from fanfold_schemas.graph import NodeSpec
+from fanfold_schemas.graph import INPUT, NodeSpec
 from fanfold_schemas.ids import digest
 from fanfold_schemas.tokens import Grant, read_token
 
@@ -28,7 +28,7 @@ class Orphan(Refused):
 def begin(world: World, visit: Visit) -> None:
     generation, spec = visit.owner, visit.spec
     outputs = {name: generation.current[name].output or values.NULL for name in spec.waits_for}
-    shown = outputs[spec.show] if spec.show else values.NULL
+    shown = generation.input if spec.show == INPUT else outputs.get(spec.show or "", values.NULL)
     # With nothing to show, an answer is bound to everything that the wait came after.
     bound = [shown] if spec.show else [generation.input, *outputs.values()]
     visit.digest = digest(*map(values.fingerprint, bound))

@@ -38,7 +38,7 @@ def encode(records: Sequence[Record]) -> bytes:
 
 def _decode(data: bytes) -> list[Record]:
     pending = cast(list[dict[str, Any]], schemaless_reader(BytesIO(data), _SCHEMA, None))
-    return [Record(**fields | {"headers": list(fields["headers"].items())}) for fields in pending]
+    return [Record(**fields)._replace(headers=list(fields["headers"].items())) for fields in pending]
 
 
 def publish(session: Session, producer: Producer, row: int, records: list[Record], give_up: Callable[[], bool]) -> None:

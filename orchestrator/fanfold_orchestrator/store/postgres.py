@@ -13,7 +13,7 @@ from fanfold_foundation.blobs import PostgresValues
 from fanfold_foundation.postgres import Session, int_array
 from fanfold_orchestrator.state import LANE_HOLDING_STATES, Item, ItemState, Letter, Run, Visit
 from fanfold_orchestrator.storage import LaneHead
-from fanfold_orchestrator.store import outbox, writing
+from fanfold_orchestrator.store import deletion, outbox, writing
 from fanfold_orchestrator.store.registry import RegistryReader
 from fanfold_orchestrator.store.tables import GENERATIONS, ITEMS, LETTERS, RUNS, VISITS, as_json, selecting
 from fanfold_orchestrator.world import World
@@ -49,7 +49,9 @@ _LANE_HEADS = f"""
     LATERAL (
         SELECT visit, index, queued_at FROM ns.items WHERE lane = l.lane AND state = 'parked'
         ORDER BY queued_at, visit, index
-        LIMIT greatest(0, l.places - (SELECT count(*) FROM ns.items WHERE lane = l.lane AND state IN {LANE_HOLDING_STATES}))
+        LIMIT greatest(0, l.places - (
+            SELECT count(*) FROM ns.items WHERE lane = l.lane AND state IN {LANE_HOLDING_STATES}
+        ))
     ) head
     JOIN ns.visits v ON v.id = head.visit
     ORDER BY head.queued_at, head.visit, head.index"""
@@ -134,7 +136,8 @@ class PostgresStore:
         if missing:
             visits = {visit.id: visit for visit in wanted}
             rows = self.session.rows(
-                f"SELECT {ITEMS.columns} FROM ({selecting(['int8', 'int4'])}) w JOIN ns.items ON visit = c0 AND index = c1",
+                f"""SELECT {ITEMS.columns} FROM ({selecting(["int8", "int4"])}) w
+                    JOIN ns.items ON visit = c0 AND index = c1""",
                 [as_json(missing)],
             )
             for item in map(ITEMS.read, rows):
@@ -168,15 +171,18 @@ class PostgresStore:
     def known_origins(self, letters: Sequence[Letter]) -> set[tuple[str, str]]:
         return set(
             self.session.rows(
-                f"SELECT c0, c1 FROM ({selecting(['text', 'text'])}) w JOIN ns.letters ON consumer = c0 AND origin = c1",
+                f"""SELECT c0, c1 FROM ({selecting(["text", "text"])}) w
+                    JOIN ns.letters ON consumer = c0 AND origin = c1""",
                 [as_json((letter.consumer, letter.origin) for letter in letters)],
             )
         )
 
     def carry_out(self, command: commands.Command) -> None:
         body = command.body
-        refusal = "This orchestrator cannot carry out that command."
-        if isinstance(body, commands.ResolveEffect):
+        refusal = None
+        if isinstance(body, commands.Delete):
+            refusal = deletion.refusal_to_delete(self.session, body.run_id)
+        elif isinstance(body, commands.ResolveEffect):
             result = None if body.result is None else body.result.encode()
             refusal = self.session.value(
                 "SELECT ns.resolve_effect(%s, %s, %s, %s, %s, %s)",

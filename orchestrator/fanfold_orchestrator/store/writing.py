@@ -47,7 +47,8 @@ _CLOSE = f"""
     UPDATE ns.letters SET closed_at = c4, action = c1, closed_by = c2, why = c3
     FROM ({selecting(["int8", "text", "text", "text", "float8"])}) closing WHERE {{}} = c0 AND closed_at IS NULL"""
 _CONTROL = """
-    INSERT INTO ns.consumer_controls AS old VALUES (%(name)s, coalesce(%(paused)s, false), coalesce(%(until)s::float8, 0))
+    INSERT INTO ns.consumer_controls AS old
+    VALUES (%(name)s, coalesce(%(paused)s, false), coalesce(%(until)s::float8, 0))
     ON CONFLICT (name) DO UPDATE
     SET paused = coalesce(%(paused)s, old.paused), step_out_until = coalesce(%(until)s::float8, old.step_out_until)"""
 
