@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fanfold.client import AsyncClient, Client, RunFailed
+    from fanfold.client import AsyncClient, Client, RunFailed, WaitTimeout
     from fanfold.workflow.declaration import Workflow
     from fanfold.workflow.options import Consumer, Redrive, Retry
     from fanfold.workflow.scope import resource
@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 __all__ = [
     "END", "AsyncClient", "Budget", "Client", "Consumer", "Context", "EffectConflict", "FanfoldError", "History",
     "NotFound", "Outputs", "Price", "Quota", "Redrive", "Refused", "Reject", "Retry", "RunFailed", "Settings",
-    "Unavailable", "Workflow", "WorkflowError", "effect", "http_client", "resource",
+    "Unavailable", "WaitTimeout", "Workflow", "WorkflowError", "effect", "http_client", "resource",
 ]  # fmt: skip
 
 _HOMES = {
-    "fanfold.client": ("AsyncClient", "Client", "RunFailed"),
+    "fanfold.client": ("AsyncClient", "Client", "RunFailed", "WaitTimeout"),
     "fanfold.workflow.declaration": ("Workflow",),
     "fanfold.workflow.options": ("Consumer", "Redrive", "Retry"),
     "fanfold.workflow.scope": ("resource",),

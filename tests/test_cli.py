@@ -10,6 +10,7 @@ import sys
 import pytest
 from harness import until
 
+from fanfold import Workflow, effect
 from fanfold.cli import COMMANDS, build_app
 from fanfold.workflow.loading import load_workflow
 
@@ -105,6 +106,7 @@ def test_ctrl_c_stops_a_waiting_run_and_says_how_to_go_on(fanfold, cluster):
     assert "Traceback" not in said
 
     assert suggested(said, "fanfold signal") in fanfold("waits list").stdout
+    assert "Did you mean 'yes'" in fanfold(suggested(said, "fanfold signal") + "s", status=1).stderr
     fanfold(suggested(said, "fanfold signal"))
     assert json.loads(fanfold(suggested(said, "fanfold run")).stdout) == {"join": "A"}
 
@@ -131,6 +133,32 @@ def test_commands_drive_and_show_the_runs_of_standing_services(fanfold, cluster)
     assert (plan["run_id"], plan["reused"], client.get(run_id).generation) == (run_id, ["split"], 1)
     assert "no run 'nope'" in fanfold("runs show nope", status=1).stderr
     assert "--input is not JSON" in fanfold("trigger shout --input {words}", status=1).stderr
+
+
+def test_a_manual_undo_is_listed_counted_and_resolved(fanfold, cluster):
+    flow = Workflow("mail", owner="ml", respond_within="1h")
+
+    @effect(manual="Apologise")
+    def send(to: str) -> None: ...
+
+    @flow.task(effects=[send])
+    def notify() -> None:
+        send("ada")
+
+    flow.wait("hold", payload=str, after=notify)
+    client = cluster.serve(flow)
+    client.wait(client.trigger(flow, run_id="r"), until="waiting")
+    assert [each.state for each in client.item("r", "notify").effects] == ["made"]
+    assert "--undo" in fanfold("cancel r", status=1).stderr
+    fanfold("cancel r --undo")
+    (queue,) = until(client.dlq_status)
+    assert (queue.letter_class, queue.open, queue.owner) == ("manual", 1, "ml")
+
+    (listed,) = json.loads(fanfold("effects list --json").stdout)
+    assert listed["what_to_do"].startswith("Apologise")
+    fanfold(f"effects resolve {listed['id']} undone --why called")
+    assert [(each.state, each.why) for each in client.effects("r")] == [("undone", "called")]
+    assert (client.wait("r").status, client.dlq_status()) == ("cancelled", [])
 
 
 def test_describing_needs_no_servers_and_services_never_start_them(fanfold, cluster):

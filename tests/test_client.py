@@ -139,6 +139,7 @@ def test_lists_are_filtered_and_paged(cluster):
     assert [each.key for each in client.items(bad, "grade", after=1, limit=1)] == ["d2"]
     assert [each.key for each in client.items(bad, "grade", state="failed")] == ["d1"]
     item = client.item(bad, "grade", "d1")
+    assert item == client.item(bad, "grade", 1)
     assert (item.input, [each.outcome for each in item.attempts]) == ({"id": "d1", "score": 1}, ["error"])
     assert client.output(bad, "split")[3]["id"] == "d3"
     with pytest.raises(NotFound, match="it is blocked"):
@@ -289,7 +290,7 @@ def test_a_thousand_async_waits_share_a_few_threads(cluster):
         async with AsyncClient(cluster.settings) as client:
             run_id = await client.trigger(flow)
             view = await client.wait(run_id, until="waiting")
-            assert view.next_commands == [f'fanfold signal {run_id} review --payload=\'{{"next": "yes"}}\'']
+            assert view.next_commands == [f"fanfold signal {run_id} review yes"]
             waits = [asyncio.create_task(client.wait(run_id)) for _ in range(1000)]
             while len(client.backend.waiting) < 1000:
                 await asyncio.sleep(0.01)

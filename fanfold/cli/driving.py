@@ -1,5 +1,6 @@
 """Commands that drive a run or a consumer."""
 
+from functools import partial
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -20,7 +21,9 @@ from fanfold.cli.options import (
     read_json,
 )
 from fanfold.cli.printing import write, write_json
+from fanfold.operations.steps import finish
 from fanfold.queries.generations import STATUSES
+from fanfold.queries.waits import labelled_payload
 from fanfold_schemas.errors import Refused
 
 
@@ -51,6 +54,7 @@ def trigger(
 def signal(
     run: str | None = None,
     node: str | None = None,
+    label: Annotated[str | None, Parameter(help="The edge to take. --payload then holds any other fields.")] = None,
     /,
     *,
     payload: JsonText = None,
@@ -63,6 +67,10 @@ def signal(
 ) -> None:
     value = None if payload is None else read_json(payload, "--payload")
     with driving() as client:
+        if run is not None and node is not None and label is not None:
+            value = finish(
+                client.backend.read(partial(labelled_payload, run_id=run, node=node, label=label, fields=value))
+            )
         _report(client, client.signal(run, node, value, token=token, visit=visit, id=id, by=by, why=why), json)
 
 

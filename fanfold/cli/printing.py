@@ -1,5 +1,6 @@
 """Everything that the commands print goes through here, so that data can never steer a terminal."""
 
+import math
 import re
 import sys
 import time
@@ -92,13 +93,13 @@ def ago(moment: float | None) -> str | None:
 def lasting(seconds: float | None) -> str | None:
     from fanfold_schemas.durations import spoken
 
-    return None if seconds is None else spoken(seconds)
+    return None if seconds is None else f"{seconds:.2g}s" if 1 <= seconds < 10 else spoken(seconds)
 
 
 def dollars(cost: float | None) -> str:
     if cost is None:
         return "unknown"
-    return f"${cost:,.2f}" if cost >= 1 or not cost else f"${cost:.4f}" if cost >= 0.001 else f"${cost:.1e}"
+    return f"${cost:,.{2 if cost >= 0.1 or not cost else 1 - math.floor(math.log10(cost))}f}"
 
 
 def spent(usage: "Usage") -> str:
@@ -106,4 +107,5 @@ def spent(usage: "Usage") -> str:
         return "no model calls"
     cached = f" ({usage.cached_calls:,} from the record)" if usage.cached_calls else ""
     known = f" ({dollars(usage.known_cost)} is priced)" if usage.cost is None and usage.known_cost else ""
-    return f"{usage.calls:,} model calls{cached}, {usage.tokens:,} tokens, cost {dollars(usage.cost)}{known}"
+    calls = f"{usage.calls:,} model call{'s' * (usage.calls > 1)}"
+    return f"{calls}{cached}, {usage.tokens:,} tokens, cost {dollars(usage.cost)}{known}"

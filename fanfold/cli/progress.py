@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from fanfold.cli.printing import harmless, lasting, say, spent, table
+from fanfold.operations.waiting import SETTLED
 from fanfold.queries.runs import RunView
 from fanfold.queries.visits import ITEM_STATES, VisitView
 
@@ -60,6 +61,8 @@ class _Lines:
         self._commands: list[str] = []
 
     def show(self, view: RunView) -> None:
+        if view.status in SETTLED:  # the command's last words say how it ended
+            return
         if view.next_commands != self._commands and view.next_commands:
             say(_advice(view))
         self._commands = view.next_commands

@@ -108,6 +108,7 @@ def items(
     /,
     *,
     key: Annotated[str | None, Parameter(help="Show this item in full. A task's is ''.")] = None,
+    index: Annotated[int | None, Parameter(help="Show the item with this index in full.")] = None,
     state: Annotated[list[str] | None, Parameter(help="Such as failed. May be repeated.")] = None,
     generation: Generation = None,
     visit: Annotated[int | None, Parameter(help="Which lap of a loop. By default, the latest.")] = None,
@@ -116,8 +117,8 @@ def items(
     json: Json = False,
 ) -> None:
     with Client() as client:
-        if key is not None:
-            found = client.item(run, node, key, generation=generation, visit=visit)
+        if (which := index if key is None else key) is not None:
+            found = client.item(run, node, which, generation=generation, visit=visit)
             return write_json(found) if json else _write_item(found)
         page = client.items(run, node, state=state, generation=generation, visit=visit, after=after, limit=limit)
     if json:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Generator, Iterator
 from concurrent.futures import Executor
 from contextlib import closing
+from contextvars import copy_context
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ async def finish_async(steps: Steps[T], threads: Executor) -> T:
     import asyncio
 
     while True:
-        advancing = threads.submit(_advance, steps)
+        advancing = threads.submit(copy_context().run, _advance, steps)
         try:
             step = await asyncio.wrap_future(advancing)
             if isinstance(step, tuple):

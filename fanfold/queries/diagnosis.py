@@ -69,11 +69,12 @@ def _holds(
     errors = [halt] if halt else [session.value(sql, [visit.id]) for visit in visits if visit.held]
     for error in filter(None, errors):
         sentence = "" if error in generation.reason else error
-        if "budget" in error.lower():
+        if "--budget" in error:
             yield sentence, command("resume", top, budget="AMOUNT")
-        elif "effect" in error.lower():
-            choices = (command("resume", top, keep_effects=True), command("resume", top, redo_effects=True))
-            yield sentence, command("effects", "list", run=top), *(() if "doubt" in error else choices)
+        elif "--keep-effects" in error:
+            yield sentence, command("resume", top, keep_effects=True), command("resume", top, redo_effects=True)
+        elif "effects resolve" in error:
+            yield sentence, command("effects", "list")
         else:
             yield sentence, command("resume", top)
     if not errors and not open_letters:

@@ -99,15 +99,26 @@ def items(
 
 
 def item(
-    session: Session, run_id: str, node: str, key: str = "", *, generation: int | None = None, visit: int | None = None
+    session: Session,
+    run_id: str,
+    node: str,
+    key: str | int = "",
+    *,
+    generation: int | None = None,
+    visit: int | None = None,
 ) -> ItemDetail:
-    """One item with its attempts, model calls and effects. A task's only item has the empty key."""
+    """One item with its attempts, model calls and effects. A task's only item has the empty key.
+
+    An `int` is an index, which is found at once; a key is searched for among the visit's items.
+    """
     found = find_generation(session, run_id, generation)
     held = find_visit(session, found, node, visit)
-    sql = f"SELECT {_COLUMNS} FROM ns.items WHERE visit = %s AND key = %s LIMIT 1"
+    column = "index" if isinstance(key, int) else "key"
+    sql = f"SELECT {_COLUMNS} FROM ns.items WHERE visit = %s AND {column} = %s LIMIT 1"
     if held is None or not (rows := session.dicts(sql, [held["data"], key])):
         raise NotFound(f"The node {node!r} has no item {key!r}. See: {command('runs', 'items', run_id, node)}")
     row = rows[0]
+    key = str(row["key"])
     sql = """SELECT attempt, outcome, error, worker, queued_at, started_at, ended_at FROM ns.attempts
              WHERE visit = %s AND index = %s ORDER BY attempt"""
     attempts = [AttemptView(*each) for each in session.rows(sql, [held["data"], row["index"]])]

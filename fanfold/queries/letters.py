@@ -38,6 +38,7 @@ class LetterView:
     workflow: str
     node: str
     key: str
+    index: int | None
     redrives: int
     origin: str
     created_at: float
@@ -138,11 +139,12 @@ def triage_facts(
 
 def letter(session: Session, id: int) -> LetterDetail:
     """One letter, with its item's input, its original record and its ways out."""
-    rows = session.rows(f"SELECT record, visit, index, {_COLUMNS} FROM ns.letters WHERE id = %s", [id])
+    rows = session.rows(f"SELECT record, visit, {_COLUMNS} FROM ns.letters WHERE id = %s", [id])
     if not rows:
         raise NotFound(f"There is no dead letter {id}. See: {command('dlq', 'list')}")
-    record, visit, index, *columns = rows[0]
+    record, visit, *columns = rows[0]
     view = LetterView(*columns)
+    index = view.index
     sql = "SELECT owner, %s + respond_within FROM ns.consumers WHERE name = %s"
     owner, respond_by = next(iter(session.rows(sql, [view.created_at, view.consumer])), (None, None))
     sql = f"SELECT {_COLUMNS} FROM ns.letters WHERE visit = %s AND index = %s AND id <> %s ORDER BY created_at"

@@ -1,12 +1,13 @@
 """Open waits: what each shows, and how to answer it."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
-from fanfold.queries.common import Moment, Where, command, epoch, graph_of, page_size
+from fanfold.queries.common import Moment, Where, command, epoch, graph_of, not_found, page_size
+from fanfold.queries.generations import find_generation
 from fanfold.queries.items import brief
 from fanfold_foundation.postgres import Session
+from fanfold_schemas.errors import Refused
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,9 @@ def _view(session: Session, row: dict[str, Any]) -> WaitView:
     schema, labels = node.output_schema, list(node.edges)
     answer = None
     if schema is not None:
-        example = {node.label: labels[0]} if labels and "properties" in schema else labels[0] if labels else None
-        payload = json.dumps(example) if example else "JSON"
-        answer = command("signal", row["run_id"], node.name, payload=payload, visit=row["visit"] > 1 and row["visit"])
+        needs_more = not labels or bool(set(schema.get("required", ())) - {node.label})
+        words = "signal", row["run_id"], node.name, *labels[:1]
+        answer = command(*words, payload=needs_more and "JSON", visit=row["visit"] > 1 and row["visit"])
     return WaitView(
         **row,
         shown=shown,
@@ -81,3 +82,16 @@ def _view(session: Session, row: dict[str, Any]) -> WaitView:
         signals_needed=node.count,
         command=answer,
     )
+
+
+def labelled_payload(session: Session, run_id: str, node: str, label: str, fields: object) -> object:
+    """The payload that gives a wait this label: the label itself, or `fields` with it added."""
+    spec = find_generation(session, run_id).node(node)
+    if label not in spec.edges:
+        raise not_found("label", label, spec.edges, "" if spec.edges else f"{node!r} has no edges: use --payload.")
+    schema = spec.output_schema or {}
+    if fields is None and schema.get("type") != "object" and "$ref" not in schema:
+        return label
+    if not isinstance(fields, dict | None) or (fields or {}).get(spec.label, label) != label:
+        raise Refused(f"Beside a label, the payload must be an object of the fields other than {spec.label!r}.")
+    return {**(fields or {}), spec.label: label}
