@@ -46,7 +46,7 @@ def _with_written_aliases(schema: Any) -> Any:
     return schema if all(map(operator.is_, copy.values(), schema.values())) else copy
 
 
-def encode(adapter: TypeAdapter[Any], value: Any) -> bytes:
+def encode(adapter: TypeAdapter[Any], value: Any, subject: str = "The output") -> bytes:
     try:
         value = adapter.validator.validate_python(value, by_alias=True, by_name=True)
         data = adapter.serializer.to_json(value, by_alias=True, warnings="error")
@@ -55,7 +55,7 @@ def encode(adapter: TypeAdapter[Any], value: Any) -> bytes:
         if suspect and _holds_non_finite(adapter.serializer.to_python(value)):
             raise ValueError("JSON has no NaN or infinity. Return None, or a string, in its place.")
     except Exception as error:
-        raise _misfit("The output", error) from error
+        raise _misfit(subject, error) from error
     return data
 
 

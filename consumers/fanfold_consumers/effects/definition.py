@@ -66,7 +66,7 @@ class Definition:
         wanted = companion.signature.parameters
         found = {name: value for name, value in self.function.decode(arguments).items() if name in wanted}
         if "result" in wanted and "result" not in found:
-            found["result"] = self.function.returns.validate_json(result)
+            found["result"] = self.function.decode_result(result)
         if previous is not None and "previous" in wanted and "previous" not in found:
             found["previous"] = self.function.decode(previous)
         return found

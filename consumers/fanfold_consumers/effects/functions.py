@@ -10,13 +10,17 @@ import psycopg
 from pydantic import PydanticUserError, TypeAdapter
 from pydantic_core import from_json, to_json
 
+from fanfold_consumers import coding
 from fanfold_consumers.handlers import RESOURCE_MARK, Resource
+from fanfold_consumers.interrupts import Invalid
 from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.tokens import TOKEN_PATTERN
 from fanfold_schemas.values import NULL, object_of
 
 CONTEXT = "ctx"
 
+_HIDDEN = b"**********"
+"""What pydantic writes for a secret."""
 _TOKEN = re.compile(TOKEN_PATTERN.encode())
 
 
@@ -95,10 +99,12 @@ class Function:
         members = {}
         for name, adapter in self.adapters.items():
             try:
-                members[name] = _dump(adapter, arguments[name])
-                adapter.validate_json(members[name])
-            except ValueError as error:
-                raise ValueError(f"{name!r} does not fit its annotation as JSON: {error}") from None
+                members[name] = coding.encode(adapter, arguments[name], f"The argument {name!r}")
+            except Invalid as error:
+                raise ValueError(str(error)) from None
+            read_back = _read(adapter, f"The argument {name!r}", members[name])
+            if _HIDDEN in members[name] and read_back != arguments[name]:
+                raise ValueError(f"The argument {name!r} holds a secret, which is never recorded. Use a resource.")
         return object_of(members)
 
     def decode(self, data: bytes) -> dict[str, Any]:
@@ -106,7 +112,7 @@ class Function:
         recorded, arguments = from_json(data), {}
         for name, adapter in self.adapters.items():
             if name in recorded:
-                arguments[name] = adapter.validate_json(to_json(recorded[name]))
+                arguments[name] = _read(adapter, f"The recorded {name!r}", to_json(recorded[name]))
             elif (default := self.parameters[name].default) is not inspect.Parameter.empty:
                 arguments[name] = default
             else:
@@ -127,10 +133,16 @@ class Function:
         if self._hints.get("return") is type(None):
             return NULL
         try:
-            return _dump(self.returns, result)
+            return self.returns.dump_json(result, by_alias=True, warnings=False)
         except Exception:
             return None
 
+    def decode_result(self, data: bytes) -> Any:
+        return _read(self.returns, "The recorded result", data)
 
-def _dump(adapter: TypeAdapter[Any], value: Any) -> bytes:
-    return adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False)
+
+def _read(adapter: TypeAdapter[Any], subject: str, data: bytes) -> Any:
+    try:
+        return coding.decode(adapter, subject, data)
+    except Invalid as error:
+        raise ValueError(str(error).partition("\n")[0]) from None

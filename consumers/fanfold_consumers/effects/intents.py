@@ -30,7 +30,7 @@ class Intent:
         try:
             self.encoded = effect.function.encode(arguments)
         except ValueError as error:
-            raise EffectRefused(f"The effect {name!r} was not made: its argument {error}") from None
+            raise EffectRefused(f"The effect {name!r} was not made. {error}") from None
         self.execution = execution
         self.effect = effect
         self.arguments = arguments

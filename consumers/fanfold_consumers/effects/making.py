@@ -5,8 +5,6 @@ import logging
 import shlex
 from typing import Any
 
-from pydantic import ValidationError
-
 from fanfold_consumers.effects.calling import shielded
 from fanfold_consumers.effects.definition import Definition
 from fanfold_consumers.effects.errors import EffectConflict, leaves_doubt, summary
@@ -15,7 +13,6 @@ from fanfold_consumers.effects.ledger import Entry
 from fanfold_consumers.effects.runners import BlockingRunner, Claim, Runner, protected
 from fanfold_consumers.effects.transactions import Uncommitted
 from fanfold_consumers.interrupts import Fenced, Held, Interrupt, Stopped
-from fanfold_schemas.commands import explain
 from fanfold_schemas.values import NULL
 
 log = logging.getLogger("fanfold.effects")
@@ -101,11 +98,11 @@ class _Making:
 
     def _decode(self, entry: Entry, result: bytes) -> Any:
         try:
-            return self._effect.function.returns.validate_json(result)
-        except ValidationError as error:
+            return self._effect.function.decode_result(result)
+        except ValueError as error:
             raise self._needs_person(
-                f"The effect {self._intent} was made, but its recorded result does not fit its annotation "
-                f"({explain(error)}). Correct the annotation and run `{self._resume}`, or give the result: "
+                f"The effect {self._intent} was made. {error}. "
+                f"Correct the annotation and run `{self._resume}`, or give the result: "
                 f"`fanfold effects resolve {entry.id} made --result JSON`."
             ) from None
 
