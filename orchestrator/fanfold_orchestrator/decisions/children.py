@@ -31,6 +31,7 @@ def scope_within(visit: Visit, start: str | None) -> RerunScope:
 def start(world: World, visit: Visit, item: Item) -> None:
     generation, run = visit.owner, visit.owner.run
     ids = step_ids(visit, item)._replace(run_id=child_id(visit, item.key))
+    undone = generation.base is not None and run.generations[generation.base].undo  # its children's effects too
     body = StartChild(
         run_id=ids.run_id,
         graph=visit.spec.child or "",
@@ -42,7 +43,7 @@ def start(world: World, visit: Visit, item: Item) -> None:
         priority=run.priority,
         labels=run.labels,
         shadow=generation.shadow,
-        scope=scope_within(visit, (generation.scope or {}).get("start")),
+        scope=scope_within(visit, None if undone else (generation.scope or {}).get("start")),
         effects=generation.effects,
     )
     world.send(start_command_id(ids.step_id), body, ids)
