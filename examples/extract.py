@@ -2,7 +2,7 @@
 
     export OPENAI_API_KEY=...  # and OPENAI_BASE_URL, for another endpoint
     fanfold run examples/extract.py --id march --input '{"folder": "examples/invoices"}'
-    fanfold signal march review approve    # from another terminal, if some invoices are doubtful
+    fanfold signal march review approve  # from another terminal, if some invoices are doubtful
 
 Then try another prompt, see what it changes, and take it. Only the shadow pays, and only changed rows are written:
 

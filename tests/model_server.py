@@ -132,8 +132,8 @@ async def _respond(writer, request, reply):
     for event in events[:3] if reply.cut else events:
         name = f"event: {event['type']}\n" if "type" in event else ""
         data = f"{name}data: {event if event == '[DONE]' else json.dumps(event)}\n\n".encode()
-        for piece in (data[:-1], data[-1:]):
-            writer.write(b"%x\r\n%b\r\n" % (len(piece), piece))
+        for piece in (data[:-20], data[-20:-1], data[-1:]):
+            writer.write(b"%x\r\n%b\r\n" % (len(piece), piece) if piece else b"")
             await asyncio.sleep(0.001)
     if reply.cut != "drop":
         writer.write(b"0\r\n\r\n")

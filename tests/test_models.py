@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
+import genai_prices
 import openai
 import psycopg
 import pytest
@@ -24,6 +25,7 @@ from fanfold import Context, FanfoldError, Price, Quota, http_client
 from fanfold_consumers.execution import Execution, Services, current_execution
 from fanfold_consumers.handlers import App, Handler
 from fanfold_consumers.interrupts import Fenced, Halted, Interrupt, Stopped
+from fanfold_consumers.models.prices import Usage, cost_of
 from fanfold_consumers.models.store import Record, Store
 from fanfold_foundation.postgres import Database
 from fanfold_schemas.ids import Ids, new_id
@@ -295,6 +297,13 @@ def test_prices(run, server):
     ]  # fmt: skip
 
 
+@pytest.mark.parametrize("model", [GPT, CLAUDE, "gemini-2.5-pro", "claude-sonnet-4-5"])
+def test_the_quick_way_to_a_price_agrees_with_the_bundled_one(model):
+    for tokens in (1, 1234, 900_000):
+        expected = genai_prices.calc_price(genai_prices.Usage(input_tokens=tokens, output_tokens=77), model)
+        assert cost_of(Usage(tokens, 77), (model,), "", {}) == pytest.approx(float(expected.total_price))
+
+
 def test_a_dollar_budget_does_not_ignore_an_unknown_price(run, server):
     run.budget(dollars=5)
     with pytest.raises(Halted, match=r"prices=\{'our-own': fanfold.Price.*fanfold resume"), run.step():
@@ -465,10 +474,11 @@ def test_credentials_stay_out_of_records_errors_and_spans(run, server, monkeypat
     assert [secret for secret in secrets if secret in kept] == []
 
 
-def test_a_dummy_key_that_is_a_word_does_not_change_an_answer(run, server):
-    server.script.append(Reply("a placeholder"))
+def test_what_only_resembles_a_credential_stays_in_an_answer(run, server):
+    text = "a placeholder for order-0123456789-0123456789"
+    server.script.append(Reply(text))
     with run.step():
-        assert chat(gpt(server, key="placeholder")) == "a placeholder"
+        assert chat(gpt(server, key="placeholder"), extra_headers={"Idempotency-Key": text.split()[-1]}) == text
 
 
 def test_the_environments_proxy_is_used(run, server, monkeypatch):

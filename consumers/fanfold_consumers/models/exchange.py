@@ -141,13 +141,14 @@ class Exchange:
 
 
 class _Relay(httpx2.SyncByteStream, httpx2.AsyncByteStream):
-    """Passes events on as they come, and the last one only when the whole answer is durable."""
+    """Passes whole events on as they come, and the last one only when the whole answer is durable."""
 
     def __init__(self, exchange: Exchange, upstream: Upstream) -> None:
         self._exchange = exchange
         self._call = exchange.call
         self._upstream = upstream
         self._events = EventReader()
+        self._drained = False
         self._call.step.loose_ends[self] = self._abandon
 
     def __iter__(self) -> Iterator[bytes]:
@@ -172,33 +173,32 @@ class _Relay(httpx2.SyncByteStream, httpx2.AsyncByteStream):
             await self.aclose()
 
     async def _next(self) -> bytes | None:
-        events = self._events
+        events, reading = self._events, self._exchange.reading
+        if self._drained:
+            return None
         try:
             chunk = await self._upstream.next_chunk()
-            if chunk is None:
-                events.feed(b"\n\n")
-                if not (events.ended or events.has_finish_reason or events.error):
-                    raise httpx2.RemoteProtocolError(
-                        "The stream ended before the answer did.", request=self._exchange.request
-                    )
+            self._drained = chunk is None
+            whole = events.feed(b"\n\n" if chunk is None else chunk)
+            if self._drained and not (events.ended or events.has_finish_reason or events.error):
+                request = self._exchange.request
+                raise httpx2.RemoteProtocolError("The stream ended before the answer did.", request=request)
         except Exception as error:
             await self._upstream.close()
             await self._record(self._exchange.describe(error))
             raise
-        if chunk is not None:
-            events.feed(chunk)
-        scrub = self._exchange.reading.scrub if events.error else self._exchange.reading.scrub_content
         if events.error:
-            await self._record(scrub(events.error.encode()).decode())
-        elif events.ended or chunk is None:
+            await self._record(reading.scrub(events.error.encode()).decode())
+            return reading.scrub(whole)
+        if events.ended or self._drained:
             await self._record(None)
-        return chunk and scrub(chunk)
+        return reading.scrub_content(whole)
 
     async def _record(self, error: str | None) -> None:
         if not self._call.step.loose_ends.pop(self, None):
             return
         reading, response = self._exchange.reading, self._upstream.response
-        body = b"".join(self._events.chunks)
+        body = b"".join(self._events.events)
         if error:
             self._call.give_up()
         await self._call.record(
@@ -211,5 +211,6 @@ class _Relay(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         )
 
     def _abandon(self) -> None:
+        self._upstream.close_from_a_thread()
         self._call.waits = BLOCKING
         run_blocking(self._record("The step ended before the stream did."))

@@ -1,5 +1,6 @@
 """Connections, in many small pools: httpcore2 looks through a whole pool twice for each request."""
 
+import asyncio
 import functools
 import socket
 import ssl
@@ -9,6 +10,8 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 import httpx2
+
+from fanfold_consumers.models.waiting import run_blocking
 
 _POOLS = _POOL_SIZE = 32
 _SDK_LIMITS = httpx2.Limits(max_connections=1000, max_keepalive_connections=100)
@@ -90,6 +93,7 @@ class Upstream:
         self._pools = pools
         self._number: int | None = number
         self._chunks: Any = None
+        self._loop = None if pools.blocking else asyncio.get_running_loop()
 
     async def read(self) -> bytes:
         try:
@@ -110,3 +114,9 @@ class Upstream:
             self._pools.release(self._number)
             self._number = None
             self.response.close() if self._pools.blocking else await self.response.aclose()
+
+    def close_from_a_thread(self) -> None:
+        if self._loop is None:
+            run_blocking(self.close())
+        elif not self._loop.is_closed():
+            asyncio.run_coroutine_threadsafe(self.close(), self._loop)

@@ -4,8 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fanfold_schemas.errors import FanfoldError
+
+if TYPE_CHECKING:
+    from genai_prices.types import PriceCalculation
 
 
 @dataclass(frozen=True)
@@ -54,34 +58,40 @@ def cost_of(usage: Usage, models: tuple[str, ...], url: str, own: Mapping[str, P
         if model in own:
             return own[model].of(usage)
     for model in models:
-        if provider := _provider(model, url):
+        if tariff := _tariff(model, url):
+            if tariff.flat and not usage.details:
+                return tariff.flat.of(usage)
             try:
-                return _bundled_cost(usage, model, provider_id=provider)[0]
+                return float(_calculate(usage, model, provider_id=tariff.provider).total_price)
             except ValueError:  # the counts contradict each other
                 return None
     return None
 
 
+class _Tariff(NamedTuple):
+    provider: str
+    flat: Price | None
+    """Set if the price has no tiers, fees or hours. It is much quicker to apply."""
+
+
 @lru_cache(maxsize=1024)
-def _provider(model: str, url: str) -> str | None:
-    """Whose prices apply: those of the provider at `url`, or else of the model's maker."""
+def _tariff(model: str, url: str) -> _Tariff | None:
+    """The bundled prices of the provider at `url`, or else of the model's maker."""
     for address in (url, None) if url else (None,):
         try:
-            cost, provider = _bundled_cost(Usage(1000, 1000), model, provider_api_url=address)
+            small, large = (_calculate(Usage(n, n), model, provider_api_url=address) for n in (1, 10**7))
         except LookupError:
             continue
-        return provider if cost else None  # a model priced by the second or the picture is not free
+        if not large.total_price:
+            return None  # a model priced by the second or the picture is not free
+        is_flat = small.total_price * 10**7 == large.total_price and not isinstance(large.model.prices, list)
+        flat = Price(float(large.input_price / 10), float(large.output_price / 10))
+        return _Tariff(large.provider.id, flat if is_flat else None)
     return None
 
 
-def _bundled_cost(
-    usage: Usage, model: str, provider_id: str | None = None, provider_api_url: str | None = None
-) -> tuple[float, str]:
+def _calculate(usage: Usage, model: str, **provider: Any) -> "PriceCalculation":
     import genai_prices
 
     counts = genai_prices.Usage(input_tokens=usage.input_tokens, output_tokens=usage.output_tokens, **usage.details)
-    if provider_api_url:
-        price = genai_prices.calc_price(counts, model, provider_api_url=provider_api_url)
-    else:
-        price = genai_prices.calc_price(counts, model, provider_id=provider_id)
-    return float(price.total_price), price.provider.id
+    return genai_prices.calc_price(counts, model, **provider)

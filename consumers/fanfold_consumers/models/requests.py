@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import re
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import httpx2
@@ -20,11 +20,16 @@ _INFERENCE = re.compile(
 )
 _MODEL_IN_PATH = re.compile(r"/(?:models?|deployments)/(.+?)(?:/|:[A-Za-z]+$)")
 _MODEL_IN_FORM = re.compile(rb'name="model"\r\n\r\n([^\r]*)')
-_SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|sig|passw|credential|^code$", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"authorization|auth$|^key$|(api|access|subscription|virtual|functions).?key|token$|secret|cookie|^sig$|signature"
+    r"|passw|credential|^code$",
+    re.IGNORECASE,
+)
+_SUSPECT_NAME = re.compile(rf"key|auth|{_SECRET_NAME.pattern}", re.IGNORECASE)
 _SECRET_FIELD = re.compile(
     rb'("(?:(?:x-)?api[_-]?key|authorization(?:_token)?|access_token)": ?")((?:[^"\\]|\\.)+)', re.IGNORECASE
 )
-_SHAPES_ANSWER = re.compile(r"(?!x-stainless-).*(model|version|beta|provider|deployment)")
+_SHAPES_ANSWER = re.compile(r"^(?!x-stainless-).*(model|version|beta|provider|deployment)")
 _ENCODED_FILE = re.compile(rb'(?:base64,|"data": ?")[A-Za-z0-9+/=]{1000,}')
 _FILE_TOKENS = 1000
 _REDACTED = b"[redacted]"
@@ -49,30 +54,29 @@ class ModelRequest:
         self._headers = request.headers.multi_items()
         self._query = request.url.params.multi_items() if request.url.query else []
 
-    def scrub(self, data: bytes, shortest: int = 6) -> bytes:
-        """`data` without those of the request's credentials that are at least `shortest` long."""
-        for secret in self._secrets:
-            if len(secret) >= shortest:
-                data = data.replace(secret, _REDACTED)
-        return data
+    def scrub(self, data: bytes) -> bytes:
+        """An error's text, without anything in the request that may be a credential."""
+        return _redact(data, self._credentials(_SUSPECT_NAME, shortest=6))
 
     def scrub_content(self, data: bytes) -> bytes:
         """For prompts and answers, in which a local server's dummy key may well be an ordinary word."""
-        return self.scrub(data, shortest=20)
+        return _redact(data, self._certain_credentials)
 
     @cached_property
-    def _secrets(self) -> list[bytes]:
+    def _certain_credentials(self) -> list[bytes]:
+        return self._credentials(_SECRET_NAME, shortest=20)
+
+    def _credentials(self, names: re.Pattern[str], shortest: int) -> list[bytes]:
         url = self._request.url
-        found = [value for name, value in self._headers + self._query if _SECRET_NAME.search(name)]
+        found = [value for name, value in self._headers + self._query if _matches(names, name)]
         found += [value.split()[-1] for value in found if value.strip()]  # without "Bearer", or a stray newline
         if url.userinfo:
             found += [url.password or url.username, url.userinfo.decode()]
             found.append(base64.b64encode(f"{url.username}:{url.password}".encode()).decode())
-        secrets = {value.encode() for value in found}
-        secrets.update(pair for pair in url.query.split(b"&") if _SECRET_NAME.search(pair.partition(b"=")[0].decode()))
-        secrets.update(value for _, value in self._secret_fields)
+        found += [pair for pair in url.query.decode().split("&") if _matches(names, pair.partition("=")[0])]
+        secrets = {value.encode() for value in found} | {value for _, value in self._secret_fields}
         secrets.update([secret.replace(b"/", b"\\/") for secret in secrets])
-        return sorted(secrets, key=len, reverse=True)
+        return sorted((secret for secret in secrets if len(secret) >= shortest), key=len, reverse=True)
 
     @cached_property
     def _secret_fields(self) -> list[tuple[bytes, bytes]]:
@@ -96,7 +100,7 @@ class ModelRequest:
         address = f"{url.scheme}://{url.netloc.decode()}{path}"
         query = sorted(pair for pair in self._query if not _SECRET_NAME.search(pair[0]))
         headers = sorted(
-            pair for pair in self._headers if _SHAPES_ANSWER.match(pair[0]) and not _SECRET_NAME.search(pair[0])
+            pair for pair in self._headers if _matches(_SHAPES_ANSWER, pair[0]) and not _SECRET_NAME.search(pair[0])
         )
         whole = hashlib.blake2b(repr((request.method, address, query, headers)).encode() + body, digest_size=16)
         model = fields.get("model")
@@ -104,6 +108,17 @@ class ModelRequest:
             model = in_path[1] if (in_path := _MODEL_IN_PATH.search(url.path)) else ""
         size = Size(_FILE_TOKENS if boundary else _input_tokens(body), _max_output_tokens(fields, path))
         return Subject(whole.hexdigest(), body, model, address, size)
+
+
+@lru_cache(maxsize=1024)
+def _matches(pattern: re.Pattern[str], name: str) -> bool:
+    return bool(pattern.search(name))
+
+
+def _redact(data: bytes, secrets: list[bytes]) -> bytes:
+    for secret in secrets:
+        data = data.replace(secret, _REDACTED)
+    return data
 
 
 def _input_tokens(body: bytes) -> int:

@@ -61,7 +61,7 @@ class EventReader:
     """Follows a stream of server-sent events."""
 
     def __init__(self) -> None:
-        self.chunks: list[bytes] = []
+        self.events: list[bytes] = []
         self.model = ""
         self.ended = False
         """Its last event has come."""
@@ -69,22 +69,19 @@ class EventReader:
         """Some servers send no last event, and just close the stream after this."""
         self.error: str | None = None
         self._usage: dict[str, Any] = {}
-        self._line = b""
-        self._data: list[bytes] = []
+        self._partial = b""
 
     @property
     def usage(self) -> Usage | None:
         return read_usage(self._usage)
 
-    def feed(self, chunk: bytes) -> None:
-        self.chunks.append(chunk)
-        *lines, self._line = (self._line + chunk).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:"):
-                self._data.append(line[5:].strip())
-            elif not line.strip() and self._data:
-                self._read_event(b"\n".join(self._data))
-                self._data = []
+    def feed(self, chunk: bytes) -> bytes:
+        """Returns the events that `chunk` completes."""
+        *whole, self._partial = (self._partial + chunk).replace(b"\r\n", b"\n").split(b"\n\n")
+        for event in whole:
+            self._read_event(b"\n".join(line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:")))
+        self.events.append(b"".join(event + b"\n\n" for event in whole if event))
+        return self.events[-1]
 
     def _read_event(self, data: bytes) -> None:
         event = json_object(data)
