@@ -9,10 +9,11 @@ import psycopg
 from fanfold_foundation.postgres import Database, is_outage
 from fanfold_orchestrator import engine
 from fanfold_orchestrator.decisions.progress import Faulted
-from fanfold_orchestrator.messages import Fault, Message, Received, Unusable
+from fanfold_orchestrator.messages import CommandMessage, Fault, Message, Received, RefusalMessage, Unusable
 from fanfold_orchestrator.store import outbox
 from fanfold_orchestrator.store.postgres import PostgresStore
 from fanfold_orchestrator.world import World
+from fanfold_schemas.commands import ControlConsumer
 from fanfold_schemas.errors import Unavailable
 from fanfold_schemas.limits import bounded
 from fanfold_topics.names import Names
@@ -95,7 +96,10 @@ class Committer:
 
     def _commit_once(self, messages: Sequence[Message], dispatching: bool) -> bool:
         store = self._store = self._store or PostgresStore(self._database.connect())
-        store.registry.refresh_if_stale()
+        if any(map(_names_a_consumer, messages)):
+            store.registry.refresh()
+        else:
+            store.registry.refresh_if_stale()
         world = World(store.registry.now(), store.ids, self._names, store.registry.registry, store.values)
         # 1. Decide and commit.
         with store.transaction(world):
@@ -115,6 +119,13 @@ class Committer:
         if self._store:
             self._store.session.connection.close()
         self._store = None
+
+
+def _names_a_consumer(message: Message) -> bool:
+    """That consumer may have been registered a moment ago."""
+    if isinstance(message, CommandMessage):
+        return isinstance(message.command.body, ControlConsumer)
+    return isinstance(message, RefusalMessage)
 
 
 def _describe(error: BaseException) -> str:
