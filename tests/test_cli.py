@@ -12,7 +12,6 @@ from harness import until
 
 from fanfold import Workflow, effect
 from fanfold.cli import COMMANDS, build_app
-from fanfold.workflow.loading import load_workflow
 
 APP = """
 from pathlib import Path
@@ -113,7 +112,9 @@ def test_ctrl_c_stops_a_waiting_run_and_says_how_to_go_on(fanfold, cluster):
 
 def test_commands_drive_and_show_the_runs_of_standing_services(fanfold, cluster):
     assert json.loads(fanfold("migrate app.py --json").stdout)["registered"] == ["shout"]
-    client = cluster.serve(load_workflow(str(cluster.folder / "app.py")))
+    services = [cluster.spawn(*words, stderr=subprocess.DEVNULL) for words in (["orchestrator"], ["worker", "app.py"])]
+    until(lambda: cluster.admin.member_count(cluster.names.group("orchestrator")))
+    client = cluster.client
     typed = '{"words": ["a", "b"], "review": true}'
     run_id = fanfold("trigger shout --input @- --label team=a --budget '2M tokens'", input=typed).stdout.strip()
     assert client.wait(run_id, until="waiting").budget_tokens == 2_000_000
@@ -133,6 +134,9 @@ def test_commands_drive_and_show_the_runs_of_standing_services(fanfold, cluster)
     assert (plan["run_id"], plan["reused"], client.get(run_id).generation) == (run_id, ["split"], 1)
     assert "no run 'nope'" in fanfold("runs show nope", status=1).stderr
     assert "--input is not JSON" in fanfold("trigger shout --input {words}", status=1).stderr
+    for service in services:
+        service.terminate()
+    assert [service.wait(30) for service in services] == [0, 0]
 
 
 def test_a_manual_undo_is_listed_counted_and_resolved(fanfold, cluster):

@@ -36,7 +36,7 @@ _NEWS_UNDER_WAY = """
                    AND i.index = split_part(g.parent_step, '.', 2)::int
                    AND i.attempt = split_part(g.parent_step, '.', 3)::int
     JOIN ns.visits v ON v.id = i.visit AND v.state = 'open'
-    WHERE c.root = (SELECT coalesce(root, id) FROM ns.runs WHERE id = %s)
+    WHERE %(run)s IN (c.root, c.parent)
       AND i.state IN ('failed', 'held', 'waiting') AND c.version > coalesce(i.heard, 0) AND g.reported <> 'superseded'
       AND i.state <> CASE g.reported WHEN 'blocked' THEN 'failed' WHEN 'halted' THEN 'held' ELSE g.reported END
     LIMIT 1"""
@@ -113,7 +113,7 @@ def _reach(
             if state and state[0] in wanted:
                 trusted_at = min(trusted_at, time.monotonic() + _NEWS_SECONDS)
                 doubtful = state[0] in ("blocked", "waiting") and time.monotonic() < trusted_at
-                if not (doubtful and (yield from backend.read(lambda s: s.value(_NEWS_UNDER_WAY, [run_id]), deadline))):
+                if not (doubtful and (yield from backend.read(lambda session: _is_stale(session, run_id), deadline))):
                     return state[0], int(state[1])
             else:
                 trusted_at = math.inf
@@ -133,6 +133,11 @@ def _reach(
             yield max(0, min(pause, deadline - time.monotonic()))
     finally:
         backend.waiting.discard(ticket)
+
+
+def _is_stale(session: Session, run_id: str) -> bool:
+    sql = "SELECT 1 FROM ns.visits WHERE run_id = %s AND kind = 'children' AND state = 'open'"
+    return bool(session.value(sql, [run_id]) and session.value(_NEWS_UNDER_WAY, {"run": run_id}))
 
 
 def _refuse_hopeless(session: Session, run_id: str, generation: int | None) -> None:

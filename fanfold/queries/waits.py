@@ -44,10 +44,9 @@ def waits(
     limit: int = 100,
 ) -> list[WaitView]:
     """Oldest first. `run_id` includes the run's children."""
-    tree = "v.run_id IN (SELECT %s::text UNION SELECT id FROM ns.runs WHERE root = %s OR parent = %s)"
     where = (
         Where("v.kind = 'wait'", "v.state = 'open'")
-        .given(tree, run_id)
+        .given("%s IN (r.id, r.root, r.parent)", run_id)
         .given("r.workflow = %s", workflow)
         .given("v.node = %s", node)
         .given("v.started_at >= %s", epoch(since))
