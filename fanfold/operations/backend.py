@@ -110,6 +110,8 @@ class Backend:
         while True:
             try:
                 with self.database.session() as session:
+                    # A prepared statement's generic plan suits either a small run or a huge one, never both.
+                    session.connection.prepare_threshold = None
                     return action(session)
             except (psycopg.DataError, UnicodeEncodeError) as error:
                 raise Refused(f"Postgres cannot take one of the values given: {error}") from None
