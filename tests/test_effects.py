@@ -139,6 +139,15 @@ def test_a_timeout_does_not_cut_an_effect_and_the_retry_waits_for_it_off_the_clo
     assert [request for request, _ in desk.receiver.calls] == ["charge x", "charge y"]
 
 
+def test_a_call_that_hangs_is_at_last_treated_as_lost(desk):
+    desk.receiver.gate("charge x")
+    run = desk.client.trigger("hasty", job(a="charge x"))
+    until(lambda: desk.receiver.writes)
+    desk.cluster.sql("UPDATE ns.effects SET held_since = held_since - 601 WHERE run_id = %s", run)
+    desk.reach(run, "succeeded")
+    assert (desk.receiver.writes, len(desk.receiver.calls)) == (["charge x"], 2)
+
+
 @pytest.mark.parametrize("name", ["insert", "append"])
 def test_a_transactional_effect_commits_with_its_record_or_not_at_all(desk, name):
     desk.receiver.plan("inserting x", "drop")
@@ -199,6 +208,12 @@ def test_an_undo_that_keeps_failing_holds_back_the_earlier_ones_until_it_is_sett
 
     until(settled)
     assert desk.states(desk.reach(run, "failed")) == {"book x": "undone", "charge x": "kept"}
+
+
+def test_an_undo_that_rejects_goes_to_a_person_and_the_others_go_on(desk):
+    run = desk.run("shop", job(True, a="charge x, book final"), "failed")
+    assert desk.states(run) == {"charge x": "undone", "book final": "manual"}
+    assert desk.client.effects(run, needs_person=True)[0].error == "Reject: it cannot be unbooked"
 
 
 def test_cancel_needs_a_choice_once_there_is_something_to_undo(desk):
@@ -344,9 +359,11 @@ def test_reused_and_carried_items_leave_nothing_over(desk, workflow):
     assert desk.rerun(run, job(a="book a a"), effects="redo") == ["unbook b"]
 
 
-def test_an_item_that_fails_in_a_rerun_leaves_nothing_over(desk):
-    run = desk.run("lenient", job(a="book a", b="book b"))
+@pytest.mark.parametrize("workflow", ["lenient", "piped"])
+def test_an_item_that_fails_in_a_rerun_leaves_nothing_over(desk, workflow):
+    run = desk.run(workflow, job(a="book a", b="book b"))
     assert desk.rerun(run, job(a="book a", b="reject"), effects="redo") == []
+    assert desk.rerun(run, job(a="book a"), effects="redo") == ["unbook b"]
 
 
 def test_rerunning_a_parent_repeats_no_childs_effect_and_finds_the_children_that_are_gone(desk):

@@ -53,6 +53,7 @@ class Binder:
         self.handler = handler
         self.is_async = is_async(handler)
         self.resources = [binding.resource for binding in handler.bindings if binding.resource]
+        self.resources += [resource for effect in handler.effects for resource in effect.resources]
         self.item = next((binding for binding in handler.bindings if binding.kind == "item"), None)
         self._others = [binding for binding in handler.bindings if binding.kind != "item"]
         self._eager = [binding.name for binding in self._others if binding.kind in ("value", "history")]

@@ -4,9 +4,8 @@ import contextlib
 from pathlib import Path
 
 import pytest
-from harness import Cluster, namespace_on, until
-
 from apps.effects_receiver import Receiver
+from harness import Cluster, namespace_on, until
 
 APP = Path(__file__).parent / "effects_shop.py"
 

@@ -33,7 +33,8 @@ def book(value: str, courier) -> int:
 
 @book.undo
 def unbook(value: str, result: int, ctx: Context, courier) -> None:
-    assert result > 0
+    if result < 1 or value == "final":
+        raise Reject("it cannot be unbooked")
     courier(f"unbook {value}", ctx.idempotency_key)
 
 
@@ -174,6 +175,19 @@ hasty = shop_named("hasty", fulfil_async, timeout=0.5, retry=Retry(attempts=2, b
 batched = shop_named("batched", fulfil_batch, batch=4, concurrency=1)
 apart = shop_named("apart", fulfil, isolate="process")
 lenient = shop_named("lenient", fulfil, tolerate=5)
+
+piped = Workflow("piped", input=Job, **OWNED)
+piped.task()(orders)
+
+
+@piped.fanout(over="orders", key="id", tolerate=5, consumer="piped")
+def vet(order: Order) -> Order:
+    if "reject" in order.do:
+        raise Reject("as ordered")
+    return order
+
+
+piped.fanout(over=vet, effects=LISTED, consumer="piped")(fulfil)
 
 branch = Workflow("branch", input=Order, **OWNED)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fanfold_consumers.effects.functions import Function
+from fanfold_consumers.handlers import Resource
 from fanfold_schemas.errors import WorkflowError
 
 
@@ -27,6 +28,12 @@ class Definition:
     @property
     def remedy(self) -> str:
         return "undo" if self.undoer else "manual" if self.manual else "keep"
+
+    @property
+    def resources(self) -> list[Resource]:
+        """Made before a handler that lists it starts, since a `def` effect may be called on the event loop."""
+        functions = (self.function, self.undoer, self.updater)
+        return [resource for function in functions if function for resource in function.resources.values()]
 
     def check(self) -> None:
         """Raises `WorkflowError` unless it can be made, recorded and compensated."""

@@ -1,6 +1,6 @@
 """What can go wrong with an effect, and what an exception says about whether it was made."""
 
-import socket
+import re
 
 import psycopg
 
@@ -17,44 +17,51 @@ class EffectRefused(Reject, WorkflowError):
     """A handler called an effect in a way that no retry can put right."""
 
 
-# Client libraries are known by their exceptions' names, since none of them need be installed.
-_NEVER_SENT = frozenset({
-    "ConnectError", "ConnectTimeout", "ConnectTimeoutError", "ConnectionTimeout", "ConnectionTimeoutError",
-    "PoolTimeout", "NewConnectionError", "ClientConnectorError", "EndpointConnectionError",
-})  # fmt: skip
-_CUT_OFF = (
-    "Timeout", "TimedOut", "DeadlineExceeded", "Connection", "Disconnected", "ReadError", "WriteError",
-    "ProtocolError", "IncompleteRead", "ChunkedEncodingError", "PayloadError", "EOFError",
-)  # fmt: skip
+# Client libraries are known by parts of their exceptions' names, since none of them need be installed.
+_NEVER_SENT = re.compile(
+    "ConnectError|ConnectTimeout|ConnectionTimeout|ConnectionRefused|PoolTimeout|NewConnectionError|ConnectorError"
+    "|EndpointConnectionError|gaierror"
+)
+_CUT_OFF = re.compile(
+    "ReadTimeout|WriteTimeout|ReadError|WriteError|Disconnected|ConnectionReset|ConnectionAborted|BrokenPipe"
+    "|ProtocolError|IncompleteRead|ChunkedEncodingError|PayloadError|EOFError"
+)
+_EITHER = re.compile("Timeout|TimedOut|DeadlineExceeded|Connection")
 _GATEWAY_GAVE_UP = (502, 504)
 
 
 def leaves_doubt(error: BaseException) -> bool:
-    """Whether the call may have taken effect although it raised `error`. The deepest cause that tells decides."""
+    """Whether the call may have taken effect although it raised `error`."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(leaves_doubt, error.exceptions))
     if not isinstance(error, Exception):
         return True
-    chain: list[BaseException] = []
-    link: BaseException | None = error
-    while link is not None and link not in chain:
+    never_sent = either = False
+    for link in _chain(error):
+        names = " ".join(kind.__name__ for kind in type(link).__mro__)
+        # psycopg attaches `pgconn` only to a failure to connect.
+        if _NEVER_SENT.search(names) or (isinstance(link, psycopg.Error) and link.pgconn):
+            never_sent = True
+        # A bare timeout is harmless only inside a library's report that it could not connect.
+        elif _CUT_OFF.search(names) or _lost_its_answer(link) or (isinstance(link, TimeoutError) and not never_sent):
+            return True
+        elif _EITHER.search(names):
+            either = True
+    return either and not never_sent
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while (link := chain[-1].__cause__ or chain[-1].__context__) is not None and link not in chain:
         chain.append(link)
-        link = link.__cause__ or link.__context__
-    for link in reversed(chain):
-        names = [kind.__name__ for kind in type(link).__mro__]
-        if isinstance(link, ConnectionRefusedError | socket.gaierror):
-            return False
-        if _is_cut_off(link, names):
-            # A timeout while connecting is a bare timeout inside the library's own exception.
-            return not any(kind.__name__ in _NEVER_SENT for each in chain for kind in type(each).__mro__)
-    return False
+    return chain
 
 
-def _is_cut_off(error: BaseException, names: list[str]) -> bool:
+def _lost_its_answer(error: BaseException) -> bool:
     if isinstance(error, psycopg.OperationalError):
         return error.sqlstate is None or error.sqlstate.startswith(("08", "57P"))
     answer = getattr(error, "response", error)
-    if any(getattr(answer, field, None) in _GATEWAY_GAVE_UP for field in ("status_code", "status")):
-        return True
-    return any(part in name for name in names for part in _CUT_OFF)
+    return any(getattr(answer, field, None) in _GATEWAY_GAVE_UP for field in ("status_code", "status"))
 
 
 def summary(error: BaseException) -> str:

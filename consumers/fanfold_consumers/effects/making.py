@@ -81,7 +81,6 @@ class _Making:
 
     async def result(self) -> Any:
         losses = 0
-        await self._runner.prepare(self._effect.function)
         with self._intent.once(), protected(self._execution):
             while True:
                 claim = await self._runner.ask("claim", **self._fields)

@@ -58,10 +58,6 @@ class Runner:
         holder = new_id()
         return Claim(await self._send({**self._step, **fields, "intent": intent, "holder": holder}), holder)
 
-    async def prepare(self, function: Function) -> None:
-        if lacks_resources(self.execution, function):
-            await self.block(lambda: supplies(self.execution, function))
-
     async def recorded_result(self, entry: Entry) -> bytes:
         """A result that a person gave may be a reference."""
         result = entry.result or values.NULL
@@ -97,7 +93,8 @@ class Runner:
         try:
             result = None
             if function is not None:
-                await self.prepare(function)
+                if lacks_resources(execution, function):
+                    await self.block(lambda: supplies(execution, function))
                 arguments = arguments | supplies(execution, function)
                 execution.check_fence()
                 called = True

@@ -1,11 +1,10 @@
 """Effects in a simulation, which has no database: they are called, and recorded in `services.shared["effects"]`."""
 
-import asyncio
 import inspect
 from dataclasses import dataclass
 from typing import Any
 
-from fanfold_consumers.effects.calling import call_directly, lacks_resources, supplies
+from fanfold_consumers.effects.calling import call_directly, supplies
 from fanfold_consumers.effects.definition import Definition
 from fanfold_consumers.effects.errors import EffectConflict, EffectRefused
 from fanfold_consumers.effects.functions import Function
@@ -48,7 +47,6 @@ def make(intent: Intent, given: dict[str, Any]) -> Any:
         return known[identity]
 
     async def make_async() -> Any:
-        await _prepare(execution, function)
         with intent.once():
             return (recorded() or record(await _call(execution, function, intent.arguments | given))).result
 
@@ -66,16 +64,10 @@ async def undo(execution: Execution) -> None:
             continue
         if effect.undoer:
             recorded = effect.function.encode(made.arguments), effect.function.encode_result(made.result) or NULL
-            await _prepare(execution, effect.undoer)
             outcome = _call(execution, effect.undoer, effect.arguments_for(effect.undoer, *recorded))
             if inspect.isawaitable(outcome):
                 await outcome
         made.state = "undone" if effect.undoer else "manual"
-
-
-async def _prepare(execution: Execution, function: Function) -> None:
-    if lacks_resources(execution, function):
-        await asyncio.to_thread(supplies, execution, function)
 
 
 def _call(execution: Execution, function: Function, arguments: dict[str, Any]) -> Any:
