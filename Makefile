@@ -15,7 +15,7 @@ demo: $(INSTALLED)
 	$(BIN)/fanfold run examples/triage.py --input '{"path": "examples/tickets.csv"}'
 
 bench: $(INSTALLED)
-	set -e; for benchmark in benchmarks/*.py; do $(BIN)/python $$benchmark; done
+	$(BIN)/python -m benchmarks.compare
 
 # The local servers and their data are not touched: they belong to the user, not to this checkout.
 clean:

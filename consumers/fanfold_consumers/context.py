@@ -84,5 +84,8 @@ class Context(EffectMethods, ModelMethods):
         if spec is None or spec.kind != "wait":
             raise WorkflowError(f"{self.workflow!r} has no wait named {node!r}. Pass the name given to flow.wait().")
         run_id, generation = execution.ids.run_id, self.generation
-        [(secret, visit)] = execution.query(lambda session: session.rows(_TOKEN_FACTS, [run_id, generation, node]))
+        if simulated := execution.services.shared.get("token_facts"):
+            secret, visit = simulated(run_id, generation, node)
+        else:
+            [(secret, visit)] = execution.query(lambda session: session.rows(_TOKEN_FACTS, [run_id, generation, node]))
         return mint_token(secret, Grant(run_id, node, generation, visit, f"{self.node}/{self.key}"))

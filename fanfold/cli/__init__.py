@@ -39,6 +39,7 @@ COMMANDS = {
         ("runs items", "runs:items", "List a node's items, or show one in full."),
         ("waits list", "looking:waits", "List open waits, and how to answer them."),
         ("stats", "looking:stats", "Show success rates, latency, cost, backlog and DLQ lag."),
+        ("doctor", "doctor:doctor", "Check the servers, grants, topics and services, and give each remedy."),
     ),
     "Triage": (
         ("dlq status", "dlq:status", "Show what awaits a person, and whose response time is breached."),

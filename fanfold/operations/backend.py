@@ -19,6 +19,7 @@ from fanfold_foundation.logs import current_ids
 from fanfold_foundation.migrator import require_current
 from fanfold_foundation.postgres import Database, Session, is_outage
 from fanfold_foundation.settings import Settings
+from fanfold_foundation.telemetry import traced_send
 from fanfold_schemas import limits, values
 from fanfold_schemas.commands import Body, Command
 from fanfold_schemas.errors import Refused, Unavailable
@@ -134,7 +135,9 @@ class Backend:
     def record(self, command: Command, run_id: str = "") -> Record:
         cause = current_ids.get()
         ids = Ids(getattr(command.body, "run_id", None) or run_id, "", cause.traceparent if cause else "")
-        return command_record(self.names, command, complete(ids, command.id), getattr(command.body, "consumer", None))
+        kind = command.body.kind
+        ids = traced_send(complete(ids, command.id), cause, self.names.for_command(kind), {"fanfold.command": kind})
+        return command_record(self.names, command, ids, getattr(command.body, "consumer", None))
 
     def send(self, commands: Sequence[Command], run_id: str = "") -> Steps[None]:
         """Returns once Kafka has them all."""

@@ -50,6 +50,8 @@ class Settings(BaseSettings):
     replication: Annotated[int, Field(ge=1)] | None = None
     """By default 3, or the number of brokers if there are fewer."""
     topic_retention: Seconds = 30 * 86400.0
+    schedules: bool = True
+    """Whether this worker registers schedules, and this orchestrator fires them."""
 
     worker_timeout: Seconds = 10.0
     """A worker that is silent for this long is dead."""

@@ -12,6 +12,7 @@ from fanfold_orchestrator.decisions.progress import Faulted
 from fanfold_orchestrator.messages import CommandMessage, Fault, Message, Received, RefusalMessage, Unusable
 from fanfold_orchestrator.store import outbox
 from fanfold_orchestrator.store.postgres import PostgresStore
+from fanfold_orchestrator.tracing import trace_commit
 from fanfold_orchestrator.world import World
 from fanfold_schemas.commands import ControlConsumer
 from fanfold_schemas.errors import Unavailable
@@ -104,6 +105,7 @@ class Committer:
         # 1. Decide and commit.
         with store.transaction(world):
             engine.process(store, world, messages, dispatching)
+        trace_commit(world)
         # 2. Publish. The caller then commits the offsets, last.
         if store.outbox_id is not None:
             try:

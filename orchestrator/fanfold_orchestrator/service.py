@@ -15,6 +15,8 @@ from fanfold_foundation.settings import Settings
 from fanfold_orchestrator.loop import Committer
 from fanfold_orchestrator.messages import Message, interpret
 from fanfold_orchestrator.sweeper import Sweeper
+from fanfold_orchestrator.tracing import trace_received
+from fanfold_orchestrator.troubles import TroubleLog
 from fanfold_orchestrator.world import World
 from fanfold_schemas.errors import FanfoldError, Unavailable
 from fanfold_schemas.ids import read_ids
@@ -45,6 +47,7 @@ class Orchestrator:
         self._stopping = threading.Event()
         self._sweeper: Sweeper | None = None
         self._running = self._backlog = False
+        self._troubles = TroubleLog()
         self.ready = threading.Event()
 
     def stop(self) -> None:
@@ -77,6 +80,7 @@ class Orchestrator:
             finally:
                 self._running = False
                 self._stopping.set()
+                self._troubles.tick(last=True)
                 sweeper.stop()
                 sweeper.join(5)
 
@@ -94,6 +98,7 @@ class Orchestrator:
 
     def _committed(self, world: World) -> None:
         self._backlog = any(visit.queue is not None for visit in world.changes.visits)
+        self._troubles.notice(world)
         if self._sweeper:
             self._sweeper.notice(world)
 
@@ -101,6 +106,7 @@ class Orchestrator:
         more_to_do = True
         handled_at = recommitted_at = 0.0
         while not self._stopping.is_set():
+            self._troubles.tick()
             if not sweeper.is_alive() and not self._stopping.is_set():
                 raise FanfoldError("The orchestrator's timer thread died; the error is above.")
             records = reader.read(_BATCH_RECORDS, 0 if more_to_do else _POLL_SECONDS)
@@ -124,6 +130,7 @@ class Orchestrator:
 
     def _interpret(self, record: KafkaMessage) -> Message:
         ids = read_ids(record.headers())  # type: ignore[arg-type]
-        return interpret(
+        message = interpret(
             self._names, record.topic() or "", ids, origin(record), record.value() or b"", record.timestamp()[1]
         )
+        return trace_received(message, ids)

@@ -58,7 +58,7 @@ class Sweeper(threading.Thread):
         self._consumer_count = 0
         self._calm_since = self._looked_at = self._swept_at = 0.0
         self._duties = [
-            *duties(self._names, producer, stopping.is_set),
+            *duties(self._names, producer, stopping.is_set, settings.schedules),
             Duty(60, self._verify_triage_groups, time.monotonic()),
         ]
 

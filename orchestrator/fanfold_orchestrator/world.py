@@ -95,6 +95,8 @@ class Changes:
     items: dict[Item, None] = field(default_factory=dict)
     inputs: list[Item] = field(default_factory=list)
     """Items whose input a person corrected."""
+    announced: list[Generation] = field(default_factory=list)
+    """Those whose status is new."""
     attempts: list[Attempt] = field(default_factory=list)
     repeats: dict[tuple[int, int], bytes] = field(default_factory=dict)
     letters: list[Letter] = field(default_factory=list)

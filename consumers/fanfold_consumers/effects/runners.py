@@ -14,6 +14,7 @@ from fanfold_consumers.effects.functions import Function
 from fanfold_consumers.effects.ledger import Entry, Request, ledger_of, step_fields
 from fanfold_consumers.effects.transactions import transactions_of
 from fanfold_consumers.execution import Execution
+from fanfold_consumers.tracing import effect_span
 from fanfold_schemas import values
 from fanfold_schemas.ids import digest, new_id
 
@@ -98,7 +99,7 @@ class Runner:
                 arguments = arguments | supplies(execution, function)
                 execution.check_fence()
                 called = True
-                with under_key(digest(entry.seed, entry.round, action)):
+                with under_key(digest(entry.seed, entry.round, action)), effect_span(execution, effect.name, action):
                     result = await self._call(function, arguments, completion)
         except GeneratorExit:
             raise

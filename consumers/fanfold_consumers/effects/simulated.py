@@ -37,6 +37,8 @@ def make(intent: Intent, given: dict[str, Any]) -> Any:
 
     def recorded() -> SimulatedEffect | None:
         found = known.get(identity)
+        if found and found.state == "undone":
+            return None
         if found and (found.item_key, found.visit) != owner:
             raise EffectConflict(f"The effect {intent} belongs to another item or visit. Give each its own key=.")
         return found
@@ -71,6 +73,8 @@ async def undo(execution: Execution) -> None:
 
 
 def _call(execution: Execution, function: Function, arguments: dict[str, Any]) -> Any:
+    if stub := execution.services.shared.get("effects.stubs", {}).get(function):
+        return stub(arguments)
     if function.connection and function.connection not in arguments:
         raise EffectRefused(f"{function.name!r} writes to Postgres, which a simulation lacks. Test it in a real run.")
     return call_directly(function, supplies(execution, function) | arguments)

@@ -32,7 +32,9 @@ def apply_command(world: World, message: CommandMessage, delegate: Delegate) -> 
         answer.refusal = bounded(str(error))
         if isinstance(error, waits.Stale):
             letters.for_message(world, message, "stale", answer.refusal)
-        elif not command.awaited or isinstance(command.body, commands.Trigger | commands.Signal):
+        elif run_id not in world.deleted_runs and (
+            not command.awaited or isinstance(command.body, commands.Trigger | commands.Signal)
+        ):
             reason = "orphan" if isinstance(error, waits.Orphan) else "refused"
             letters.for_message(world, message, reason, answer.refusal, "answered" if command.awaited else None)
     if answer.run_id not in world.deleted_runs or command.awaited:
@@ -71,6 +73,8 @@ def _carry_out(world: World, message: CommandMessage, delegate: Delegate) -> dic
                 steering.release_held(world, generation)
         case commands.Delete():
             run = starting.run_named(world, body.run_id)
+            if run.live_generations():
+                raise Refused(f"Run {run.id!r} has not ended. Wait for it, or cancel it.")
             delegate(command)
             run.deleting = True
             world.deleted_runs.add(run.id)

@@ -162,6 +162,7 @@ def conclude(world: World) -> None:
     for generation in world.changes.generations:
         if generation.status != generation.announced and generation is generation.run.current:
             events.run_event(world, generation, f"run.{generation.status}", generation.output)
+            world.changes.announced.append(generation)
         generation.announced = generation.status
         if generation.parent_step:
             children.report(world, generation)
