@@ -98,6 +98,7 @@ class Visit:
     retries: int = 0
     streak: int = 0
     press_on: bool = False
+    halted: bool = False
     chore: Chore | None = None
     chore_cursor: int = -1
     queue: str | None = None

@@ -70,7 +70,7 @@ def _state_of(generation: Generation) -> ChildState:
             return "waiting"
         case "succeeded":
             return "unevaluated" if any(visit.state == "unevaluated" for visit in visits) else "succeeded"
-        case "blocked" if generation.halt or any(visit.held and visit.label == "halted" for visit in visits):
+        case "blocked" if generation.halt or any(visit.held and visit.halted for visit in visits):
             return "halted"
         case "blocked":
             return "held" if any(visit.held for visit in visits) else "blocked"
@@ -134,5 +134,4 @@ def hear(world: World, change: ChildChanged) -> None:
         items.move(world, visit, item, "failed" if state == "blocked" else "held")
         item.reason, item.error, visit.error = state, reason, reason
         visit.streak += state == "blocked"
-        if state == "halted":
-            visit.label = "halted"
+        visit.halted |= state == "halted"

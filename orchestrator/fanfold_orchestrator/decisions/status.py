@@ -40,7 +40,7 @@ def can_feed(visit: Visit) -> bool:
         return False
     if visit.streak >= _FAILING_STREAK and visit.delayed and not visit.press_on:
         return False  # see how these retries end before beginning more
-    if visit.kind == "children" and visit.held and visit.label == "halted":
+    if visit.held and visit.halted:
         return False
     return not visit.streaming or visit.cursor < visit.owner.run.visits[visit.upstream or 0].succeeded
 

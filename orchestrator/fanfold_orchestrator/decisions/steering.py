@@ -43,7 +43,7 @@ def _resume(world: World, generation: Generation, effects: EffectPolicy | None) 
     for visit in generation.current.values():
         if visit.state == "open" and visit.spec.is_wide:
             visit.press_on = visit.press_on or (lifts_early_block and bool(visit.failed) and not visit.held)
-            visit.label = visit.chore = None
+            visit.halted = False
             world.touch_visit(visit)
     release_held(world, generation)
     world.touch(generation)

@@ -177,6 +177,7 @@ CREATE TABLE ns.visits (
     retries int NOT NULL,
     streak int NOT NULL,       -- failed attempts since the last success
     press_on boolean NOT NULL, -- a person lifted the early block
+    halted boolean NOT NULL,   -- a child run halted, so no more are started until a resume
     chore text,                -- what is being done to all its items, a batch at a time
     chore_cursor int NOT NULL,
     queue text COLLATE "C",    -- 'consumer/workflow/node' while it has work to dispatch; '' for work that needs no worker
