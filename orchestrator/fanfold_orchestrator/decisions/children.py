@@ -104,7 +104,7 @@ def hear(world: World, change: ChildChanged) -> None:
         return
     state = change.state
     if visit.state != "open":
-        if state in ("succeeded", "failed", "unevaluated") and has_live_child(item) and item.state != "failed":
+        if state in ("succeeded", "failed", "unevaluated") and has_live_child(item) and visit.state != "succeeded":
             items.move(world, visit, item, "cancelled")
         return
     if item.state in ("discarded", "ready", "parked") or item.serial is not None:

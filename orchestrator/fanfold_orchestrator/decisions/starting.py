@@ -77,6 +77,8 @@ def trigger(world: World, message: CommandMessage, body: Trigger) -> dict[str, A
 def rerun(world: World, message: CommandMessage, body: Rerun) -> dict[str, Any]:
     run, by, scope = run_named(world, body.run_id), message.command.by, body.scope
     base = run.current
+    if base.shadow:
+        raise Refused(f"Run {run.id!r} exists only in a shadow of its parent. Rerun {run.parent!r} instead.")
     visit = base.current.get((scope.start or "").partition(".")[0])
     only_children = visit and visit.kind == "children" and visit.state == "open" and scope.items
     if visit and only_children and body.input is None and not body.shadow:
@@ -106,6 +108,8 @@ def start_child(world: World, message: CommandMessage, body: StartChild) -> None
     try:
         if run.parent != body.parent:
             raise Refused("Another run already has this id.")
+        if run.generation and not body.shadow and (run.current.parent_generation or 0) > body.parent_generation:
+            raise Refused("A later generation of its parent has already started it.")
         value = _checked_input(world, graph, run.id, body.input)
         parent = body.parent_step, body.parent_generation
         start_generation(world, run, graph, value, body.parent, body.scope, body.shadow, body.effects, parent)

@@ -32,7 +32,8 @@ def pause(world: World, run_id: str) -> None:
 
 def release_held(world: World, generation: Generation) -> None:
     for visit in generation.current.values():
-        if visit.state == "open" and (visit.held or visit.kind == "children") and not visit.chore:
+        # Releasing children resumes them, which a pause forbids.
+        if visit.state == "open" and visit.held and not (generation.paused and visit.kind == "children"):
             visits.assign_chore(world, visit, "resume")
 
 
@@ -45,6 +46,8 @@ def _resume(world: World, generation: Generation, effects: EffectPolicy | None) 
             visit.press_on = visit.press_on or (lifts_early_block and bool(visit.failed) and not visit.held)
             visit.halted = False
             world.touch_visit(visit)
+            if visit.kind == "children":
+                visits.assign_chore(world, visit, "resume")
     release_held(world, generation)
     world.touch(generation)
 
