@@ -1,5 +1,7 @@
 """Moving a generation through its graph, to its end."""
 
+from collections.abc import Collection
+
 from fanfold_orchestrator.decisions import children, events, letters, status, visits
 from fanfold_orchestrator.decisions.arguments import pack
 from fanfold_orchestrator.messages import Received
@@ -109,14 +111,21 @@ def _succeed(world: World, generation: Generation) -> None:
     _finish(world, generation, "failed" if failed else "succeeded")
 
 
-def end(world: World, generation: Generation, ending: Status, reason: str, undo: bool) -> None:
-    """Stop all that is under way. The generation ends once that is done, and undone if `undo`."""
+def end(
+    world: World, generation: Generation, ending: Status, reason: str, undo: bool, reused: Collection[int] = ()
+) -> None:
+    """Stop all that is under way, but in the visits that a rerun has `reused`.
+
+    The generation ends once that is done, and undone if `undo`.
+    """
     generation.ending = "failed" if ending == "failed" else "cancelled"
     generation.reason, generation.paused, generation.halt = reason, False, None
     generation.undo = undo and not generation.shadow and has_effects(generation)
-    for visit in generation.current.values():
+    for visit in generation.visits:
         if visit.state == "open":
             visits.close(world, visit, "cancelled")
+        elif visit.data not in reused:
+            visits.cancel_tolerated_children(world, visit)
     world.touch(generation)
 
 

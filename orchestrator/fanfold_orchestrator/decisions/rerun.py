@@ -3,14 +3,14 @@
 import copy
 from collections.abc import Collection
 
-from fanfold_orchestrator.decisions import events, progress
+from fanfold_orchestrator.decisions import events, progress, visits
 from fanfold_orchestrator.decisions.children import SUPERSEDED
-from fanfold_orchestrator.state import Generation, Run
-from fanfold_orchestrator.world import Closing, World
+from fanfold_orchestrator.state import LIVE_STATES, Generation, Run
+from fanfold_orchestrator.world import World
 from fanfold_schemas import values
 from fanfold_schemas.commands import EffectPolicy, RerunScope
 from fanfold_schemas.errors import Refused
-from fanfold_schemas.graph import INPUT, GraphSpec, NodeSpec
+from fanfold_schemas.graph import INPUT, UNDO, GraphSpec, NodeSpec
 
 
 def nodes_to_run(
@@ -111,6 +111,10 @@ def _reuse(world: World, generation: Generation, base: Generation, again: set[st
             visit = copy.copy(earlier)
             visit.id, visit.generation, visit.sequence = next(world.ids), generation.number, len(generation.visits)
             visit.stored, visit.items, visit.chore, visit.queue = False, {}, None, None
+            # What a closed visit still has under way is being cancelled, and only the original will hear of it.
+            visit.cancelled, visit.calls = visit.cancelled + visit.live, 0
+            for state in LIVE_STATES:
+                setattr(visit, state, 0)
             generation.add(visit)
             world.touch_visit(visit)
 
@@ -120,9 +124,10 @@ def _supersede(world: World, base: Generation, generation: Generation, by: str) 
     if base.parent_step == generation.parent_step:
         base.reported = SUPERSEDED
         world.touch(base)
-    if base.ended_at is None and not base.ending:
-        progress.end(world, base, "cancelled", why, undo=False)
     reused = {visit.data for visit in generation.visits}
+    if base.ended_at is None and not base.ending:
+        progress.end(world, base, "cancelled", why, undo=False, reused=reused)
     for visit in base.visits:
-        if visit.data not in reused and (visit.failed or visit.delayed) and not visit.node.startswith("@"):
-            world.changes.closings.append(Closing(None, visit.data, "rerun", by, why))
+        if visit.data not in reused and visit.node != UNDO:
+            visits.close_letters(world, visit, "rerun", by, why)
+            visits.cancel_tolerated_children(world, visit)

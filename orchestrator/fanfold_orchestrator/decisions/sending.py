@@ -64,7 +64,7 @@ def do_chore(world: World, visit: Visit, some: Sequence[Item], last: bool) -> No
         visit.chore_cursor = item.index
         if visit.kind == "children" and children.has_live_child(item):
             children.steer(world, visit, item, chore)
-            if chore == "cancel":
+            if chore == "cancel" and visit.state != "succeeded":
                 items.move(world, visit, item, "waiting")  # until the child says that it has ended
             elif chore == "resume" and item.state == "held":
                 items.move(world, visit, item, "running")
@@ -72,7 +72,8 @@ def do_chore(world: World, visit: Visit, some: Sequence[Item], last: bool) -> No
         elif chore == "cancel" and item.state != "failed":
             if item.state == "running":
                 items.supersede(item)
-            items.move(world, visit, item, "cancelled")
+            # One that awaited an automatic redrive is a dead letter, and stays one.
+            items.move(world, visit, item, "cancelled" if item.letter is None else "failed")
         elif chore == "resume" and item.state == "held":
             items.requeue(world, visit, item)
     if last:

@@ -4,7 +4,7 @@ from fanfold_orchestrator.decisions import children, progress, visits
 from fanfold_orchestrator.decisions.starting import run_named
 from fanfold_orchestrator.messages import CommandMessage
 from fanfold_orchestrator.state import Answer, Generation, Run
-from fanfold_orchestrator.world import Closing, World
+from fanfold_orchestrator.world import World
 from fanfold_schemas.commands import Cancel, Command, ControlConsumer, EffectPolicy, Resume, SteerChild, Tune
 from fanfold_schemas.errors import Refused
 from fanfold_topics.names import ORCHESTRATOR
@@ -86,11 +86,8 @@ def _cancel(world: World, generation: Generation, by: str, why: str, undo: bool)
     if not generation.ending:
         reason = f"Cancelled by {by or 'a command'}{f': {why}' if why else '.'}".replace("\n", " ")
         progress.end(world, generation, "cancelled", reason, undo)
-        world.changes.closings += (
-            Closing(None, visit.id, "cancelled", by, why)
-            for visit in generation.visits
-            if visit.failed or visit.delayed
-        )
+        for visit in generation.visits:
+            visits.close_letters(world, visit, "cancelled", by, why)
 
 
 def cancel(world: World, command: Command, body: Cancel) -> None:

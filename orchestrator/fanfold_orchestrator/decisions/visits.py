@@ -89,6 +89,7 @@ def settle(world: World, visit: Visit) -> str | None:
     spec, generation = visit.spec, visit.owner
     upstream = generation.run.visits[visit.upstream] if visit.upstream else None
     if upstream and upstream.state in ("routed", "skipped", "cancelled"):
+        close_letters(world, visit, "routed", ORCHESTRATOR, f"It is skipped, because {upstream.node!r} gave way.")
         close(world, visit, "skipped")
         return None
     if upstream and visit.streaming and upstream.state != "open" and visit.cursor >= upstream.succeeded:
@@ -124,7 +125,7 @@ def _settle_failure(world: World, visit: Visit, finished: bool) -> str | None:
             pass  # the loop has no visit left, so the error stays for a person
         else:
             why = f"The graph handles this error: {visit.node!r} routes to {on_error!r}."
-            world.changes.closings.append(Closing(None, visit.id, "routed", ORCHESTRATOR, why))
+            close_letters(world, visit, "routed", ORCHESTRATOR, why)
             close(world, visit, "routed")
             return None
     if visit.owner.shadow:
@@ -142,6 +143,17 @@ def close(world: World, visit: Visit, state: VisitState) -> None:
     world.touch_visit(visit)
     if state in ("succeeded", "skipped", "routed"):
         events.node_event(world, visit, f"node.{state}", visit.output if state == "succeeded" else None)
+
+
+def close_letters(world: World, visit: Visit, action: str, by: str, why: str) -> None:
+    if (visit.failed or visit.delayed) and not visit.owner.shadow:
+        world.changes.closings.append(Closing(None, visit.data, action, by, why))
+
+
+def cancel_tolerated_children(world: World, visit: Visit) -> None:
+    """A blocked child outlives the join that tolerated it, but not the generation's failure or replacement."""
+    if visit.kind == "children" and visit.state == "succeeded" and visit.failed and not visit.owner.shadow:
+        assign_chore(world, visit.owner.run.visits[visit.data], "cancel")
 
 
 def assign_chore(world: World, visit: Visit, chore: Chore) -> None:
