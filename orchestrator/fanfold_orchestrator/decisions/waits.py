@@ -40,13 +40,17 @@ def begin(world: World, visit: Visit) -> None:
         items.move(world, visit, item, "unevaluated")
         return
     ask(world, visit, item)
-    kept = [signal for signal in generation.early if (signal["node"], signal["visit"]) == (visit.node, visit.number)]
-    for signal in kept:
+    for signal in _kept_for(generation, visit.node, visit.number):
         if item.state == "waiting":
             generation.early.remove(signal)
             _receive(world, visit, item, signal)
     if item.state == "waiting":
         events.node_event(world, visit, "node.waiting", shown)
+
+
+def _kept_for(generation: Generation, node: str, number: int) -> list[dict[str, Any]]:
+    """The signals that came early for one visit. Those that an earlier lap left unused are not the next one's."""
+    return [signal for signal in generation.early if (signal["node"], signal["visit"]) == (node, number)]
 
 
 def ask(world: World, visit: Visit, item: Item) -> None:
@@ -103,6 +107,7 @@ def _end(world: World, visit: Visit, item: Item, label: str | None, output: byte
     try:
         visit.route = routes.follow(visit, visit.spec.then if label is None else visit.spec.edges[label])
     except routes.Unfit as unfit:
+        visit.signals = []  # they are spent, and must not stand for the answer to a retry
         items.fail(world, visit, item, unfit.reason, str(unfit))
         return
     visit.label = label
@@ -169,7 +174,7 @@ def apply_signal(world: World, command: Command, signal: Signal) -> dict[str, An
         "by": command.by,
         "at": world.now,
     }
-    others = visit.signals if visit else [early for early in generation.early if early["node"] == grant.node]
+    others = visit.signals if visit else _kept_for(generation, grant.node, grant.visit)
     if signal.token and any(other["token"] == received["token"] for other in others):
         raise Stale("This signal token has been used.")
     if visit is None and len(others) >= min(spec.count, limits.EARLY_SIGNALS):
