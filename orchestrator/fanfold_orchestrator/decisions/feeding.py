@@ -124,6 +124,7 @@ def _take_over(world: World, visit: Visit, item: Item, earlier: Item | None) -> 
         return True
     if earlier.state == "discarded" or (earlier.state == "failed" and earlier.letter is not None):
         item.reason, item.error, item.redrives = earlier.reason, earlier.error, earlier.redrives
+        item.lane = earlier.lane  # for a retry
         if earlier.state == "discarded":
             items.move(world, visit, item, "discarded")
         else:

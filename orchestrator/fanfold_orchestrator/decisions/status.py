@@ -72,15 +72,18 @@ def queue_for(visit: Visit) -> str | None:
 
 def standing(generation: Generation) -> tuple[Status, str]:
     """The status of a generation that has not ended, and the reason for it."""
-    visits = [visit for visit in generation.current.values() if visit.state == "open" or visit.chore or visit.waiting]
+    visits = [visit for visit in generation.visits if visit.state == "open" or visit.chore or visit.waiting]
     moving: Status = "compensating" if generation.ending and generation.undo else "running"
     if generation.paused:
         return "paused", "Paused."
     for visit in visits:
-        if visit.running or visit.queue is not None or (visit.waiting and visit.state != "open"):
+        if visit.running or visit.queue is not None or (visit.delayed and not generation.halt):
             return moving, ""
-        if (visit.delayed or visit.parked) and not generation.halt:
-            return moving, ""
+    for visit in visits:
+        if visit.waiting and visit.state != "open":
+            return moving, f"Waiting for {visit.waiting:,} cancelled child runs of {visit.node!r} to end."
+        if visit.parked and not generation.halt:
+            return moving, f"{visit.node!r} is in line behind other runs' items with the same concurrency key."
     if generation.halt:
         return "blocked", _first_line(generation.halt)
     for visit in visits:
