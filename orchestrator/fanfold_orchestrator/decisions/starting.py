@@ -1,5 +1,6 @@
 """The commands that start a run or a generation."""
 
+from shlex import quote
 from typing import Any
 
 from fanfold_orchestrator.decisions import children
@@ -59,7 +60,7 @@ def trigger(world: World, message: CommandMessage, body: Trigger) -> dict[str, A
         elif run.workflow != body.workflow or not _is_same(world, run.generations[1].input, body.input.encode()):
             raise Refused(
                 f"Run {run.id!r} already exists with a different workflow or input. Use a new run id, "
-                f"or change this run's input with: fanfold rerun {run.id!r} --set FIELD=VALUE"
+                f"or change this run's input with: fanfold rerun {quote(run.id)} --set FIELD=VALUE"
             )
         return {"run_id": run.id, "started": False}
     graph = _graph(world, body.workflow, body.graph)

@@ -1,5 +1,6 @@
 """What a person can do with a dead letter."""
 
+from shlex import quote
 from typing import Any
 
 from fanfold_orchestrator.decisions import items, results, routes
@@ -44,10 +45,10 @@ def _act(world: World, command: Command, triage: Triage, letter: Letter) -> None
         items.close_letter(world, *found, action, command.by, command.why)
         return
     if found and action != "discard":
-        item = f" --item {letter.key!r}" if letter.key else ""
+        item = f" --item={quote(letter.key)}" if letter.key else ""
         raise Refused(
             f"The run has gone past {letter.node!r}. Run it again with: "
-            f"fanfold rerun {letter.run_id!r} --from {letter.node}{item}"
+            f"fanfold rerun {quote(letter.run_id)} --from {letter.node}{item}"
         )
     if action == "retry":
         _submit_again(world, command, letter)
@@ -96,7 +97,7 @@ def _correct(world: World, visit: Visit, item: Item, data: bytes) -> None:
     if not visit.spec.is_wide:
         raise Refused(
             f"{visit.node!r} takes other nodes' outputs, not an item. Give its --output, "
-            f"or change the run's input: fanfold rerun {visit.run_id!r} --set FIELD=VALUE"
+            f"or change the run's input: fanfold rerun {quote(visit.run_id)} --set FIELD=VALUE"
         )
     try:
         values.parse(data)
