@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from tempfile import SpooledTemporaryFile
 from types import CoroutineType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
@@ -18,11 +18,15 @@ from fanfold_consumers.executors import EventLoop
 from fanfold_consumers.handlers import Resource
 from fanfold_consumers.interrupts import Invalid
 from fanfold_consumers.resources import Resources
+from fanfold_consumers.tracing import make_current
 from fanfold_foundation.logs import current_ids
 from fanfold_schemas import limits, values
 from fanfold_schemas.envelopes import FACTS, Outcome, OutcomeKind, Result, RunFacts, Step, Work
 from fanfold_schemas.errors import FanfoldError, Refused
 from fanfold_schemas.ids import Ids
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
 
 _STEP_OVERHEAD = 64
 _SPOOL_BYTES = 4 * 1024 * 1024
@@ -64,7 +68,7 @@ class Invocation:
 
     __slots__ = (
         "_began", "_outcomes", "_pending", "_spare_calls", "binder", "execution", "facts", "fenced", "ids", "invoker",
-        "replay", "started_at", "work",
+        "replay", "span", "started_at", "work",
     )  # fmt: skip
 
     def __init__(self, invoker: Invoker, ids: Ids, work: Work, replay: bool = False) -> None:
@@ -77,6 +81,7 @@ class Invocation:
         self.execution: Execution | None = None
         """The call that is under way."""
         self.fenced = False
+        self.span: Span | None = None
         self.started_at = 0.0
         self._began = 0.0
         self._outcomes: dict[str, Outcome] = {}
@@ -233,6 +238,7 @@ class Invocation:
         current_execution.set(execution)
         ids = execution.ids
         current_ids.set(ids._replace(run_id=execution.visible_run_id) if self.facts else ids)
+        make_current(self.span, ids)
         assert self.binder
         return self.binder
 

@@ -17,8 +17,9 @@ from fanfold_consumers.interrupts import Fenced
 from fanfold_consumers.invoking import Invocation, Invoker
 from fanfold_consumers.isolation import Children
 from fanfold_consumers.results import Results
+from fanfold_consumers.tracing import begin_step, end_step
 from fanfold_schemas.durations import spoken
-from fanfold_schemas.envelopes import Result, Work
+from fanfold_schemas.envelopes import OutcomeKind, Result, Work
 from fanfold_schemas.ids import Ids, StepRef
 
 ABANDONED_THREADS = 32
@@ -54,6 +55,13 @@ class Call(Invocation):
         self.on_loop = binder is not None and binder.is_async and not self.isolated
         self.task: asyncio.Task[None] | None = None
         self.thread: threading.Thread | None = None
+
+    def answer(self, *unfinished: tuple[OutcomeKind, str]) -> Result:
+        """Its one result."""
+        result = self.result(*unfinished)
+        if self.span:
+            end_step(self.span, result)
+        return result
 
 
 @dataclass
@@ -98,6 +106,7 @@ class Calls:
             except IndexError:
                 free.append(None)
                 continue
+            begin_step(call, lane.consumer)
             self._running[call] = True
             if call.on_loop:
                 self._events.submit(self._run_on_loop, call)
@@ -133,7 +142,7 @@ class Calls:
 
     def _finish(self, call: Call) -> None:
         if self.held.pop(call, False):
-            self._send((call.ids, call.result(), call.claims))
+            self._send((call.ids, call.answer(), call.claims))
         self._free_slot(call)
 
     def _take_over(self, call: Call, grace: float) -> bool:
@@ -150,10 +159,12 @@ class Calls:
         """Its steps are no longer current."""
         if self._take_over(call, _CANCELLED_GRACE_SECONDS):
             self._released.append(call.claims)
+            if call.span:
+                end_step(call.span, None)
 
     def take_back(self, call: Call) -> Result | None:
         """The result that hands `call` back, unless it has ended."""
-        return call.result() if self._take_over(call, _CANCELLED_GRACE_SECONDS) else None
+        return call.answer() if self._take_over(call, _CANCELLED_GRACE_SECONDS) else None
 
     def unstarted(self) -> list[Call]:
         return [call for call in list(self.held) if call not in self._running]
@@ -184,7 +195,7 @@ class Calls:
     def _time_out(self, call: Call) -> None:
         if self._take_over(call, GRACE_SECONDS):
             error = f"Timeout: The handler ran for over {spoken(_timeout_of(call) or 0)}."
-            self._send((call.ids, call.result(("timeout", error)), call.claims))
+            self._send((call.ids, call.answer(("timeout", error)), call.claims))
 
     def _interrupt(self, abandoned: _Abandoned) -> bool:
         """Returns whether it is still running."""

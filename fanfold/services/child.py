@@ -9,11 +9,12 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn, Protocol
 
-from fanfold.services.health import health_server
+from fanfold.services.health import Page, health_server
+from fanfold_foundation import telemetry
 from fanfold_foundation.logs import configure_logging
 from fanfold_foundation.settings import Settings, load_settings
 from fanfold_schemas.errors import FanfoldError
@@ -31,7 +32,7 @@ class Service(Protocol):
     def healthy(self) -> bool: ...
 
 
-def serve(service: Service, settings: Settings) -> None:
+def serve(service: Service, settings: Settings, routes: Mapping[str, Callable[[], Page]] | None = None) -> None:
     """Run `service` until SIGTERM or SIGINT. Call it from the main thread."""
     for number in (signal.SIGTERM, signal.SIGINT):
         # From a thread, because the interrupted code may hold a lock that `stop` takes.
@@ -39,12 +40,13 @@ def serve(service: Service, settings: Settings) -> None:
     # What is loaded by now stays, and a batch makes thousands of objects that need no collector.
     gc.freeze()
     gc.set_threshold(20_000, 10, 10)
-    with health_server(settings, service.healthy):
+    with health_server(settings, service.healthy, routes):
         service.run()
 
 
 def exit_now(status: int) -> NoReturn:
     """Without waiting for the threads that handlers left behind."""
+    telemetry.flush()
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()
@@ -52,9 +54,9 @@ def exit_now(status: int) -> NoReturn:
 
 
 def _orchestrator(_order: dict[str, Any], settings: Settings, _report: Report) -> None:
-    from fanfold_orchestrator.service import Orchestrator
+    from fanfold.services.orchestrating import orchestrate
 
-    serve(Orchestrator(settings), settings)
+    orchestrate(settings)
 
 
 def _worker(order: dict[str, Any], settings: Settings, report: Report) -> None:
@@ -62,6 +64,7 @@ def _worker(order: dict[str, Any], settings: Settings, report: Report) -> None:
     from fanfold_consumers.worker import Recycle, Worker
 
     worker = Worker(load_app(order["locator"]), settings, order["consumers"], order["default_owner"])
+    telemetry.configure_tracing("fanfold-worker")
 
     def pulse() -> None:
         worker.ready.wait()
@@ -88,6 +91,8 @@ def main(order: dict[str, Any]) -> int:
     os.set_inheritable(order["pipe"], False)
     faulthandler.enable()
     configure_logging(order["log_level"], order["readable"])
+    if order["log_level"] > logging.INFO:  # the command that started it shows these itself
+        logging.getLogger("fanfold.troubles").setLevel(logging.ERROR)
     try:
         {"worker": _worker, "orchestrator": _orchestrator}[order["service"]](order, load_settings(), report)
     except FanfoldError as error:

@@ -4,10 +4,19 @@ import sys
 
 from fanfold.services.child import exit_now
 from fanfold.workflow.loading import load_app
+from fanfold_consumers.handlers import App
 from fanfold_consumers.isolation import serve
 from fanfold_foundation.logs import configure_logging
+from fanfold_foundation.telemetry import configure_tracing
+
+
+def _load(locator: str) -> App:
+    app = load_app(locator)
+    configure_tracing("fanfold-worker")
+    return app
+
 
 if __name__ == "__main__":
     configure_logging(int(sys.argv[1]))
-    serve(load_app, sys.argv[2:])
+    serve(_load, sys.argv[2:])
     exit_now(0)

@@ -16,7 +16,6 @@ from typing import Any
 
 import psycopg
 
-from fanfold.services.child import serve
 from fanfold_consumers.processes import ending, handler_environment
 from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import Settings
@@ -165,7 +164,7 @@ def serve_worker(
 
 
 def serve_orchestrator(settings: Settings) -> int:
-    from fanfold_orchestrator.service import Orchestrator
+    from fanfold.services.orchestrating import orchestrate
 
-    serve(Orchestrator(settings), settings)
+    orchestrate(settings)
     return 0

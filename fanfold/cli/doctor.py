@@ -1,0 +1,24 @@
+"""The command that checks an installation."""
+
+import sys
+
+from fanfold.cli.options import Json
+from fanfold.cli.printing import write, write_json
+from fanfold.operations.doctor import examine
+from fanfold.queries.common import counted
+
+
+def doctor(*, json: Json = False) -> None:
+    """Exits with 1 if there is a problem. Warnings alone exit with 0."""
+    findings = examine()
+    problems, warnings = (sum(it.status == status for it in findings) for status in ("problem", "warning"))
+    if json:
+        write_json({"healthy": not problems, "findings": findings})
+    else:
+        for it in findings:
+            write(f"{it.status if it.status == 'ok' else it.status.upper():9}{it.check:14}{it.message}")
+            if it.remedy:
+                write(f"{'':23}{it.remedy}")
+        write(f"\n{counted(problems, 'problem')}, {counted(warnings, 'warning')}.")
+    if problems:
+        sys.exit(1)

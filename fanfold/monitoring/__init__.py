@@ -1,0 +1,1 @@
+"""Metrics for Prometheus and for OTLP, from the figures that `fanfold stats` prints."""
