@@ -21,6 +21,9 @@ x-settings: &settings
 x-orchestrator-login: &orchestrator-login
   FANFOLD_DATABASE_URL: postgresql://fanfold_orchestrator:${FANFOLD_ORCHESTRATOR_PASSWORD:?run deploy/make-env}@postgres/fanfold
 
+x-worker-login: &worker-login
+  FANFOLD_DATABASE_URL: postgresql://fanfold_worker:${FANFOLD_WORKER_PASSWORD:?run deploy/make-env}@postgres/fanfold
+
 x-checks: &checks
   interval: 10s
   timeout: 10s
@@ -107,8 +110,7 @@ services:
       - data:/data
       - models:/home/fanfold/.cache
     environment:
-      <<: *settings
-      FANFOLD_DATABASE_URL: postgresql://fanfold_worker:${FANFOLD_WORKER_PASSWORD:?run deploy/make-env}@postgres/fanfold
+      <<: [*settings, *worker-login]
       FANFOLD_HEALTH_PORT: 8322
     healthcheck: *healthz
 
@@ -117,8 +119,9 @@ services:
     command: [console, --host, 0.0.0.0, --port, "8321"]
     ports: ["127.0.0.1:8321:8321"]
     environment:
-      <<: [*settings, *orchestrator-login]
+      <<: [*settings, *worker-login]
       FANFOLD_CONSOLE_TOKEN: ${FANFOLD_CONSOLE_TOKEN:?run deploy/make-env}
+      FANFOLD_CONSOLE_READ_TOKEN: ${FANFOLD_CONSOLE_READ_TOKEN:-}
     healthcheck:
       <<: *checks
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8321/healthz')"]

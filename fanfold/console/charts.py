@@ -1,0 +1,111 @@
+"""The geometry of the timeline and of the charts, as shares of their width and height."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fanfold.cli.printing import dollars, lasting
+from fanfold.console.drawing import state_of
+from fanfold.queries.history import Timing
+from fanfold.queries.series import NodeSeries, Point
+from fanfold.queries.visits import VisitView
+
+
+@dataclass(frozen=True)
+class Lane:
+    visit: VisitView
+    state: str
+    timing: Timing
+    bars: list[tuple[str, float, float]]
+    """Kind, start and width, in percent."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    lanes: list[Lane]
+    seconds: float
+
+
+def timeline(visits: list[VisitView], timings: dict[int, Timing], ended_at: float | None) -> Timeline:
+    now = ended_at or time.time()
+    own = [visit for visit in visits if not visit.reused]
+    start = min((visit.started_at for visit in own), default=now)
+    span = max(max((visit.ended_at or now for visit in own), default=now) - start, 0.001)
+
+    def bar(kind: str, begin: float, end: float) -> tuple[str, float, float]:
+        left = min(max((begin - start) / span * 100, 0), 99.6)
+        return kind, round(left, 2), round(min(max((end - begin) / span * 100, 0.4), 100 - left), 2)
+
+    lanes = []
+    for visit in visits:
+        timing, end = timings[visit.id], visit.ended_at or now
+        spans = [("wait" if visit.kind == "wait" else "idle", visit.started_at, end), *timing.spans]
+        bars = [] if visit.reused else [bar(kind, begin, until or end) for kind, begin, until in spans]
+        lanes.append(Lane(visit, state_of(visit), timing, bars))
+    return Timeline(lanes, span)
+
+
+@dataclass(frozen=True)
+class Bar:
+    place: int
+    parts: list[tuple[str, float]]
+    """Kind and height in percent. Each is drawn over the one before."""
+    at: float
+    caption: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    figure: str
+    bars: list[Bar]
+
+
+def _rate(point: Point) -> str:
+    ended = point.succeeded + point.failed
+    if not ended:
+        return "no items"
+    # Rounded down, so that a failure never shows as 100%.
+    return f"{point.succeeded * 1000 // ended / 10:g}% of {ended:,}"
+
+
+def _latency(point: Point) -> str:
+    if point.work_p95 is None:
+        return "no steps"
+    return f"{lasting(point.work_p95)} work · {lasting(point.queue_p95 or 0)} queue"
+
+
+def _spent(point: Point) -> str:
+    return f"{point.usage.tokens:,} · {dollars(point.usage.cost)}" if point.usage.calls else "no model calls"
+
+
+def _outcomes(point: Point) -> dict[str, float]:
+    ended = point.succeeded + point.failed
+    return {"succeeded": 1, "failed": point.failed and max(point.failed / ended, 0.04)} if ended else {}
+
+
+_CHARTS: dict[str, tuple[Callable[[Point], str], Callable[[Point], dict[str, float]]]] = {
+    "Success rate": (_rate, _outcomes),
+    "P95 latency": (_latency, lambda p: {"queue": (p.queue_p95 or 0) + (p.work_p95 or 0), "work": p.work_p95 or 0}),
+    "Tokens and cost": (_spent, lambda point: {"tokens": point.usage.tokens}),
+    "Retries": (lambda point: f"{point.retries:,}", lambda point: {"delayed": point.retries}),
+}
+
+
+def node_charts(series: NodeSeries) -> list[Chart]:
+    found = []
+    for title, (caption, measure) in _CHARTS.items():
+        measured = [(point, measure(point)) for point in series.points]
+        peak = max((value for _, parts in measured for value in parts.values()), default=0)
+        bars = [
+            Bar(
+                point.place,
+                [(kind, round(max(v / peak * 100, 2), 1)) for kind, v in parts.items() if v],
+                point.at,
+                caption(point),
+            )
+            for point, parts in measured
+            if any(parts.values())
+        ]
+        found.append(Chart(title, caption(series.total), bars))
+    return found

@@ -1,0 +1,153 @@
+"""The pages about runs."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query
+from starlette.responses import Response
+
+from fanfold.console import charts, drawing, forms
+from fanfold.console.api_queries import WhichRuns
+from fanfold.console.desk import Desk, Number, Text, paged
+from fanfold.console.rendering import page
+from fanfold.queries import fleet, history
+from fanfold.queries.generations import ENDED, STATUSES, find_generation
+from fanfold.queries.items import ItemView
+from fanfold.queries.runs import RunView
+from fanfold.queries.visits import VisitView
+from fanfold_schemas.errors import NotFound
+
+router = APIRouter()
+
+PAGE = 50
+_FIRST_FEW = 5
+_LATEST_VISITS = 100
+_TROUBLE = ("failed", "held", "delayed")
+
+
+@router.get("/")
+def runs(desk: Desk, filters: WhichRuns, after: Text = None) -> Response:
+    every_status = filters.copy()
+    every_status["status"] = None
+    return page(
+        desk,
+        "runs",
+        runs=paged(desk.client.runs(after=after, limit=PAGE + 1, **filters), PAGE),
+        counts=desk.client.run_counts(**every_status),
+        statuses=STATUSES,
+        workflows=desk.read(fleet.workflows),
+        filtered=any(filters.values()),
+    )
+
+
+@router.get("/run")
+def run(desk: Desk, id: str, generation: Number | None = None) -> Response:
+    view = desk.client.get(id, generation)
+    graph = desk.read(lambda session: find_generation(session, id, view.generation)).graph
+    visits = [visit for visit in view.nodes if visit.state != "skipped"][-_LATEST_VISITS:]
+    wide = [visit for visit in visits if visit.kind in ("fanout", "children") and not visit.cleared]
+    has_children = any(visit.kind == "children" for visit in visits)
+    return page(
+        desk,
+        "run",
+        run=view,
+        ended=view.status in ENDED,
+        has_effects=graph.has_effects,
+        drawing=drawing.draw(graph, view.nodes),
+        timeline=charts.timeline(visits, desk.read(lambda session: history.timings(session, visits)), view.ended_at),
+        fanouts=[
+            (visit, _trouble(desk, view, visit, _FIRST_FEW)) for visit in sorted(wide, key=lambda v: not v.failed)
+        ],
+        child_counts=desk.client.run_counts(parent=id) if has_children else {},
+        children=desk.client.runs(parent=id, limit=_FIRST_FEW) if has_children else [],
+        values=desk.read(lambda session: history.brief_values(session, id, view.generation)),
+        actions=desk.read(lambda session: history.actions(session, id)),
+    )
+
+
+def _trouble(desk: Desk, view: RunView, visit: VisitView, limit: int) -> list[ItemView]:
+    found: list[ItemView] = []
+    for state in _TROUBLE:
+        if getattr(visit, state) and len(found) < limit:
+            found += desk.client.items(
+                view.id,
+                visit.node,
+                state=state,
+                generation=view.generation,
+                visit=visit.number,
+                limit=limit - len(found),
+            )
+    return found
+
+
+def _visit(view: RunView, node: str, number: int | None) -> VisitView:
+    for visit in reversed(view.nodes):
+        if visit.node == node and number in (None, visit.number):
+            return visit
+    raise NotFound(f"Generation {view.generation} of {view.id!r} has not made that visit to {node!r}.")
+
+
+@router.get("/items")
+def items(
+    desk: Desk,
+    run_id: str,
+    node: str,
+    generation: Number | None = None,
+    visit: Number | None = None,
+    state: Text = None,
+    after: Number | None = None,
+) -> Response:
+    view = desk.client.get(run_id, generation)
+    shown = _visit(view, node, visit)
+    rows = desk.client.items(
+        run_id, node, state=state, generation=view.generation, visit=shown.number, after=after, limit=PAGE + 1
+    )
+    first = _trouble(desk, view, shown, 10) if state is None and after is None else []
+    listed = paged(rows, PAGE, "index")
+    listed["items"] = first + [row for row in listed["items"] if all(row.index != each.index for each in first)]
+    return page(desk, "items", run=view, visit=shown, listed=listed)
+
+
+@router.get("/item")
+def item(
+    desk: Desk,
+    run_id: str,
+    node: str,
+    key: str = "",
+    index: Number | None = None,
+    generation: Number | None = None,
+    visit: Number | None = None,
+) -> Response:
+    view = desk.client.get(run_id, generation)
+    shown = _visit(view, node, visit)
+    found = desk.client.item(
+        run_id, node, key if index is None else index, generation=view.generation, visit=shown.number
+    )
+    return page(desk, "item", live=view.status not in ENDED, run=view, visit=shown, item=found)
+
+
+@router.get("/rerun")
+def rerun(desk: Desk, id: str, start: Text = None, item: Annotated[list[str] | None, Query()] = None) -> Response:
+    found = desk.read(lambda session: find_generation(session, id))
+    document: Any = desk.client.run_input(id, found.number)
+    fields = forms.editable(document)
+    return page(
+        desk,
+        "rerun",
+        live=False,
+        generation=found,
+        start=start,
+        keys=item or [],
+        fields={name: (text, isinstance(document[name], str)) for name, text in fields.items()},
+        left_out=[name for name in document if name not in fields] if isinstance(document, dict) else [],
+    )
+
+
+@router.get("/diff")
+def diff(
+    desk: Desk, id: str, a: Number | None = None, b: Number | None = None, node: Text = None, after: Number = 0
+) -> Response:
+    view = desk.client.get(id)
+    found = desk.client.diff(id, a, b, node=node, offset=after, limit=PAGE + 1)
+    moving = any(each.status not in ENDED for each in view.generations if each.number in (found.a, found.b))
+    changes = {"items": found.changes[:PAGE], "next": after + PAGE if len(found.changes) > PAGE else None}
+    return page(desk, "diff", live=moving, run=view, diff=found, changes=changes)

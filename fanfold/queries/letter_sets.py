@@ -1,0 +1,40 @@
+"""The dead letters that a page showed, so that a bulk action takes those and no others."""
+
+from typing import cast
+
+from pydantic import BaseModel
+
+from fanfold.queries.common import Where, page_size
+from fanfold.queries.letters import _COLUMNS, LetterFilters, LetterView, _matching
+from fanfold_foundation.postgres import Session
+
+_GROUP = "consumer, class, workflow, node, summary"
+
+
+class Selection(BaseModel):
+    filters: dict[str, str | None]
+    like: int | None
+    """Only those in this letter's group."""
+    seen_at: float
+    """Later letters are left out."""
+
+
+def _where(selection: Selection, closed: bool) -> Where:
+    filters = cast(LetterFilters, {name: selection.filters.get(name) for name in LetterFilters.__annotations__})
+    return (
+        _matching(filters, closed)
+        .given(f"({_GROUP}) = (SELECT {_GROUP} FROM ns.letters WHERE id = %s)", selection.like)
+        .given("created_at <= %s", selection.seen_at)
+    )
+
+
+def selected(session: Session, selection: Selection, closed: bool, after: int | None, limit: int) -> list[LetterView]:
+    """Open letters from the oldest, or closed ones from the newest."""
+    where = _where(selection, closed).given("id < %s" if closed else "id > %s", after)
+    sql = f"SELECT {_COLUMNS} FROM ns.letters WHERE {where} ORDER BY id {'DESC' * closed} LIMIT {page_size(limit):d}"
+    return [LetterView(*row) for row in session.rows(sql, where.params)]
+
+
+def selected_ids(session: Session, selection: Selection) -> list[int]:
+    where = _where(selection, False)
+    return [id for (id,) in session.rows(f"SELECT id FROM ns.letters WHERE {where} ORDER BY id", where.params)]
