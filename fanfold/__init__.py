@@ -8,20 +8,23 @@ if TYPE_CHECKING:
     from fanfold.workflow.declaration import Workflow
     from fanfold.workflow.options import Consumer, Redrive, Retry
     from fanfold.workflow.scope import resource
+    from fanfold.workflow.sources import events
     from fanfold_consumers.context import Context
     from fanfold_consumers.effects import EffectConflict, effect
     from fanfold_consumers.interrupts import Reject
     from fanfold_consumers.models import Price, Quota, http_client
     from fanfold_consumers.outputs import History, Outputs
+    from fanfold_consumers.subscribing.event import Event
     from fanfold_foundation.settings import Settings
     from fanfold_schemas.commands import Budget
     from fanfold_schemas.errors import FanfoldError, NotFound, Refused, Unavailable, WorkflowError
     from fanfold_schemas.graph import END
 
 __all__ = [
-    "END", "AsyncClient", "Budget", "Client", "Consumer", "Context", "EffectConflict", "FanfoldError", "History",
-    "NotFound", "Outputs", "Price", "Quota", "Redrive", "Refused", "Reject", "Retry", "RunFailed", "Settings",
-    "Unavailable", "WaitTimeout", "Workflow", "WorkflowError", "effect", "http_client", "resource",
+    "END", "AsyncClient", "Budget", "Client", "Consumer", "Context", "EffectConflict", "Event", "FanfoldError",
+    "History", "NotFound", "Outputs", "Price", "Quota", "Redrive", "Refused", "Reject", "Retry", "RunFailed",
+    "Settings", "Unavailable", "WaitTimeout", "Workflow", "WorkflowError", "effect", "events", "http_client",
+    "resource",
 ]  # fmt: skip
 
 _HOMES = {
@@ -29,11 +32,13 @@ _HOMES = {
     "fanfold.workflow.declaration": ("Workflow",),
     "fanfold.workflow.options": ("Consumer", "Redrive", "Retry"),
     "fanfold.workflow.scope": ("resource",),
+    "fanfold.workflow.sources": ("events",),
     "fanfold_consumers.context": ("Context",),
     "fanfold_consumers.effects": ("EffectConflict", "effect"),
     "fanfold_consumers.interrupts": ("Reject",),
     "fanfold_consumers.models": ("Price", "Quota", "http_client"),
     "fanfold_consumers.outputs": ("History", "Outputs"),
+    "fanfold_consumers.subscribing.event": ("Event",),
     "fanfold_foundation.settings": ("Settings",),
     "fanfold_schemas.commands": ("Budget",),
     "fanfold_schemas.errors": ("FanfoldError", "NotFound", "Refused", "Unavailable", "WorkflowError"),

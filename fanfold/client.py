@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from fanfold.operations import control, planning, replaying, rerunning, triage, triggering, waiting
+from fanfold.operations import control, deleting, planning, replaying, rerunning, triage, triggering, waiting
 from fanfold.operations.backend import CONNECTIONS, Backend
 from fanfold.operations.steps import Steps, finish, finish_async
 from fanfold.operations.waiting import RunFailed, WaitTimeout
@@ -89,6 +89,7 @@ class Client:
     rerun = _sync(rerunning.rerun)
     rerun_many = _sync(rerunning.rerun_many)
     replay = _sync(replaying.replay)
+    delete = _sync(deleting.delete)
 
     get = _sync(_query(run_queries.get))
     runs = _sync(_query(run_queries.runs))
@@ -147,6 +148,7 @@ class AsyncClient:
     rerun = _async(rerunning.rerun)
     rerun_many = _async(rerunning.rerun_many)
     replay = _async(replaying.replay)
+    delete = _async(deleting.delete)
 
     get = _async(_query(run_queries.get))
     runs = _async(_query(run_queries.runs))

@@ -3,6 +3,7 @@
 from fanfold_consumers.effects import EffectMethods
 from fanfold_consumers.execution import Execution
 from fanfold_consumers.models import ModelMethods
+from fanfold_consumers.subscribing.sending import SendingMethods
 from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.tokens import Grant, mint_token
 
@@ -12,7 +13,7 @@ _TOKEN_FACTS = """
     FROM ns.visits WHERE run_id = %s AND generation = %s AND node = %s"""
 
 
-class Context(EffectMethods, ModelMethods):
+class Context(EffectMethods, ModelMethods, SendingMethods):
     """The step that a handler is running. For a batch, that of its first item."""
 
     def __init__(self, execution: Execution) -> None:

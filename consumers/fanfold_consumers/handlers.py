@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 
 from fanfold_schemas.graph import GraphSpec
+from fanfold_topics.names import Names
 
 RESOURCE_MARK = "__fanfold_resource__"
 """The attribute in which a function declared as a resource holds its `Resource`."""
@@ -69,6 +70,35 @@ class ConsumerSpec:
     redrive_after: float | None = None
 
 
+@dataclass(frozen=True)
+class Subscription:
+    """It reads the events of `workflow`, or else `topic`."""
+
+    name: str
+    """Also that of its one-node workflow."""
+    consumer: str
+    workflow: str | None = None
+    topic: str = ""
+    types: tuple[str, ...] = ()
+    node: str | None = None
+    latest: bool = False
+
+    def topic_in(self, names: Names) -> str:
+        return names.events(self.workflow) if self.workflow else self.topic
+
+
+@dataclass(frozen=True)
+class Schedule:
+    workflow: str
+    name: str
+    cron: str
+    timezone: str
+    missed: str
+    overlap: bool
+    trigger: str
+    """JSON: the fields of a `Trigger` that all its runs share."""
+
+
 @dataclass
 class App:
     """Everything that one APP declares, with its child workflows."""
@@ -82,3 +112,5 @@ class App:
     consumers: dict[str, ConsumerSpec] = field(default_factory=dict)
     retention: Mapping[str, float] = field(default_factory=dict)
     """Seconds to keep ended runs, by workflow."""
+    subscriptions: dict[str, Subscription] = field(default_factory=dict)
+    schedules: list[Schedule] = field(default_factory=list)

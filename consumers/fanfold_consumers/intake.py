@@ -129,7 +129,7 @@ class Intake:
             try:
                 work, steps = _decode(message, ids)
             except _Unusable as unusable:
-                refusals.append(self._refusal(message, ids, *unusable.args))
+                refusals.append(self.refusal(message, ids, *unusable.args))
                 continue
             if not ids[2]:
                 ids = complete(ids, origin(message))
@@ -161,7 +161,7 @@ class Intake:
             ]
             if any(verdict == "orphan" for verdict, _, _ in judged):
                 error = f"The run {ids.run_id!r} has no step {ids.step_id!r}."
-                refusals.append(self._refusal(message, ids, "orphan", error))
+                refusals.append(self.refusal(message, ids, "orphan", error))
             for wanted in ("run", "replay"):
                 if kept := [step for verdict, _, step in judged if verdict == wanted]:
                     claimed = [ref for verdict, ref, _ in judged if verdict == wanted == "run"]
@@ -170,8 +170,9 @@ class Intake:
                     calls.append(Call(invoker, own_ids, part, wanted == "replay", lane, claimed, len(message)))
         return calls
 
-    def _refusal(self, message: Message, ids: Ids, reason: Reason, error: str) -> Record:
-        shared, where = self._shared, origin(message)
+    def refusal(self, message: Message, ids: Ids, reason: Reason, error: str, where: str = "") -> Record:
+        """The report that makes `message` a dead letter of this consumer, once for each `where`."""
+        shared, where = self._shared, where or origin(message)
         ids = complete(ids, where)
         record, blob_id = message.value() or b"", ""
         if len(record) > limits.INLINE_BYTES:

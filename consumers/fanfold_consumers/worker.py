@@ -17,9 +17,10 @@ from fanfold_consumers.heartbeat import Heartbeat
 from fanfold_consumers.intake import Intake, Shared
 from fanfold_consumers.invoking import Invoker
 from fanfold_consumers.processes import open_services
-from fanfold_consumers.registration import register
+from fanfold_consumers.registration import register, register_schedules
 from fanfold_consumers.results import Results
 from fanfold_consumers.running import Call, Calls
+from fanfold_consumers.subscribing.feed import Feed
 from fanfold_foundation.migrator import require_current
 from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import Settings
@@ -78,6 +79,7 @@ class Worker:
             beating = self._start("heartbeat", self._heartbeat.run)
             sending = self._start("results", self._results.run)
             readers = [self._start(f"reader {intake.consumer}", intake.run) for intake in self._intakes]
+            readers += [self._start(f"subscription {feed.name}", feed.run) for feed in self._feeds]
             self.ready.set()
             log.info("Worker %s serves %s", self.id, ", ".join(self._consumers) or "no consumer")
             try:
@@ -98,6 +100,8 @@ class Worker:
         database = stack.enter_context(closing(Database(settings, "worker", size=4)))
         require_current(database)
         register(app, settings, database, self._default_owner)
+        if settings.schedules:
+            register_schedules(app, database)
         services = open_services(app, settings, self.id, connections=12)
         assert services.database and services.producer
         stack.enter_context(closing(services.database))
@@ -111,6 +115,12 @@ class Worker:
         admin = Admin(settings, timeout=2)
         shared = Shared(invoker, self._calls, database, self._producer, admin, self._stopping, self._heartbeat.soon.set)
         self._heartbeat.intakes = self._intakes = [Intake(name, _slots(app, name), shared) for name in self._consumers]
+        self._feeds = [
+            Feed(subscription, intake, shared)
+            for intake in self._intakes
+            for subscription in app.subscriptions.values()
+            if subscription.consumer == intake.consumer
+        ]
 
     def _start(self, name: str, part: Callable[[], None]) -> threading.Thread:
         def guarded() -> None:

@@ -37,6 +37,7 @@ COMMANDS = {
         ("runs show", "runs:show", "Show a run's progress, and why it is not moving."),
         ("runs output", "runs:output", "Print the output of a run or a node, as JSON."),
         ("runs items", "runs:items", "List a node's items, or show one in full."),
+        ("runs delete", "deleting:delete", "Delete ended runs for good, by id or by filter."),
         ("waits list", "looking:waits", "List open waits, and how to answer them."),
         ("stats", "looking:stats", "Show success rates, latency, cost, backlog and DLQ lag."),
         ("doctor", "doctor:doctor", "Check the servers, grants, topics and services, and give each remedy."),

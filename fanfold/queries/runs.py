@@ -16,6 +16,7 @@ from fanfold_foundation.postgres import Session
 
 class RunFilters(TypedDict, total=False):
     workflow: str | None
+    """Or a subscriber. Without it, no delivery matches."""
     status: str | Iterable[str] | None
     since: Moment | None
     labels: Mapping[str, str] | None
@@ -82,8 +83,9 @@ def _matching(filters: RunFilters) -> Where:
     if unknown := filters.keys() - RunFilters.__annotations__.keys():
         raise TypeError(f"{min(unknown)!r} is not a filter for runs")
     parent, labels = filters.get("parent"), filters.get("labels")
+    started = "delivery IS NULL" if filters.get("workflow") is None else "true"
     return (
-        Where("generation > 0", "NOT deleting", "parent IS NULL" if parent is None else "true")
+        Where("generation > 0", "NOT deleting", "parent IS NULL" if parent is None else "true", started)
         .given("parent = %s", parent)
         .given("workflow = %s", filters.get("workflow"))
         .given("status = ANY(%s)", one_of(filters.get("status"), STATUSES, "status"))

@@ -5,14 +5,19 @@ from collections.abc import Iterable
 from fanfold.workflow.compiler import compile_workflow
 from fanfold.workflow.declaration import Workflow
 from fanfold.workflow.options import Consumer, Redrive, checked, pause, period
+from fanfold.workflow.schedules import check_input
+from fanfold.workflow.sources import Events
+from fanfold.workflow.subscribers import compile_subscriber
 from fanfold_consumers.handlers import App, ConsumerSpec
 from fanfold_schemas.errors import WorkflowError
 from fanfold_topics.names import Names
 
 
-def assemble(locator: str, flows: Iterable[Workflow]) -> App:
+def assemble(locator: str, declared: Iterable[Workflow | Consumer]) -> App:
+    """Of the consumers in `declared`, only the subscribers count."""
     lineages: dict[str, list[Workflow]] = {}
-    flows = list(flows)
+    declared = list(declared)
+    flows = [each for each in declared if isinstance(each, Workflow)]
     for flow in (*top_level(flows), *flows):
         _gather([flow], lineages)
     retention = {name: flow.retain for name, (flow, *_) in lineages.items() if flow.retain}
@@ -20,7 +25,13 @@ def assemble(locator: str, flows: Iterable[Workflow]) -> App:
     for name, (flow, *_) in lineages.items():
         app.graphs[name], handlers = compile_workflow(flow, app.graphs)
         app.handlers.update({(name, handler.node): handler for handler in handlers})
+        for schedule in flow.schedules.values():
+            check_input(schedule, app.graphs[name])
+            app.schedules.append(schedule)
     _add_consumers(app, lineages)
+    for consumer in declared:
+        if isinstance(consumer, Consumer) and consumer.subscribers:
+            _add_subscribers(app, consumer)
     _check_topics(app.graphs, "workflows")
     _check_topics(app.consumers, "consumers")
     _check_groups(app.consumers)
@@ -64,6 +75,25 @@ def _add_consumers(app: App, lineages: dict[str, list[Workflow]]) -> None:
                     f"Consumer {name!r} serves workflows that differ in owner, respond_within or redrive. "
                     "Give it its own."
                 )
+
+
+def _add_subscribers(app: App, consumer: Consumer) -> None:
+    if consumer.name in app.consumers:
+        raise WorkflowError(
+            f"Consumer {consumer.name!r} has subscribers, and its name also serves other work, which a replay of them "
+            "would not reach. Give the subscribers a Consumer of their own."
+        )
+    sources = [each.source.workflow for each in consumer.subscribers.values() if isinstance(each.source, Events)]
+    app.consumers[consumer.name] = _consumer_spec(consumer, [flow for flow in sources if isinstance(flow, Workflow)])
+    for node, subscriber in consumer.subscribers.items():
+        subscription, graph, handlers = compile_subscriber(consumer, node, subscriber)
+        name = subscription.name
+        if name in app.graphs:
+            raise WorkflowError(f"A workflow and a subscriber are both named {name!r}. Rename one.")
+        app.subscriptions[name], app.graphs[name] = subscription, graph
+        app.handlers.update({(name, handler.node): handler for handler in handlers})
+        if retain := subscriber.options.get("retain"):
+            app.retention = {**app.retention, name: retain}
 
 
 def _consumer_spec(consumer: Consumer, lineage: list[Workflow]) -> ConsumerSpec:

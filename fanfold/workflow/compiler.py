@@ -18,13 +18,16 @@ from fanfold_schemas.graph import END, FAIL, INPUT, GraphSpec, NodeSpec
 _COPIED = ("retry", "deadline", "label", "max_visits", "key", "concurrency", "per_key", "batch", "count")
 
 
-def compile_workflow(flow: Workflow, graphs: dict[str, GraphSpec]) -> tuple[GraphSpec, list[Handler]]:
-    """`graphs` holds those of its child workflows."""
-    return _Compiler(flow, graphs).compiled()
+def compile_workflow(
+    flow: Workflow, graphs: dict[str, GraphSpec], consumer: str | None = None
+) -> tuple[GraphSpec, list[Handler]]:
+    """`graphs` holds those of its child workflows. Its own `consumer` has its name by default."""
+    return _Compiler(flow, graphs, consumer or flow.name).compiled()
 
 
 class _Compiler:
-    def __init__(self, flow: Workflow, graphs: dict[str, GraphSpec]) -> None:
+    def __init__(self, flow: Workflow, graphs: dict[str, GraphSpec], consumer: str) -> None:
+        self.consumer = consumer
         self.flow = flow
         self.graphs = graphs
         self.handlers: list[Handler] = []
@@ -54,7 +57,7 @@ class _Compiler:
             nodes = arrange(list(specs.values()))
             check_reachability(nodes, partial_outputs)
         has_effects = bool(self.effects) or any(self.graphs[child.name].has_effects for child in flow.children)
-        graph = GraphSpec(flow.name, flow.name, nodes, input_schema, has_effects)
+        graph = GraphSpec(flow.name, self.consumer, nodes, input_schema, has_effects)
         return graph, [*self.handlers, *builtin_handlers(graph)]
 
     def _spec(self, node: Node) -> NodeSpec:
@@ -64,13 +67,16 @@ class _Compiler:
             node.name,
             node.kind,
             self._consumer(node),
-            after=tuple(dict.fromkeys(self._name("after=", each) for each in options.get("after", ()))),
-            edges={label: self._name(f"Edge {label!r}", to, END) for label, to in options.get("edges", {}).items()},
+            after=tuple(dict.fromkeys(node_named(self.flow, "after=", each) for each in options.get("after", ()))),
+            edges={
+                label: node_named(self.flow, f"Edge {label!r}", to, END)
+                for label, to in options.get("edges", {}).items()
+            },
             then=self._option(node, "then", END),
             on_error=self._option(node, "on_error", END, FAIL),
             on_max_visits=self._option(node, "on_max_visits", END),
             over=self._option(node, "over", INPUT),
-            show=self._option(node, "show"),
+            show=self._option(node, "show", INPUT),
             tolerate_count=tolerate_count,
             tolerate_share=tolerate_share,
             **{option: options[option] for option in _COPIED if option in options},
@@ -110,30 +116,14 @@ class _Compiler:
         )
 
     def _consumer(self, node: Node) -> str:
-        default = f"{self.flow.name}.{node.name}" if node.kind == "fanout" else self.flow.name
+        default = f"{self.flow.name}.{node.name}" if node.kind == "fanout" else self.consumer
         consumer = node.options.get("consumer", default)
         name: str = consumer.name if isinstance(consumer, Consumer) else consumer
         check_name(name, "consumer")
         return name
 
     def _option(self, node: Node, option: str, *others: str) -> str | None:
-        return self._name(f"{option}=", node.options[option], *others) if option in node.options else None
-
-    def _name(self, subject: str, reference: NodeRef, *others: str) -> str:
-        if isinstance(reference, str):
-            if reference in self.flow.nodes or reference in others:
-                return reference
-            if END in others and reference.lower() == "end":
-                raise WorkflowError(f"{subject} names {reference!r}, which is no node. Use fanfold.END, not a string.")
-            choices = [*self.flow.nodes, *(other for other in others if other != END)]
-            raise WorkflowError(f"{subject} names {reference!r}, which is no node. {suggest(reference, choices)}")
-        names = [name for name, node in self.flow.nodes.items() if node.function == reference]
-        if len(names) != 1:
-            which = f"serves {listed(names)}. Give one of those names" if names else "is no node here. Declare it"
-            raise WorkflowError(
-                f"{subject} is the function {getattr(reference, '__name__', reference)}, which {which}."
-            )
-        return names[0]
+        return node_named(self.flow, f"{option}=", node.options[option], *others) if option in node.options else None
 
     def _effect_name(self, effect: object) -> str:
         if not isinstance(effect, Effect):
@@ -183,6 +173,21 @@ class _Compiler:
                     shapes.check_field(input_schema, path.removeprefix(f"{INPUT}."), "the input")
                 else:
                     shapes.check_field(items, path, "its items")
+
+
+def node_named(flow: Workflow, subject: str, reference: NodeRef, *others: str) -> str:
+    if isinstance(reference, str):
+        if reference in flow.nodes or reference in others:
+            return reference
+        if END in others and reference.lower() == "end":
+            raise WorkflowError(f"{subject} names {reference!r}, which is no node. Use fanfold.END, not a string.")
+        choices = [*flow.nodes, *(other for other in others if other != END)]
+        raise WorkflowError(f"{subject} names {reference!r}, which is no node. {suggest(reference, choices)}")
+    names = [name for name, node in flow.nodes.items() if node.function == reference]
+    if len(names) != 1:
+        which = f"serves {listed(names)}. Give one of those names" if names else "is no node here. Declare it"
+        raise WorkflowError(f"{subject} is the function {getattr(reference, '__name__', reference)}, which {which}.")
+    return names[0]
 
 
 def _output_of(spec: NodeSpec, signature: Signature) -> tuple[Any, shapes.Schema]:

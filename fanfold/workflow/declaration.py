@@ -5,8 +5,9 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
+from fanfold.operations.budgets import BudgetLike
 from fanfold.workflow.options import (
     ChildOptions,
     DecisionOptions,
@@ -22,7 +23,10 @@ from fanfold.workflow.options import (
     period,
 )
 from fanfold.workflow.refusals import about, check_name
+from fanfold.workflow.schedules import schedule_of
 from fanfold.workflow.scope import F, Scope
+from fanfold.workflow.sources import Events, events
+from fanfold_consumers.handlers import Schedule
 from fanfold_schemas.durations import Duration
 from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.graph import FAIL, INPUT, Kind
@@ -65,6 +69,7 @@ class Workflow:
         self.respond_within = respond_within
         self.redrive = redrive
         self.nodes: dict[str, Node] = {}
+        self.schedules: dict[str, Schedule] = {}
         self.module: str = sys._getframe(1).f_globals.get("__name__", "__main__")
 
     def __repr__(self) -> str:
@@ -99,12 +104,35 @@ class Workflow:
         name = options.pop("name")
         with self.about(name):
             checked("run", run, instance_of(Workflow, "a Workflow"))
-            return self._add(Node(name, "children", normalised("children", options), child=run))
+            return self.add(Node(name, "children", normalised("children", options), child=run))
 
     def wait(self, name: str, **options: Unpack[WaitOptions]) -> str:
         """A node that ends on a signal or a timer, and holds no worker. Returns its name."""
         with self.about(name):
-            return self._add(Node(name, "wait", normalised("wait", options)))
+            return self.add(Node(name, "wait", normalised("wait", options)))
+
+    def events(self, *types: str, node: NodeRef | None = None) -> Events:
+        """What to give `Consumer.subscribe`. With no `types`: every event but those of items."""
+        return events(self, *types, node=node)
+
+    def schedule(
+        self,
+        cron: str,
+        *,
+        input: object = None,
+        timezone: str = "UTC",
+        name: str = "schedule",
+        missed: Literal["latest", "all", "skip"] = "latest",
+        overlap: bool = False,
+        priority: int = 0,
+        labels: Mapping[str, str] | None = None,
+        budget: BudgetLike | None = None,
+    ) -> None:
+        """Start a run at each instant of `cron`. Unless `overlap`, one waits for the run before it to end."""
+        with about(f"Workflow {self.name!r}, schedule {name!r}"):
+            schedule = schedule_of(self.name, name, cron, timezone, missed, overlap, input, priority, labels, budget)
+            if self.schedules.setdefault(name, schedule) is not schedule:
+                raise WorkflowError("It is declared twice. Give each schedule its own name=.")
 
     def about(self, node: object) -> AbstractContextManager[None]:
         return about(f"Workflow {self.name!r}, node {node!r}")
@@ -115,12 +143,12 @@ class Workflow:
             with self.about(name):
                 if not callable(function):
                     raise WorkflowError("Only a function can be a handler. To name the node, use name=.")
-                self._add(Node(str(name), kind, normalised(kind, options), function, Scope(function)))
+                self.add(Node(str(name), kind, normalised(kind, options), function, Scope(function)))
             return function
 
         return declare
 
-    def _add(self, node: Node) -> str:
+    def add(self, node: Node) -> str:
         name = node.name
         if not (isinstance(name, str) and name.isidentifier() and name.isascii()) or keyword.iskeyword(name):
             raise WorkflowError("A node's name must be one that a parameter can have, in ASCII. Give it such a name.")

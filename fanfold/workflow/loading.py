@@ -1,4 +1,4 @@
-"""Finds the workflows that an APP names.
+"""Finds the workflows and subscribers that an APP names.
 
 An APP is `path/to/file.py` or `module`, optionally with `:name`. A locator is one or more of those joined by `|`,
 each made independent of the current folder. There, a module that its path does not name is written `folder::module`.
@@ -15,6 +15,7 @@ from types import ModuleType
 
 from fanfold.workflow.assembly import assemble, top_level
 from fanfold.workflow.declaration import Workflow
+from fanfold.workflow.options import Consumer
 from fanfold.workflow.refusals import listed, suggest
 from fanfold_consumers.handlers import App
 from fanfold_schemas.errors import FanfoldError, WorkflowError
@@ -25,14 +26,16 @@ _IN = "::"
 
 
 def load_app(locator: str) -> App:
-    """All the workflows that `locator` names, checked and compiled, with their children."""
+    """All the workflows and subscribers that `locator` names, checked and compiled, with their children."""
     absolute, flows = _find(locator)
     return assemble(absolute, flows)
 
 
 def load_workflow(locator: str) -> Workflow:
     """The one workflow to run."""
-    flows = _find(locator)[1]
+    flows = [each for each in _find(locator)[1] if isinstance(each, Workflow)]
+    if not flows:
+        raise WorkflowError(f"{locator} has only subscribers, which records start. Serve it: fanfold worker {locator}")
     flows = top_level(flows) or flows
     if len(flows) > 1:
         names = [flow.name for flow in flows]
@@ -40,13 +43,13 @@ def load_workflow(locator: str) -> Workflow:
     return flows[0]
 
 
-def app_of(*flows: Workflow) -> App:
+def app_of(*flows: Workflow | Consumer) -> App:
     """Another process can load its locator only if the workflows are at the top level of their modules."""
     places = (f"{_place(sys.modules.get(flow.module)) or flow.module}:{flow.name}" for flow in flows)
     return assemble(_JOIN.join(places), flows)
 
 
-def _find(locator: str) -> tuple[str, list[Workflow]]:
+def _find(locator: str) -> tuple[str, list[Workflow | Consumer]]:
     places, flows = [], []
     for part in locator.split(_JOIN):
         source, colon, name = part.rpartition(":")
@@ -58,8 +61,12 @@ def _find(locator: str) -> tuple[str, list[Workflow]]:
     return _JOIN.join(places), list(dict.fromkeys(flows))
 
 
-def _workflows_in(module: ModuleType, source: str, name: str) -> list[Workflow]:
-    variables = {variable: value for variable, value in vars(module).items() if isinstance(value, Workflow)}
+def _workflows_in(module: ModuleType, source: str, name: str) -> list[Workflow | Consumer]:
+    variables = {
+        variable: value
+        for variable, value in vars(module).items()
+        if isinstance(value, Workflow) or (isinstance(value, Consumer) and value.subscribers)
+    }
     if not variables:
         raise WorkflowError(f"{source} has no workflow. Declare one at its top level: flow = fanfold.Workflow('name')")
     if not name:

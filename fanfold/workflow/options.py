@@ -2,12 +2,15 @@
 
 import math
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, Unpack
 
 from fanfold.workflow.refusals import about, check_name, suggest
+from fanfold.workflow.scope import F, Scope
+from fanfold.workflow.sources import Events, check_source
 from fanfold_schemas import limits
 from fanfold_schemas.durations import Duration, seconds
 from fanfold_schemas.errors import WorkflowError
@@ -37,6 +40,15 @@ def instance_of(kind: Any, remedy: str) -> Callable[[Any], Any]:
     def check(value: object) -> object:
         if not isinstance(value, kind) or value == "":
             raise WorkflowError(f"{value!r} is not allowed. Give {remedy}.")
+        return value
+
+    return check
+
+
+def one_of(*choices: str) -> Callable[[Any], Any]:
+    def check(value: object) -> object:
+        if value not in choices:
+            raise WorkflowError(f"{value!r} is not allowed. {suggest(value, choices)}")
         return value
 
     return check
@@ -85,6 +97,29 @@ def check_stewardship(owner: object, respond_within: object, redrive: object) ->
     checked("redrive", redrive, instance_of(Redrive, "a fanfold.Redrive"))
 
 
+class _Calling(TypedDict, total=False):
+    name: str | None
+    retry: Retry | None
+    timeout: Duration | None
+    deadline: Duration | None
+    effects: Sequence[Any] | None
+    cache: bool
+    isolate: Literal["process"] | None
+
+
+class SubscriberOptions(_Calling, total=False):
+    start: Literal["earliest", "latest"]
+    retain: Duration | None
+
+
+@dataclass(frozen=True)
+class Subscriber:
+    source: Events | str
+    options: dict[str, Any]
+    function: Callable[..., Any]
+    scope: Scope
+
+
 @dataclass(frozen=True)
 class Consumer:
     """A group with its own work topic and DLQ. What it leaves out, it inherits from the workflow."""
@@ -99,14 +134,38 @@ class Consumer:
     external: bool = False
     """A program that is not a Fanfold worker serves it."""
     redrive: Redrive | None = None
+    subscribers: dict[str, Subscriber] = field(default_factory=dict, init=False, repr=False, hash=False)
+    module: str = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "module", sys._getframe(2).f_globals.get("__name__", "__main__"))
         check_name(self.name, "consumer")
         with about(f"Consumer {self.name!r}"):
             check_stewardship(self.owner, self.respond_within, self.redrive)
             checked("partitions", self.partitions, whole)
             checked("slots", self.slots, whole)
             checked("external", self.external, flag)
+
+    def subscribe(self, source: Events | str, /, **options: Unpack[SubscriberOptions]) -> Callable[[F], F]:
+        """Call a function for each of a workflow's events, or for each JSON record on the topic of that name."""
+        with about(f"Consumer {self.name!r}"):
+            check_source(source)
+
+        def declare(function: F) -> F:
+            name = str(options.get("name") or getattr(function, "__name__", function))
+            with about(f"Consumer {self.name!r}, subscriber {name!r}"):
+                if self.external:
+                    raise WorkflowError("No worker serves an external consumer. Have its program read the topic.")
+                if not callable(function):
+                    raise WorkflowError("Only a function can be a handler. To name the subscriber, use name=.")
+                if name in self.subscribers:
+                    raise WorkflowError("It is declared twice. Rename one, or give one a name=.")
+                self.subscribers[name] = Subscriber(
+                    source, normalised("subscriber", options), function, Scope(function)
+                )
+            return function
+
+        return declare
 
 
 class _Placing(TypedDict, total=False):
@@ -127,15 +186,8 @@ class _Labelled(TypedDict, total=False):
     label: str | None
 
 
-class _Handling(_Failing, total=False):
-    name: str | None
+class _Handling(_Failing, _Calling, total=False):
     consumer: Consumer | str | None
-    retry: Retry | None
-    timeout: Duration | None
-    deadline: Duration | None
-    effects: Sequence[Any] | None
-    cache: bool
-    isolate: Literal["process"] | None
 
 
 class TaskOptions(_Handling, _Continuing, total=False):
@@ -209,7 +261,7 @@ def _tolerate(value: object) -> tuple[int, float]:
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("over", "show", "then", "on_error", "on_timeout", "on_max_visits"), _node),
     **dict.fromkeys(("max_visits", "concurrency", "count"), whole),
-    **dict.fromkeys(("timeout", "deadline"), period),
+    **dict.fromkeys(("timeout", "deadline", "retain"), period),
     **dict.fromkeys(("name", "label", "key"), text),
     "after": lambda value: tuple(map(_node, _several(value))),
     "batch": lambda value: whole(value, most=limits.BATCH),
@@ -221,6 +273,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "payload": lambda value: value,
     "per_key": _per_key,
     "retry": lambda value: instance_of(Retry, "a fanfold.Retry, as in Retry(attempts=4)")(value).spec(),
+    "start": one_of("earliest", "latest"),
     "tolerate": _tolerate,
 }
 
@@ -229,6 +282,7 @@ _ALLOWED = {
     "decision": [*DecisionOptions.__annotations__, "edges"],
     "fanout": [*FanoutOptions.__annotations__, "over"],
     "children": [*ChildOptions.__annotations__, "over"],
+    "subscriber": [*SubscriberOptions.__annotations__],
     "wait": [*WaitOptions.__annotations__],
 }
 

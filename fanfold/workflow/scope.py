@@ -59,7 +59,9 @@ class Scope:
 
     def resources(self) -> dict[str, Resource]:
         names = self._globals | self._locals()
-        marks = ((name, getattr(value, RESOURCE_MARK, None)) for name, value in names.items() if inspect.isfunction(value))
+        marks = (
+            (name, getattr(value, RESOURCE_MARK, None)) for name, value in names.items() if inspect.isfunction(value)
+        )
         return {name: mark for name, mark in marks if mark}
 
 

@@ -1,0 +1,1 @@
+"""Subscribers: records become deliveries, and handlers may emit, trigger and signal."""

@@ -1,0 +1,83 @@
+"""Checks a schedule when it is declared, so that nothing wrong waits for its first instant."""
+
+import json
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
+
+from cronsim import CronSim, CronSimError
+from pydantic import TypeAdapter
+
+from fanfold.operations.budgets import BudgetLike, budget_of
+from fanfold.workflow.options import checked, flag, one_of, text
+from fanfold.workflow.refusals import about, suggest
+from fanfold_consumers.coding import encode
+from fanfold_consumers.handlers import Schedule
+from fanfold_consumers.interrupts import Invalid
+from fanfold_schemas import limits
+from fanfold_schemas.commands import build
+from fanfold_schemas.errors import WorkflowError
+from fanfold_schemas.graph import INPUT, GraphSpec
+from fanfold_schemas.validation import Check
+
+_NO_STORE: Any = None
+"""A schedule's input is never a reference."""
+
+
+def schedule_of(
+    workflow: str,
+    name: str,
+    cron: str,
+    timezone: str,
+    missed: str,
+    overlap: bool,
+    input: object,
+    priority: int,
+    labels: Mapping[str, str] | None,
+    budget: BudgetLike | None,
+) -> Schedule:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_-]{1,50}", name):
+        raise WorkflowError("Its name becomes part of run ids. Use up to 50 ASCII letters, digits, '_' and '-'.")
+    _check_cron(text(cron), _zone(text(timezone)))
+    with about("missed="):
+        one_of("latest", "all", "skip")(missed)
+    fields = {"priority": priority, "labels": {"schedule": name, **(labels or {})}, "budget": budget_of(budget)}
+    body = build("trigger", workflow=workflow, run_id=name, input=_encoded(input), **fields)
+    trigger = body.model_dump_json(exclude={"run_id"}, exclude_defaults=True)
+    return Schedule(workflow, name, cron, timezone, missed, bool(checked("overlap", overlap, flag)), trigger)
+
+
+def check_input(schedule: Schedule, graph: GraphSpec) -> None:
+    with about(f"Workflow {schedule.workflow!r}, schedule {schedule.name!r}"):
+        Check(graph, INPUT)(_NO_STORE, json.loads(schedule.trigger).get("input", "null").encode())
+
+
+def _zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        close = suggest(name, available_timezones())
+        remedy = close if close.startswith("Did") else "Give an IANA name, such as 'Europe/Paris'."
+        raise WorkflowError(f"{name!r} is not a time zone that this machine knows. {remedy}") from None
+
+
+def _check_cron(cron: str, zone: ZoneInfo) -> None:
+    try:
+        next(CronSim(cron, datetime.now(zone)))
+    except (CronSimError, StopIteration) as error:
+        raise WorkflowError(
+            f"{cron!r} is not a usable cron expression ({str(error) or 'It never matches'}). "
+            "Give minute, hour, day, month and weekday, as in '30 6 * * mon-fri'."
+        ) from None
+
+
+def _encoded(input: object) -> str:
+    try:
+        data = encode(TypeAdapter(Any), input, "input=")
+    except Invalid as error:
+        raise WorkflowError(str(error)) from None
+    if len(data) > limits.INLINE_BYTES:
+        raise WorkflowError(f"input= is over {limits.INLINE_BYTES >> 10} KB. Have the first task load the data.")
+    return data.decode()
