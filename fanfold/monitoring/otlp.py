@@ -1,14 +1,11 @@
-"""Pushes the metrics to OpenTelemetry exporters.
-
-They are already summed in Postgres, and the SDK has no instrument that takes a whole histogram, so a reader is given
-them as the SDK's data points.
-"""
+"""Pushes the metrics to OpenTelemetry exporters. They are already summed, so they go as data points."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics import export as sdk
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
@@ -24,21 +21,20 @@ _UNKNOWN: Any = None
 @contextmanager
 def pushing(exporters: Sequence[Any], measure: Callable[[], list[Metric]], since: float) -> Iterator[None]:
     """Every `OTEL_METRIC_EXPORT_INTERVAL`, and at the block's end. `since` is when the counters were zero."""
-    source = resource()
 
-    class Reader(sdk.PeriodicExportingMetricReader):
-        def collect(self, timeout_millis: float = 10_000) -> None:  # type: ignore[misc]
+    class Producer(sdk.MetricProducer):
+        def produce(self, timeout_millis: float = 10_000) -> list[sdk.ScopeMetrics]:
             times = int(since * 1e9), time.time_ns()
             metrics = [sdk.Metric(metric.name, metric.help, "", _data(metric, *times)) for metric in measure()]
-            scoped = sdk.ScopeMetrics(InstrumentationScope("fanfold"), metrics, "")
-            self._receive_metrics(sdk.MetricsData([sdk.ResourceMetrics(source, [scoped], "")]), timeout_millis)
+            return [sdk.ScopeMetrics(InstrumentationScope("fanfold"), metrics, "")]
 
-    readers = [Reader(exporter) for exporter in exporters]
+    readers = [sdk.PeriodicExportingMetricReader(exporter, metric_producers=[Producer()]) for exporter in exporters]
+    provider = MeterProvider(readers, resource(), shutdown_on_exit=False)
     try:
         yield
     finally:
-        for reader in readers:
-            reader.shutdown(FLUSH_SECONDS * 1000)
+        with suppress(Exception):  # the SDK raises a bare one when the collector takes too long
+            provider.shutdown(FLUSH_SECONDS * 1000)
 
 
 def _data(metric: Metric, since: int, now: int) -> sdk.Sum | sdk.Gauge | sdk.Histogram:

@@ -1,0 +1,60 @@
+# Every orchestrator and console reports the same figures, so each rule takes their maximum and never their sum.
+# Route on the `owner` label.
+groups:
+  - name: fanfold
+    rules:
+      - alert: FanfoldDlqResponseTimeBreached
+        expr: |
+          max by (fanfold_namespace, consumer, owner, class) (fanfold_dlq_oldest_age_seconds)
+            > on (fanfold_namespace, consumer, owner) group_left
+          max by (fanfold_namespace, consumer, owner) (fanfold_dlq_respond_within_seconds)
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.owner }}: the DLQ of {{ $labels.consumer }} is past its response time ({{ $labels.class }})."
+          remedy: fanfold dlq status
+
+      - alert: FanfoldBacklogWithoutWorker
+        expr: |
+          max by (fanfold_namespace, consumer, owner) (fanfold_consumer_backlog) > 0
+            and max by (fanfold_namespace, consumer, owner) (fanfold_consumer_workers) == 0
+            and max by (fanfold_namespace, consumer, owner) (fanfold_consumer_paused) == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.owner }}: {{ $labels.consumer }} has a backlog and no live worker."
+          remedy: fanfold worker APP {{ $labels.consumer }}
+
+      - alert: FanfoldRunsBlocked
+        expr: max by (fanfold_namespace, workflow, owner) (fanfold_runs{status="blocked"}) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.owner }}: runs of {{ $labels.workflow }} are blocked until a person acts."
+          remedy: fanfold runs list --workflow {{ $labels.workflow }} --status blocked
+
+      # A dead orchestrator reports nothing, so its owner is taken from what it reported before.
+      - alert: FanfoldOrchestratorDown
+        expr: |
+          max by (fanfold_namespace, owner) (max_over_time(fanfold_orchestrator_up[7d]))
+            unless on (fanfold_namespace) (fanfold_orchestrator_up == 1)
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.owner }}: no orchestrator of {{ $labels.fanfold_namespace }} is running, so no run moves."
+          remedy: fanfold doctor
+
+      # Without Postgres there are no figures, and the first three rules fall silent.
+      - alert: FanfoldDatabaseUnreachable
+        expr: |
+          max by (fanfold_namespace, owner) (fanfold_orchestrator_up)
+            and on (fanfold_namespace) max by (fanfold_namespace) (fanfold_database_up) == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.owner }}: the orchestrators of {{ $labels.fanfold_namespace }} cannot read Postgres."
+          remedy: fanfold doctor
