@@ -40,8 +40,7 @@ def handler_environment(settings: Settings) -> dict[str, str]:
     url = settings.worker_database_url or settings.database_url
     reduced = {"database_url": url, "worker_database_url": None, "orchestrator_database_url": None}
     variables = environment(settings.model_copy(update=reduced))
-    variables.pop("FANFOLD_CONSOLE_TOKEN", None)
-    return variables
+    return {name: value for name, value in variables.items() if not name.startswith("FANFOLD_CONSOLE_")}
 
 
 def die_with(parent: int) -> None:

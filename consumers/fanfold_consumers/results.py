@@ -24,7 +24,7 @@ _BATCH = 2000
 
 class Results:
     def __init__(self, settings: Settings, released: deque[list[StepRef]]) -> None:
-        self._producer = Producer(settings)
+        self._producer = Producer(settings, linger_ms=5)
         self._topic = Names(settings.namespace).results
         self._released = released
         self._queue: SimpleQueue[Entry | None] = SimpleQueue()
@@ -47,7 +47,8 @@ class Results:
             except Empty:
                 pass
             self._produce(entries)
-            self._producer.poll(0)
+            # Flushing sends at once, and the next batch gathers meanwhile.
+            self._producer.flush(0.05)
         if not self._producer.flush(max(0, self._give_up_at - time.monotonic())):
             log.warning("Kafka did not take the last results. Their steps will be dispatched again.")
 

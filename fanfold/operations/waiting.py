@@ -24,10 +24,10 @@ _POLLS_PER_SECOND = 1000
 
 _NEWS_SECONDS = 15
 
-_POLL = """SELECT (SELECT ARRAY[g.status, g.number::text] FROM ns.runs r JOIN ns.generations g ON g.run_id = r.id
-                   WHERE r.id = %(run)s AND NOT r.deleting
-                     AND g.number = coalesce(%(generation)s::bigint, r.generation)),
-                  (SELECT ARRAY[refusal] FROM ns.commands WHERE id = %(trigger)s)"""
+_POLL = "SELECT * FROM ns.await_run(%s, %s, %s, %s::text[], %s)"
+# The first moments of a wait are spent in Postgres, which sees a short run end sooner and more cheaply.
+_EAGER_SECONDS = 1.0
+_EAGER_WAITS = 2
 
 # Runs tell their parents through Kafka, so for a moment a parent's status can predate what was just done to a child.
 _NEWS_UNDER_WAY = """
@@ -101,23 +101,31 @@ def _deadline(timeout: Duration | None) -> float:
 def _reach(
     backend: Backend, run_id: str, wanted: set[str], deadline: float, generation: int | None
 ) -> Steps[tuple[str, int]]:
-    params = {"run": check_run_id(run_id), "generation": generation, "trigger": backend.trigger_of(run_id)}
+    trigger = backend.trigger_of(run_id)
+    params = check_run_id(run_id), generation, trigger, f"{{{','.join(wanted)}}}"
     began, ticket, schedule, unheard = time.monotonic(), object(), pauses(), 0.0
     trusted_at = math.inf
+
+    def eager() -> bool:
+        return time.monotonic() - began < _EAGER_SECONDS and len(backend.waiting) <= _EAGER_WAITS
+
+    def poll(session: Session) -> tuple[Any, ...]:
+        return session.rows(_POLL, [*params, min(0.1, deadline - time.monotonic()) if eager() else 0.0])[0]
+
     backend.waiting.add(ticket)
     try:
         while True:
-            ((state, answer),) = yield from backend.read(lambda session: session.rows(_POLL, params), deadline)
-            if answer and answer[0] is not None:
-                raise Refused(answer[0])
-            if state and state[0] in wanted:
+            state, number, answered, refusal = yield from backend.read(poll, deadline)
+            if refusal is not None:
+                raise Refused(refusal)
+            if state in wanted:
                 trusted_at = min(trusted_at, time.monotonic() + _NEWS_SECONDS)
-                doubtful = state[0] in ("blocked", "waiting") and time.monotonic() < trusted_at
+                doubtful = state in ("blocked", "waiting") and time.monotonic() < trusted_at
                 if not (doubtful and (yield from backend.read(lambda session: _is_stale(session, run_id), deadline))):
-                    return state[0], int(state[1])
+                    return state, number
             else:
                 trusted_at = math.inf
-            queued = not state and params["trigger"] and not answer
+            queued = not state and trigger and not answered
             if not state and not queued:
                 yield from backend.read(lambda session: _refuse_hopeless(session, run_id, generation), deadline)
             late = time.monotonic() >= deadline
@@ -130,7 +138,7 @@ def _reach(
                 raise WaitTimeout(f"The run {run_id!r} is still {view.status}. {view.why}".rstrip())
             pause = max(next(schedule), min(len(backend.waiting) / _POLLS_PER_SECOND, time.monotonic() - began))
             unheard += pause
-            yield max(0, min(pause, deadline - time.monotonic()))
+            yield max(0, min(0.001 if eager() else pause, deadline - time.monotonic()))
     finally:
         backend.waiting.discard(ticket)
 

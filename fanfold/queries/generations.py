@@ -83,13 +83,19 @@ def stored_input(session: Session, run_id: str, number: int) -> bytes:
 
 def stored_output(session: Session, run_id: str, node: str | None = None, generation: int | None = None) -> bytes:
     """The output of a run or of one node, as a value."""
+    if node is None:
+        sql = """SELECT output FROM ns.generations WHERE run_id = %(run)s AND number = (
+                     SELECT coalesce(%(generation)s::bigint, generation) FROM ns.runs
+                     WHERE id = %(run)s AND NOT deleting
+                 )"""
+        if (output := session.value(sql, {"run": check_run_id(run_id), "generation": generation})) is not None:
+            return bytes(output)
     found = find_generation(session, run_id, generation)
     see = f"See: {command('runs', 'show', run_id, generation=generation)}"
     if node is None:
-        sql = "SELECT output FROM ns.generations WHERE run_id = %s AND number = %s"
-        if (output := session.value(sql, [run_id, found.number])) is None:
-            raise NotFound(f"The run {run_id!r} has no output: it is {found.status}. {see}")
-        return bytes(output)
+        if found.status == "succeeded" and generation is None:
+            return stored_output(session, run_id, None, found.number)
+        raise NotFound(f"The run {run_id!r} has no output: it is {found.status}. {see}")
     visit = find_visit(session, found, node)
     if visit is None or visit["state"] != "succeeded":
         state = visit["state"] if visit else "not started"

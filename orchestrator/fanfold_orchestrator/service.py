@@ -30,6 +30,7 @@ log = logging.getLogger("fanfold.orchestrator")
 _BATCH_RECORDS = 2000
 _POLL_SECONDS = 0.1
 _REDISPATCH_SECONDS = 0.25
+_COMMIT_SECONDS = 0.1
 _RECOMMIT_SECONDS = 2.0
 
 
@@ -104,7 +105,8 @@ class Orchestrator:
 
     def _serve(self, reader: Reader, committer: Committer, sweeper: Sweeper) -> None:
         more_to_do = True
-        handled_at = recommitted_at = 0.0
+        uncommitted = False
+        handled_at = committed_at = recommitted_at = 0.0
         while not self._stopping.is_set():
             self._troubles.tick()
             if not sweeper.is_alive() and not self._stopping.is_set():
@@ -121,12 +123,15 @@ class Orchestrator:
                 handled_at = now
             if found:
                 sweeper.found.task_done()
-            if records:
+            uncommitted = uncommitted or bool(records)
+            if uncommitted and (not records or now - committed_at > _COMMIT_SECONDS):
                 reader.commit()
-            elif now - recommitted_at > _RECOMMIT_SECONDS:
+                uncommitted, committed_at = False, now
+            elif not records and now - recommitted_at > _RECOMMIT_SECONDS:
                 # Timers wait for these offsets, and an outage or a rebalance may have swallowed a commit.
                 reader.recommit()
                 recommitted_at = now
+        reader.commit()
 
     def _interpret(self, record: KafkaMessage) -> Message:
         ids = read_ids(record.headers())  # type: ignore[arg-type]

@@ -336,3 +336,75 @@ CREATE TABLE ns.node_stats (
     queue bigint[] NOT NULL,
     PRIMARY KEY (minute, workflow, node)
 ) WITH (fillfactor = 30);
+
+-- Hot statements of workers and clients. They are functions so that each is planned once, as index look-ups: these
+-- tables grow faster than their statistics, and planning costs more than running.
+
+-- Claims the steps that are current. Step n is indexes[n], attempts[n] of visits[named[n]], which must belong to the
+-- run at that place in `runs`. Returns the others, by position from 0. Safe to repeat with the same batch.
+CREATE FUNCTION ns.claim(
+    claimant text, claim_batch bigint, visits bigint[], runs jsonb, named int[], indexes int[], attempts int[]
+) RETURNS TABLE (place bigint, verdict text) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
+SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    states text[] := ARRAY(
+        SELECT (SELECT state FROM ns.visits WHERE id = p.visit AND run_id = runs ->> (p.n::int - 1))
+        FROM unnest(visits) WITH ORDINALITY p (visit, n));
+    are_open boolean[] := ARRAY(SELECT coalesce(state = 'open', false) FROM unnest(states) state);
+    won int;
+BEGIN
+    INSERT INTO ns.claims (visit, index, attempt, batch, worker)
+    SELECT visits[s.p], s.index, s.attempt, claim_batch, claimant FROM unnest(named, indexes, attempts) s (p, index, attempt)
+    WHERE are_open[s.p] AND (
+        SELECT i.state = 'running' AND i.attempt = s.attempt FROM ns.items i WHERE i.visit = visits[s.p] AND i.index = s.index)
+    ON CONFLICT DO NOTHING;
+    GET DIAGNOSTICS won = ROW_COUNT;
+    IF won = cardinality(named) THEN
+        RETURN;
+    END IF;
+    RETURN QUERY
+    SELECT s.n - 1, CASE
+        WHEN states[s.p] IS NULL THEN
+            CASE WHEN EXISTS (SELECT FROM ns.tombstones WHERE run_id = runs ->> (s.p - 1)) THEN 'skip' ELSE 'orphan' END
+        WHEN (SELECT i.state = 'succeeded' AND i.attempt = s.attempt FROM ns.items i
+              WHERE i.visit = visits[s.p] AND i.index = s.index)
+         AND (SELECT true FROM ns.runs r
+              JOIN ns.generations g ON g.run_id = r.id AND g.number = r.generation
+              JOIN ns.visits v ON v.run_id = r.id AND v.generation = r.generation AND v.data = visits[s.p]
+              WHERE r.id = runs ->> (s.p - 1) AND NOT r.deleting AND g.ending IS NULL LIMIT 1) THEN 'replay'
+        ELSE 'skip' END
+    FROM unnest(named, indexes, attempts) WITH ORDINALITY s (p, index, attempt, n)
+    WHERE (SELECT c.worker = claimant AND c.batch = claim_batch FROM ns.claims c
+           WHERE c.visit = visits[s.p] AND c.index = s.index AND c.attempt = s.attempt) IS NOT TRUE;
+END $$;
+
+-- A run's status and the answer to its trigger, once the status is a wanted one or `patience` seconds have passed.
+CREATE FUNCTION ns.await_run(
+    run text, wanted_generation bigint, trigger_id text, wanted text[], patience float8,
+    OUT found_status text, OUT found_generation int, OUT answered boolean, OUT found_refusal text
+) LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    until float8 := ns.now() + patience;
+BEGIN
+    answered := false;
+    LOOP
+        IF NOT answered AND trigger_id IS NOT NULL THEN
+            SELECT refusal INTO found_refusal FROM ns.commands WHERE id = trigger_id;
+            answered := FOUND;
+        END IF;
+        SELECT status, number INTO found_status, found_generation FROM ns.generations WHERE run_id = run AND number = (
+            SELECT coalesce(wanted_generation, generation) FROM ns.runs WHERE id = run AND NOT deleting);
+        EXIT WHEN found_refusal IS NOT NULL OR found_status = ANY (wanted) OR ns.now() >= until;
+        PERFORM pg_sleep(0.001);
+    END LOOP;
+END $$;
+
+-- Far quicker than the default, where this Postgres was built with it.
+DO $$ BEGIN
+    ALTER TABLE ns.blobs ALTER data SET COMPRESSION lz4, ALTER keys SET STORAGE EXTERNAL;
+    ALTER TABLE ns.items ALTER input SET COMPRESSION lz4, ALTER output SET COMPRESSION lz4;
+    ALTER TABLE ns.outbox ALTER records SET COMPRESSION lz4;
+EXCEPTION WHEN feature_not_supported THEN
+    NULL;
+END $$;
