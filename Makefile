@@ -2,14 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: test demo bench clean
+.PHONY: test programs demo bench clean
 
-test: $(INSTALLED)
+test: $(INSTALLED) programs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 3
+
+# The tests drive a real browser and the real kcat.
+programs:
+	@missing=$$(for program in chromium kcat; do command -v $$program >/dev/null || echo $$program; done); \
+	sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+	[ -z "$$missing" ] || { $$sudo apt-get update -qq && $$sudo apt-get install -y -qq $$missing; } \
+	|| { echo "The tests need these on PATH:" $$missing >&2; exit 1; }
 
 demo: $(INSTALLED)
 	$(BIN)/fanfold run examples/triage.py --input '{"path": "examples/tickets.csv"}'

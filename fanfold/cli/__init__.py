@@ -11,8 +11,10 @@ from fanfold_schemas.errors import FanfoldError
 COMMANDS = {
     "Run": (
         ("run", "running:run", "Run a workflow to its end: progress on stderr, output JSON on stdout."),
+        ("dev", "console:dev", "Run an app with its console, reloading workers on change."),
         ("orchestrator", "services:orchestrator", "Serve as an orchestrator."),
         ("worker", "services:worker", "Serve an app's consumers."),
+        ("console", "console:console", "Serve the console and the HTTP API."),
         ("migrate", "services:migrate", "Create or update the tables and the orchestrator's topics."),
         ("local start", "local:start", "Start whichever local server is down."),
         ("local stop", "local:stop", "Stop the local servers. Their data stays."),

@@ -50,6 +50,7 @@ class Stack:
                 "respond_within": settings.respond_within or DEFAULT_RESPOND_WITHIN,
                 "drain_timeout": min(settings.drain_timeout, _DRAIN_SECONDS),
                 "health_port": None,
+                "schedules": False,
             }
         )
 
