@@ -82,24 +82,37 @@ class Database:
 
     def __init__(self, settings: Settings, role: Role, size: int = 8) -> None:
         self.namespace = settings.namespace
-        self._options = _connection_options(settings, role)
-        with self._first_connection() as connection:
-            if role == "worker" and _can_write_run_state(Session(connection, self.namespace)):
-                # As a start-up option, so that RESET ROLE returns to it and a pooler cannot leak it.
-                self._options["options"] = f"{self._options.get('options', '')} -c role=fanfold_worker".strip()
-                self._first_connection().close()
+        self._variable, self._options = _connection_options(settings, role)
+        with self._first_session(f"Check {self._variable}.") as session:
+            # A pooler makes up the process id that it announces, and may lose a statement that was prepared.
+            if session.value("SELECT pg_backend_pid()") != session.connection.info.backend_pid:
+                self._options["prepare_threshold"] = None
+            too_strong = role == "worker" and _can_write_run_state(session)
+        if too_strong:
+            self._become_worker()
         self._pool = ConnectionPool(
             kwargs={**self._options, "autocommit": True}, min_size=1, max_size=size, timeout=5, open=True
         )
 
-    def _first_connection(self) -> psycopg.Connection[Any]:
+    def _become_worker(self) -> None:
+        remedy = (
+            f"The user in {self._variable} can write run state, which workers and clients must not. Set "
+            "FANFOLD_WORKER_DATABASE_URL to a login of fanfold_worker, or connect as a member of it without a pooler."
+        )
+        # As a start-up option, so that RESET ROLE returns to it and a pooler cannot leak it.
+        self._options["options"] = f"{self._options.get('options', '')} -c role=fanfold_worker".strip()
+        with self._first_session(remedy) as session:
+            if _can_write_run_state(session):  # a pooler may be set to drop such options
+                raise FanfoldError(remedy)
+
+    @contextmanager
+    def _first_session(self, remedy: str) -> Iterator[Session]:
         try:
-            return self.connect().connection
-        except psycopg.OperationalError as error:
-            raise Unavailable(
-                f"Cannot connect to Postgres: {' '.join(str(error).split())}. Check FANFOLD_DATABASE_URL. "
-                "Workers and clients must log in as fanfold_worker, or as a member of it without a pooler."
-            ) from None
+            session = self.connect()
+            with session.connection:
+                yield session
+        except (psycopg.OperationalError, psycopg.ProgrammingError) as error:
+            raise Unavailable(f"Cannot connect to Postgres: {' '.join(str(error).split())}. {remedy}") from None
 
     def connect(self) -> Session:
         """A connection outside the pool, for the caller to close."""
@@ -152,9 +165,10 @@ class Database:
         self._pool.close(timeout=1)
 
 
-def _connection_options(settings: Settings, role: Role) -> dict[str, Any]:
+def _connection_options(settings: Settings, role: Role) -> tuple[str, dict[str, Any]]:
+    """The variable that holds the role's URL, and what to connect with."""
     own = {"orchestrator": settings.orchestrator_database_url, "worker": settings.worker_database_url}.get(role)
-    url = own or settings.database_url
+    url, variable = own or settings.database_url, f"FANFOLD_{role.upper() + '_' if own else ''}DATABASE_URL"
     if url is None:
         raise FanfoldError(
             "FANFOLD_DATABASE_URL is not set. Set it and FANFOLD_KAFKA, "
@@ -162,12 +176,20 @@ def _connection_options(settings: Settings, role: Role) -> dict[str, Any]:
         )
     try:
         given = conninfo_to_dict(url.get_secret_value())
-    except psycopg.ProgrammingError:
-        # The driver's message would quote the password.
+    except (psycopg.ProgrammingError, UnicodeError):
+        given = None
+    # The driver's messages would quote the URL, or the piece of a password that it took for a host or a port.
+    if given is None or _is_misread(given):
         raise FanfoldError(
-            "FANFOLD_DATABASE_URL is not a Postgres URL. Write it as postgresql://USER:PASSWORD@HOST:5432/DATABASE."
-        ) from None
-    return {**_CONNECT_DEFAULTS, "application_name": f"fanfold {role}", **given}
+            f"{variable} is not a Postgres URL. Write it as postgresql://USER:PASSWORD@HOST:5432/DATABASE, "
+            "with any @, / or % in the password as %40, %2F or %25."
+        )
+    return variable, {**_CONNECT_DEFAULTS, "application_name": f"fanfold {role}", **given}
+
+
+def _is_misread(given: Mapping[str, object]) -> bool:
+    host, port, database = (str(given.get(name, "")) for name in ("host", "port", "dbname"))
+    return "@" in host + database or not re.fullmatch(r"[0-9,]*", port)
 
 
 def _can_write_run_state(session: Session) -> bool:

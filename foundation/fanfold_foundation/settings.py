@@ -1,10 +1,12 @@
 """Settings, from `FANFOLD_*` environment variables."""
 
+import difflib
 import os
+import re
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, SecretStr, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from fanfold_schemas.durations import seconds
 from fanfold_schemas.errors import FanfoldError
@@ -22,6 +24,21 @@ def _seconds(value: Any) -> float:
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 
 
+def _without_login(servers: str) -> str:
+    if "@" in servers or "=" in servers:
+        raise ValueError(
+            "Write it as HOST:PORT,HOST:PORT. A login goes in FANFOLD_KAFKA_SASL_USERNAME and "
+            "FANFOLD_KAFKA_SASL_PASSWORD."
+        )
+    return servers
+
+
+def _namespace(name: str) -> str:
+    if not re.fullmatch(r"(?!pg_)[a-z][a-z0-9_]{0,39}", name):
+        raise ValueError("Use up to 40 small letters, digits and underscores. Begin with a letter, but not with pg_.")
+    return name
+
+
 def _kafka_properties() -> dict[str, SecretStr]:
     return {
         name.removeprefix(_KAFKA_PREFIX).lower().replace("_", "."): SecretStr(value)
@@ -31,22 +48,24 @@ def _kafka_properties() -> dict[str, SecretStr]:
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="FANFOLD_", env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix="FANFOLD_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
+    )
 
-    kafka: str | None = None
+    kafka: Annotated[str, AfterValidator(_without_login)] | None = None
     """Bootstrap servers."""
     librdkafka: dict[str, SecretStr] = Field(default_factory=_kafka_properties)
     """`FANFOLD_KAFKA_SASL_USERNAME` sets `sasl.username`, and so on."""
     database_url: SecretStr | None = None
     orchestrator_database_url: SecretStr | None = None
     worker_database_url: SecretStr | None = None
-    namespace: Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,39}$")] = "fanfold"
+    namespace: Annotated[str, AfterValidator(_namespace)] = "fanfold"
 
     owner: str | None = None
     """Of the orchestrator's DLQ."""
     respond_within: Seconds | None = None
 
-    partitions: Annotated[int, Field(ge=1)] = 6
+    partitions: Annotated[int, Field(ge=1, le=10_000)] = 6
     replication: Annotated[int, Field(ge=1)] | None = None
     """By default 3, or the number of brokers if there are fewer."""
     topic_retention: Seconds = 30 * 86400.0
@@ -58,7 +77,7 @@ class Settings(BaseSettings):
     drain_timeout: Seconds = 30.0
     """How long a stopping worker lets running handlers finish."""
     health_host: str = "127.0.0.1"
-    health_port: int | None = None
+    health_port: Annotated[int, Field(ge=0, le=65535)] | None = None
 
     def environment(self) -> dict[str, str]:
         """The variables that give another process these settings."""
@@ -74,8 +93,24 @@ class Settings(BaseSettings):
 
 
 def load_settings(**overrides: Any) -> Settings:
+    _refuse_misspellings()
     try:
         return Settings(**overrides)
+    except SettingsError:
+        raise FanfoldError("Unset FANFOLD_LIBRDKAFKA. Each Kafka property has a variable, FANFOLD_KAFKA_*.") from None
     except ValidationError as error:
-        problems = (f"FANFOLD_{str(problem['loc'][0]).upper()}: {problem['msg']}" for problem in error.errors())
+        problems = (
+            f"FANFOLD_{str(problem['loc'][0]).upper()}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}."
+            for problem in error.errors()
+        )
         raise FanfoldError(f"Wrong settings. {' '.join(problems)}") from None
+
+
+def _refuse_misspellings() -> None:
+    """Only near misses: other programs make variables with our prefix too."""
+    known = [name.upper() for name in Settings.model_fields]
+    for variable in os.environ:
+        if variable.startswith("FANFOLD_") and not variable.startswith(_KAFKA_PREFIX):
+            name = variable.removeprefix("FANFOLD_")
+            if name not in known and (meant := difflib.get_close_matches(name, known, 1, cutoff=0.85)):
+                raise FanfoldError(f"{variable} is not a setting. Did you mean FANFOLD_{meant[0]}?")

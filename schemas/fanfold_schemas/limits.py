@@ -9,6 +9,9 @@ RECORD_BYTES = 768 * 1024
 VALUE_BYTES = 128 * 1024 * 1024
 """The largest input, item or output. A list may be longer, since it is stored in chunks."""
 
+NESTING = 100
+"""Levels of lists and objects in one value."""
+
 ITEMS = 10_000_000
 BATCH = 1000
 RUN_ID_CHARS = 200

@@ -10,7 +10,7 @@ from fanfold_schemas import values
 from fanfold_schemas.errors import NotFound, Refused
 from fanfold_schemas.graph import INPUT, GraphSpec, NodeSpec
 from fanfold_schemas.keys import FieldKeys
-from fanfold_schemas.limits import bounded
+from fanfold_schemas.limits import VALUE_BYTES, bounded
 
 
 class Check:
@@ -32,19 +32,22 @@ class Check:
         """Returns the parsed value, or None for a chunked list."""
         try:
             if value[:1] == b"@":
-                target = values.reference(value)
+                target = values.check_reference(value)
                 if "chunks" in target and self._each:
                     # Whoever wrote the chunks has checked their keys, which takes memory.
-                    for part in range(target["parts"]):
-                        self._fit(values.parse(store.get(target["run"], target["chunks"], part).data))
+                    for chunk in values.checked_chunks(store, target):
+                        self._fit(chunk)
                     return None
-                value = values.resolve(store, value)
-            parsed = values.parse(value)
-        except (ValueError, LookupError, TypeError, AttributeError, NotFound) as error:
+                value = values.resolve_within_limits(store, value)
+            elif len(value) > VALUE_BYTES:
+                values.check_size(len(value))
+            parsed = values.parse_within_limits(value)
+        except (ValueError, TypeError, NotFound) as error:
             raise Refused(f"{self._subject} cannot be read as JSON: {error}") from None
         if self._is_list:
             if not isinstance(parsed, list):
                 raise Refused(f"{self._subject} must be a list, and is {bounded(repr(parsed), 200)}.")
+            values.check_count(len(parsed))
             for field in self._key_fields:
                 keys = FieldKeys(field)
                 keys.add(parsed)

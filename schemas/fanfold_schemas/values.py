@@ -25,6 +25,14 @@ _CHUNK_ITEMS = 1000
 _CHUNK_BYTES = 1024 * 1024
 # Compact JSON never holds a raw newline, so a chunk is a valid array that also splits without parsing.
 _SEPARATOR = b",\n"
+_SPARE_LEVELS = 200 - limits.NESTING
+_SHAPES: tuple[dict[str, type], ...] = (
+    {"blob": str, "run": str},
+    {"chunks": str, "run": str, "parts": int, "count": int, "digest": str},
+    {"outputs": int, "flatten": bool, "chained": bool, "digest": str},
+    {"object": dict},
+    {"array": list},
+)
 
 
 class Blob(NamedTuple):
@@ -62,6 +70,24 @@ def parse(data: bytes) -> Any:
     return from_json(data, allow_inf_nan=False)
 
 
+def parse_within_limits(data: bytes) -> Any:
+    """As `parse`, for a value that enters a run. It leaves room for the lists and objects that will hold it."""
+    if len(data) <= 2 * limits.NESTING or data.count(b"[") + data.count(b"{") <= limits.NESTING:
+        return parse(data)
+    # Brackets around it use up the parser's spare levels, so that nothing has to walk the value.
+    try:
+        parsed = parse(b"%b%b%b" % (b"[" * _SPARE_LEVELS, data, b"]" * _SPARE_LEVELS))
+        for _ in range(_SPARE_LEVELS):
+            (parsed,) = parsed
+    except (ValueError, TypeError) as error:
+        if "recursion limit" in str(error):
+            raise ValueError(
+                f"it is nested over {limits.NESTING} levels deep. Flatten it, or pass it as text."
+            ) from None
+        return parse(data)
+    return parsed
+
+
 def is_reference(value: bytes) -> bool:
     return value[:1] == b"@"
 
@@ -69,6 +95,24 @@ def is_reference(value: bytes) -> bool:
 def reference(value: bytes) -> dict[str, Any]:
     """What `value` points to; empty if it is inline."""
     return from_json(value[1:]) if value[:1] == b"@" else {}
+
+
+def check_reference(value: bytes, levels: int = limits.NESTING) -> dict[str, Any]:
+    """As `reference`, for one that came from outside. Raises `ValueError` unless it is well formed throughout."""
+    target = parse(value[1:])
+    if not isinstance(target, dict) or {name: type(part) for name, part in target.items()} not in _SHAPES or not levels:
+        raise ValueError("it starts with @, and is not a reference")
+    for name, part in target.items():
+        if (type(part) is str and "\0" in part) or (type(part) is int and not 0 <= part < 2**63):
+            raise ValueError(f"its reference has an impossible {name!r}")
+    for member in target["object"].values() if "object" in target else target.get("array", ()):
+        if not isinstance(member, str):
+            raise ValueError("its reference has a member that is not a value")
+        if member.startswith("@"):
+            check_reference(member.encode(), levels - 1)
+        else:
+            parse(member.encode())
+    return target
 
 
 def refer(**target: object) -> bytes:
@@ -88,13 +132,22 @@ def fingerprint(value: bytes) -> str:
     return target.get("blob") or target.get("digest") or content_digest(value)
 
 
-def detach(run_id: str, data: bytes) -> tuple[bytes, Blob]:
-    """A reference to `data`, and the blob to store for it."""
-    if len(data) > limits.VALUE_BYTES:
+def check_size(size: int) -> None:
+    if size > limits.VALUE_BYTES:
         raise Refused(
-            f"A value of {len(data) >> 20} MB is over the limit of {limits.VALUE_BYTES >> 20} MB. "
+            f"A value of {size >> 20} MB or more is over the limit of {limits.VALUE_BYTES >> 20} MB. "
             "Keep it in a file or an object store, and pass its address."
         )
+
+
+def check_count(count: int) -> None:
+    if count > limits.ITEMS:
+        raise Refused(f"A list may hold {limits.ITEMS:,} items. Split the job into several runs.")
+
+
+def detach(run_id: str, data: bytes) -> tuple[bytes, Blob]:
+    """A reference to `data`, and the blob to store for it."""
+    check_size(len(data))
     blob = Blob(run_id, content_digest(data), 0, data)
     return refer(blob=blob.id, run=run_id), blob
 
@@ -119,12 +172,9 @@ def stow_list(
     content_keys, field_keys = ContentKeys(), [FieldKeys(field) for field in unique]
     blob_id, whole, parts, count = new_id(), hashlib.blake2b(digest_size=16), 0, 0
     for chunk, last in _chunks(elements):
-        count += len(chunk)
-        if count > limits.ITEMS:
-            raise Refused(f"A list may hold {limits.ITEMS:,} items. Split the job into several runs.")
+        check_count(count := count + len(chunk))
         data = b"[%b]" % _SEPARATOR.join(chunk)
-        if len(data) > limits.VALUE_BYTES + _CHUNK_BYTES:
-            detach(run_id, data)
+        check_size(len(chunk[-1]) if chunk else 0)  # a large element ends its chunk
         if field_keys:
             parsed = parse(data)
             for keys in field_keys:
@@ -159,6 +209,20 @@ def read_part(store: ValueStore, value: bytes, part: int) -> tuple[list[str], li
         return blob.keys.split("\n"), blob.data[1:-1].split(_SEPARATOR)
     members = [to_json(element) for element in parse(resolve(store, value))]
     return ContentKeys().of(members), members
+
+
+def checked_chunks(store: ValueStore, target: Mapping[str, Any]) -> Iterator[list[Any]]:
+    """The parsed parts of a chunked list. Raises `ValueError` if they are not what its reference says."""
+    count = 0
+    for part in range(target["parts"]):
+        blob = store.get(target["run"], target["chunks"], part)
+        parsed = parse_within_limits(blob.data)
+        if not (blob.keys and isinstance(parsed, list)):
+            raise ValueError("its reference names a value that is not a list's chunk")
+        count += len(parsed)
+        yield parsed
+    if count != target["count"] or not count:
+        raise ValueError(f"its reference counts {target['count']} items, and its chunks hold {count}")
 
 
 def part_count(value: bytes) -> int:
@@ -205,6 +269,15 @@ def stream(store: ValueStore, value: bytes) -> Iterator[bytes]:
 def resolve(store: ValueStore, value: bytes) -> bytes:
     """The JSON of `value`, whole."""
     return b"".join(stream(store, value)) if value[:1] == b"@" else value
+
+
+def resolve_within_limits(store: ValueStore, value: bytes) -> bytes:
+    """As `resolve`, but it stops reading at the limit: a small reference can stand for any size."""
+    pieces, size = [], 0
+    for piece in stream(store, value):
+        check_size(size := size + len(piece))
+        pieces.append(piece)
+    return b"".join(pieces)
 
 
 def object_of(members: Mapping[str, bytes]) -> bytes:

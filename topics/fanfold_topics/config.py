@@ -1,16 +1,24 @@
 """librdkafka's configuration: our defaults, then the user's properties, then what correctness needs."""
 
 import logging
+import re
+import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
-from confluent_kafka import KafkaException
+from confluent_kafka import KafkaError, KafkaException, Producer
 
 from fanfold_foundation.settings import Settings
-from fanfold_schemas.errors import FanfoldError
+from fanfold_schemas.errors import FanfoldError, Unavailable
 
 log = logging.getLogger("fanfold.kafka")
 T = TypeVar("T")
+
+_REMEDIES = {
+    KafkaError._AUTHENTICATION: "Check FANFOLD_KAFKA_SASL_MECHANISM, _SASL_USERNAME and _SASL_PASSWORD.",
+    KafkaError._SSL: "Check FANFOLD_KAFKA_SECURITY_PROTOCOL and FANFOLD_KAFKA_SSL_CA_LOCATION.",
+}
 
 
 class _WithoutChatter(logging.Filter):
@@ -47,7 +55,26 @@ def make_client(
     }
     try:
         return kind(config)
-    except KafkaException as error:
-        raise FanfoldError(
-            f"Wrong Kafka settings: {error.args[0].str()}. Check the FANFOLD_KAFKA_* variables."
-        ) from None
+    except (KafkaException, TypeError, ValueError) as error:
+        cause = error.args[0].str() if isinstance(error, KafkaException) else str(error)
+        # A secret may have been put in the wrong variable.
+        cause = re.sub(r'(?s)(Invalid|Unsupported) value ".*" for', r"\1 value for", cause)
+        raise FanfoldError(f"Wrong Kafka settings: {cause}. Check the FANFOLD_KAFKA_* variables.") from None
+
+
+def require_login(settings: Settings, patience: float) -> None:
+    """Raises `Unavailable`, with the cause: at once if the login or the certificate is refused."""
+    errors: list[KafkaError] = []
+    client = make_client(Producer, settings, {}, {"error_cb": errors.append, "log_level": 0})
+    deadline = time.monotonic() + patience
+    while True:
+        with suppress(KafkaException):
+            client.cluster_id(timeout=0.1)
+            return
+        client.poll(0)
+        causes = [error for error in errors if error.code() != KafkaError._ALL_BROKERS_DOWN]
+        refusals = [error for error in causes if error.code() in _REMEDIES]
+        if refusals or time.monotonic() > deadline:
+            last = (refusals or causes or [KafkaError(KafkaError._TIMED_OUT)])[-1]
+            remedy = _REMEDIES.get(last.code(), "Check FANFOLD_KAFKA and FANFOLD_KAFKA_SECURITY_PROTOCOL.")
+            raise Unavailable(f"Cannot connect to Kafka: {last.str().partition(' (after ')[0]}. {remedy}")
