@@ -11,11 +11,11 @@ from cyclopts import Parameter
 
 from fanfold.cli.options import AppName
 from fanfold.cli.printing import say
+from fanfold.cli.services import production
 from fanfold.console.access import access_for
 from fanfold.console.server import serving
 from fanfold.operations.environment import names_servers, owned_locally, set_up, with_servers
 from fanfold.services.stack import Stack
-from fanfold_foundation.logs import configure_logging
 from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import Settings, load_settings
 from fanfold_schemas.errors import FanfoldError
@@ -29,8 +29,7 @@ HostNames = Annotated[
 
 def console(*, host: Host = "127.0.0.1", port: Port = 8321, allow_host: HostNames = ()) -> None:
     access = access_for(host, allow_host)
-    settings = with_servers()
-    configure_logging()
+    settings = production()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), serving(settings, access, host, port) as url:
         say(f"The console is at {url}")

@@ -14,14 +14,14 @@ from fanfold_schemas.errors import FanfoldError
 
 
 def orchestrator() -> None:
-    sys.exit(serve_orchestrator(_production()))
+    sys.exit(serve_orchestrator(production()))
 
 
 def worker(app: AppName, /, *consumers: str) -> None:
-    sys.exit(serve_worker(app, _production(), consumers or None))
+    sys.exit(serve_worker(app, production(), consumers or None))
 
 
-def _production() -> Settings:
+def production() -> Settings:
     settings = load_settings()
     if not names_servers(settings):
         raise FanfoldError(

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Json
 
 from fanfold.cli.printing import spent
 from fanfold.console.desk import Desk, Form, Id, Number, Text, link
-from fanfold.console.forms import changes_to, json_of, payload_of
+from fanfold.console.forms import changes_to, json_of, payload_of, with_defaults
 from fanfold.operations.rerunning import RerunOptions
 from fanfold.queries.common import counted
 from fanfold.queries.generations import find_generation
@@ -143,12 +143,13 @@ class _Rerun(BaseModel):
 @router.post("/rerun")
 def rerun(desk: Desk, form: Form) -> Done:
     it, actor = _fields(_Rerun, form), _actor(desk, form)
-    if (current := desk.read(lambda session: find_generation(session, it.run_id)).number) != it.base:
-        raise Refused(f"This form is for generation {it.base}, and the run is now at {current}. Reload the page.")
+    base = desk.read(lambda session: find_generation(session, it.run_id))
+    if base.number != it.base:
+        raise Refused(f"This form is for generation {it.base}, and the run is now at {base.number}. Reload the page.")
     options = RerunOptions(
         start=it.start,
         items=[key for key in it.items.replace("\r\n", "\n").split("\n") if key],
-        set=changes_to(desk.client.run_input(it.run_id, it.base), form),
+        set=changes_to(with_defaults(desk.client.run_input(it.run_id, it.base), base.graph.input_schema), form),
         reuse=[str(name) for name in form.getlist("reuse")],
         shadow=it.action == "shadow",
         effects=it.effects,

@@ -7,6 +7,9 @@ from fastapi import APIRouter, Depends, HTTPException, Request
 from pydantic import BaseModel, ConfigDict, Field
 
 from fanfold.console.desk import Desk, Id, Number, Text
+from fanfold.operations.checks import Finding
+from fanfold.operations.deleting import DeletionReport
+from fanfold.operations.doctor import examine
 from fanfold.operations.planning import RerunPlan
 from fanfold.operations.replaying import ReplayReport
 from fanfold.operations.rerunning import RerunReport
@@ -94,6 +97,20 @@ class RerunMany(RerunScope):
     run_ids: Annotated[list[str], Field(min_length=1, max_length=1000)]
 
 
+class Delete(Action):
+    """Runs by `run_ids`, by filters, or `all`."""
+
+    run_ids: list[str] | None = None
+    all: bool = False
+    dry_run: bool = False
+    before: Text = None
+    """Those that ended before this time."""
+    workflow: Text = None
+    status: list[str] | None = None
+    since: Text = None
+    labels: dict[str, str] | None = None
+
+
 class Triage(Action):
     """Letters by `ids`, by filters, or `all`."""
 
@@ -177,6 +194,17 @@ def cancel(desk: Desk, body: Cancel) -> RunRef:
 @router.post("/api/run/tune", tags=["runs"])
 def tune(desk: Desk, body: Tune) -> RunRef:
     return _on_run(desk, desk.client.tune, body)
+
+
+@router.post("/api/runs/delete", tags=["runs"])
+def delete(desk: Desk, body: Delete) -> DeletionReport:
+    return desk.client.delete(**body.options(desk))
+
+
+@router.post("/api/doctor", tags=["health"])
+def doctor(desk: Desk) -> list[Finding]:
+    """A POST, because its findings about the servers are for operators only."""
+    return examine(desk.client.backend.settings)
 
 
 @router.post("/api/run/signal", tags=["waits"])

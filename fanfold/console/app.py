@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.staticfiles import StaticFiles
 
 from fanfold.client import Client
@@ -19,6 +19,7 @@ from fanfold.console.access import Access
 from fanfold.console.desk import Desk
 from fanfold.console.guard import HEADERS, Guard, problem
 from fanfold.console.rendering import render
+from fanfold.monitoring.prometheus import CONTENT_TYPE, scrape
 from fanfold.operations.steps import finish
 from fanfold_schemas.errors import FanfoldError, NotFound, Unavailable
 
@@ -53,6 +54,7 @@ def build_app(client: Client, access: Access) -> FastAPI:
     for pages in (run_pages, team_pages, actions, signing_in):
         app.include_router(pages.router, include_in_schema=False)
     app.get("/healthz", tags=["health"], openapi_extra={"security": []})(healthz)
+    app.get("/metrics", tags=["health"], response_class=PlainTextResponse)(metrics)
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     for kind in (FanfoldError, HTTPException, RequestValidationError, ValidationError, Exception):
         app.add_exception_handler(kind, _answer)
@@ -76,9 +78,14 @@ def healthz(desk: Desk) -> dict[str, str]:
     return {"status": "ok"}
 
 
+def metrics(desk: Desk) -> Response:
+    """For Prometheus. The read-only token is enough."""
+    return Response(scrape(desk.client.backend.database), media_type=CONTENT_TYPE)
+
+
 def _answer(request: Request, error: Exception) -> Response:
     status, message = _explained(error)
-    if request.method == "GET" and not request.scope["path"].startswith(("/api/", "/signals/", "/healthz")):
+    if request.method == "GET" and not request.scope["path"].startswith(("/api/", "/signals/", "/healthz", "/metrics")):
         response: Response = render(request, "error", status=status, message=message)
         response.status_code = status
         response.headers.update(HEADERS)

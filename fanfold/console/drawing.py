@@ -70,7 +70,7 @@ def draw(graph: GraphSpec, visits: list[VisitView]) -> Drawing:
         for place, crossing in enumerate(chains[source, target][1:-1], rank[source] + 1):
             columns[place].append(crossing)
     gaps = [
-        max([40, *(len(links[link]) * 6.2 + 26 for link in forward if rank[link[0]] == place)])
+        max([40, *(len(links[link]) * 6.2 + 36 for link in forward if rank[link[0]] == place)])
         for place in range(len(columns))
     ]
     width, height = _place(columns, gaps, [pair for chain in chains.values() for pair in pairwise(chain)])
@@ -106,7 +106,7 @@ def _box(node: NodeSpec, visit: VisitView | None) -> Box:
         caption = (visit.label or state)[:24]
     if visit and visit.number > 1:
         caption += f" · lap {visit.number}"
-    width = max(96, max(len(node.name), len(caption) * 0.85) * _CHAR + 42)
+    width = max(104, max(len(node.name), len(caption) * 0.85) * _CHAR + 44)
     return Box(node.name, caption, state, visit, width=width, height=_HEIGHT)
 
 

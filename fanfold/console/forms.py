@@ -90,6 +90,14 @@ def _field(name: str, given: Schema, root: Schema, required: bool) -> Field:
 _EDITABLE_CHARS = 20_000
 
 
+def with_defaults(document: Any, schema: Schema) -> Any:
+    """A run's input, with the fields that it left to their defaults."""
+    if not isinstance(document, dict):
+        return document
+    declared = _resolved(schema, schema).get("properties", {}).items()
+    return {name: each["default"] for name, each in declared if isinstance(each, dict) and "default" in each} | document
+
+
 def editable(document: Any) -> dict[str, str]:
     """The top-level fields of a run's input that fit in a form: a string as it is, anything else as JSON."""
     texts = {

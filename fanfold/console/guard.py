@@ -71,23 +71,27 @@ class Guard:
 
         return await self.app(scope, replay, guarded_send)
 
-    def _visitor(self, request: Request) -> Visitor | None:
+    def _bearer(self, request: Request) -> str:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and not self.access.is_open:
-            return self.access.by_token(token.strip(), "api")
+        return token.strip() if scheme.lower() == "bearer" and not self.access.is_open else ""
+
+    def _visitor(self, request: Request) -> Visitor | None:
+        if token := self._bearer(request):
+            return self.access.by_token(token, "api")
         return self.access.by_cookie(request.cookies.get(COOKIE, ""))
 
     def _refusal(self, request: Request, visitor: Visitor | None) -> Response | None:
         path, host, reads = request.scope["path"], request.headers.get("host", ""), request.method in ("GET", "HEAD")
         if path == "/healthz" or path.startswith("/signals/"):  # one tells nothing, the other carries its permission
             return None
-        if not self.access.knows_host(host):
+        # A browser sends no bearer token by itself, so whoever has one may use any name.
+        if not (self._bearer(request) and visitor) and not self.access.knows_host(host):
             return problem(421, f"This console does not answer to {host!r}. Start it with a token and --allow-host.")
         if not reads and _is_cross_origin(request):
             return problem(403, "Another web page sent this request. Use the console's own pages, or an HTTP client.")
         if path in ("/login", "/logout") or path.startswith("/static/"):
             return None
-        if visitor is None and reads and not path.startswith("/api/"):
+        if visitor is None and reads and not path.startswith(("/api/", "/metrics")):
             wanted = f"{path}?{request.scope['query_string'].decode('latin-1')}".removesuffix("?")
             return RedirectResponse(f"/login?{urlencode({'next': wanted})}", 303, HEADERS)
         if visitor is None:

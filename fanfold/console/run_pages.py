@@ -1,6 +1,6 @@
 """The pages about runs."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Query
 from starlette.responses import Response
@@ -59,7 +59,7 @@ def run(desk: Desk, id: str, generation: Number | None = None) -> Response:
         ],
         child_counts=desk.client.run_counts(parent=id) if has_children else {},
         children=desk.client.runs(parent=id, limit=_FIRST_FEW) if has_children else [],
-        values=desk.read(lambda session: history.brief_values(session, id, view.generation)),
+        values=desk.read(lambda session: history.run_previews(session, id, view.generation)),
         actions=desk.read(lambda session: history.actions(session, id)),
     )
 
@@ -128,7 +128,7 @@ def item(
 @router.get("/rerun")
 def rerun(desk: Desk, id: str, start: Text = None, item: Annotated[list[str] | None, Query()] = None) -> Response:
     found = desk.read(lambda session: find_generation(session, id))
-    document: Any = desk.client.run_input(id, found.number)
+    document = forms.with_defaults(desk.client.run_input(id, found.number), found.graph.input_schema)
     fields = forms.editable(document)
     return page(
         desk,

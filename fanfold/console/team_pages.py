@@ -66,10 +66,12 @@ def effects(desk: Desk, run_id: Text = None, after: Id | None = None) -> Respons
 
 @router.get("/approvals")
 def approvals(desk: Desk, run_id: Text = None, workflow: Text = None, after: Id | None = None) -> Response:
+    found = desk.client.waits(run_id, workflow=workflow, after=after, limit=_CARDS + 1)
     return page(
         desk,
         "approvals",
-        waits=paged(desk.client.waits(run_id, workflow=workflow, after=after, limit=_CARDS + 1), _CARDS),
+        waits=paged(found, _CARDS),
+        previews=desk.read(lambda session: history.wait_previews(session, [wait.id for wait in found])),
         fields_of=forms.fields_of,
         workflows=desk.read(fleet.workflows),
     )
@@ -98,5 +100,6 @@ def consumers(desk: Desk) -> Response:
         "consumers",
         consumers=[each for each in desk.read(stats.consumer_stats) if each.name != ORCHESTRATOR],
         workers=desk.read(fleet.workers),
+        with_letters={each.consumer for each in desk.client.dlq_status() if each.letter_class in CLASSES},
         duties=desk.read(fleet.duties),
     )

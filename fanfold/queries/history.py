@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from fanfold.queries.items import brief
+from fanfold.queries.common import store_of
 from fanfold.queries.visits import VisitView
 from fanfold_foundation.postgres import Session
+from fanfold_schemas import values
 
 SAMPLED_ITEMS = 100
+_PREVIEW_BYTES = 16 * 1024
 
 Span = tuple[str, float, float | None]
 """queue, work, failed or flight (dispatched, with no result yet); its start; its end."""
@@ -21,6 +23,13 @@ class Timing:
     """Seconds. For a fan-out, the median of items spread evenly over it."""
     work: float | None
     spans: list[Span]
+
+
+@dataclass(frozen=True)
+class Preview:
+    value: Any
+    """Unless it is whole, the start of its JSON."""
+    is_whole: bool
 
 
 @dataclass(frozen=True)
@@ -75,11 +84,27 @@ def _typical(spans: list[Span], *kinds: str) -> float | None:
     return median(lengths) if lengths else None
 
 
-def brief_values(session: Session, run_id: str, generation: int) -> dict[str, tuple[Any, bool]]:
-    """A generation's input and, if it has one, its output: each small value, or that it is large."""
+def _preview(session: Session, value: bytes) -> Preview:
+    """Reads no more of a large value than it gives."""
+    data = bytearray()
+    for piece in values.stream(store_of(session), value or values.NULL):
+        data += piece
+        if len(data) > _PREVIEW_BYTES:
+            return Preview(data[:_PREVIEW_BYTES].decode(errors="ignore"), False)
+    return Preview(values.parse(bytes(data)), True)
+
+
+def run_previews(session: Session, run_id: str, generation: int) -> dict[str, Preview]:
+    """A generation's input and, if it has one, its output."""
     sql = "SELECT input, output FROM ns.generations WHERE run_id = %s AND number = %s"
     stored = next(iter(session.dicts(sql, [run_id, generation])), {})
-    return {name: brief(session, value) for name, value in stored.items() if value is not None}
+    return {name: _preview(session, value) for name, value in stored.items() if value is not None}
+
+
+def wait_previews(session: Session, visits: list[int]) -> dict[int, Preview]:
+    """What each of these waits shows."""
+    rows = session.rows("SELECT visit, input FROM ns.items WHERE visit = ANY(%s) AND index = 0", [visits])
+    return {visit: _preview(session, value) for visit, value in rows}
 
 
 def actions(session: Session, run_id: str, limit: int = 20) -> list[ActionView]:

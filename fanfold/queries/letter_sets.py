@@ -5,7 +5,7 @@ from typing import cast
 from pydantic import BaseModel
 
 from fanfold.queries.common import Where, page_size
-from fanfold.queries.letters import _COLUMNS, LetterFilters, LetterView, _matching
+from fanfold.queries.letters import COLUMNS, LetterFilters, LetterView, matching
 from fanfold_foundation.postgres import Session
 
 _GROUP = "consumer, class, workflow, node, summary"
@@ -22,7 +22,7 @@ class Selection(BaseModel):
 def _where(selection: Selection, closed: bool) -> Where:
     filters = cast(LetterFilters, {name: selection.filters.get(name) for name in LetterFilters.__annotations__})
     return (
-        _matching(filters, closed)
+        matching(filters, closed)
         .given(f"({_GROUP}) = (SELECT {_GROUP} FROM ns.letters WHERE id = %s)", selection.like)
         .given("created_at <= %s", selection.seen_at)
     )
@@ -31,7 +31,7 @@ def _where(selection: Selection, closed: bool) -> Where:
 def selected(session: Session, selection: Selection, closed: bool, after: int | None, limit: int) -> list[LetterView]:
     """Open letters from the oldest, or closed ones from the newest."""
     where = _where(selection, closed).given("id < %s" if closed else "id > %s", after)
-    sql = f"SELECT {_COLUMNS} FROM ns.letters WHERE {where} ORDER BY id {'DESC' * closed} LIMIT {page_size(limit):d}"
+    sql = f"SELECT {COLUMNS} FROM ns.letters WHERE {where} ORDER BY id {'DESC' * closed} LIMIT {page_size(limit):d}"
     return [LetterView(*row) for row in session.rows(sql, where.params)]
 
 

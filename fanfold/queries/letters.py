@@ -84,10 +84,10 @@ class DlqStatus:
     breached: bool
 
 
-_COLUMNS = ", ".join(field.name for field in fields(LetterView)).replace("letter_class", "class")
+COLUMNS = ", ".join(field.name for field in fields(LetterView)).replace("letter_class", "class")
 
 
-def _matching(filters: LetterFilters, closed: bool | None) -> Where:
+def matching(filters: LetterFilters, closed: bool | None) -> Where:
     if unknown := filters.keys() - LetterFilters.__annotations__.keys():
         raise TypeError(f"{min(unknown)!r} is not a filter for dead letters")
     return (
@@ -111,8 +111,8 @@ def letters(
     **filters: Unpack[LetterFilters],
 ) -> list[LetterView]:
     """Open letters by default; `closed=True` gives the closed ones, and None both."""
-    where = _matching(filters, closed).given("id > %s", after)
-    sql = f"SELECT {_COLUMNS} FROM ns.letters WHERE {where} ORDER BY id LIMIT {page_size(limit):d}"
+    where = matching(filters, closed).given("id > %s", after)
+    sql = f"SELECT {COLUMNS} FROM ns.letters WHERE {where} ORDER BY id LIMIT {page_size(limit):d}"
     return [LetterView(*row) for row in session.rows(sql, where.params)]
 
 
@@ -120,7 +120,7 @@ def letter_groups(
     session: Session, *, closed: bool | None = False, limit: int = 100, **filters: Unpack[LetterFilters]
 ) -> list[LetterGroup]:
     """Letters grouped by error, the largest group first."""
-    where = _matching(filters, closed)
+    where = matching(filters, closed)
     sql = f"""SELECT consumer, class, workflow, node, summary, count(*), min(created_at), min(id) FROM ns.letters
               WHERE {where} GROUP BY 1, 2, 3, 4, 5 ORDER BY 6 DESC, 8 LIMIT {page_size(limit):d}"""
     return [LetterGroup(*row) for row in session.rows(sql, where.params)]
@@ -130,7 +130,7 @@ def triage_facts(
     session: Session, ids: Sequence[int] | None, filters: LetterFilters
 ) -> list[tuple[int, str, str, bool, int | None]]:
     """For each match: its id, class and run, whether it is open, and how many redrives it has left."""
-    where = _matching(filters, False if ids is None else None).given("id = ANY(%s)", ids and list(ids))
+    where = matching(filters, False if ids is None else None).given("id = ANY(%s)", ids and list(ids))
     sql = f"""SELECT id, class, coalesce(root, run_id), closed_at IS NULL,
                      (SELECT redrive_limit FROM ns.consumers c WHERE c.name = l.consumer) - redrives
               FROM ns.letters l WHERE {where} ORDER BY id"""
@@ -139,7 +139,7 @@ def triage_facts(
 
 def letter(session: Session, id: int) -> LetterDetail:
     """One letter, with its item's input, its original record and its ways out."""
-    rows = session.rows(f"SELECT record, visit, {_COLUMNS} FROM ns.letters WHERE id = %s", [id])
+    rows = session.rows(f"SELECT record, visit, {COLUMNS} FROM ns.letters WHERE id = %s", [id])
     if not rows:
         raise NotFound(f"There is no dead letter {id}. See: {command('dlq', 'list')}")
     record, visit, *columns = rows[0]
@@ -147,7 +147,7 @@ def letter(session: Session, id: int) -> LetterDetail:
     index = view.index
     sql = "SELECT owner, %s + respond_within FROM ns.consumers WHERE name = %s"
     owner, respond_by = next(iter(session.rows(sql, [view.created_at, view.consumer])), (None, None))
-    sql = f"SELECT {_COLUMNS} FROM ns.letters WHERE visit = %s AND index = %s AND id <> %s ORDER BY created_at"
+    sql = f"SELECT {COLUMNS} FROM ns.letters WHERE visit = %s AND index = %s AND id <> %s ORDER BY created_at"
     history = [LetterView(*row) for row in session.rows(sql, [visit, index, id])]
     stored = session.value("SELECT input FROM ns.items WHERE visit = %s AND index = %s", [visit, index])
     open_kind = session.value("SELECT kind FROM ns.visits WHERE id = %s AND state = 'open'", [visit])

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from fanfold.queries.common import graph_of, not_found
 from fanfold.queries.fleet import workflows
-from fanfold.queries.stats import _summed, quantile
+from fanfold.queries.stats import quantile, summed
 from fanfold.queries.usage import SUMS, Usage, total, usage_of
 from fanfold_foundation.postgres import Session
 from fanfold_schemas.durations import seconds
@@ -51,7 +51,7 @@ def node_series(session: Session, workflow: str, window: Window) -> list[NodeSer
         return {(row[0], row[1]): row[2:] for row in session.rows(sql, [first, minutes, first, workflow])}
 
     counters = "ARRAY[sum(succeeded), sum(failed), sum(retries)]::bigint[]"
-    steps = by_step("node_stats", f"{counters}, {_summed('queue')}, {_summed('work')}")
+    steps = by_step("node_stats", f"{counters}, {summed('queue')}, {summed('work')}")
     usage = {step: usage_of(sums) for step, sums in by_step("model_stats", SUMS).items()}
     known = sorted(steps.keys() | usage.keys())
 

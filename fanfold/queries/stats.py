@@ -61,7 +61,7 @@ def node_stats(session: Session, workflow: str | None, since: Moment | None) -> 
     sql = f"SELECT workflow, node, {SUMS} FROM ns.model_stats WHERE {where} GROUP BY 1, 2"
     usage = {row[:2]: usage_of(row[2:]) for row in session.rows(sql, where.params)}
     counters = ", ".join(f"sum({name})::bigint" for name in _COUNTERS)
-    sql = f"SELECT workflow, node, ARRAY[{counters}], {_summed('queue')}, {_summed('work')} FROM ns.node_stats"
+    sql = f"SELECT workflow, node, ARRAY[{counters}], {summed('queue')}, {summed('work')} FROM ns.node_stats"
     rows = {row[:2]: row[2:] for row in session.rows(f"{sql} WHERE {where} GROUP BY 1, 2", where.params)}
     found = []
     for name in sorted(rows.keys() | usage.keys()):
@@ -81,7 +81,7 @@ def node_stats(session: Session, workflow: str | None, since: Moment | None) -> 
     return found
 
 
-def _summed(histogram: str) -> str:
+def summed(histogram: str) -> str:
     places = range(1, len(BUCKETS) + 2)
     return f"ARRAY[{', '.join(f'coalesce(sum({histogram}[{place}]), 0)::bigint' for place in places)}]"
 

@@ -74,7 +74,9 @@ async function refresh() {
 
 async function keepCurrent() {
   const began = performance.now();
-  if (!document.hidden && !sending && document.querySelector("#page[data-live]")) await refresh();
+  // An inbox that shifted under the pointer would turn a click into another wait's answer.
+  const aiming = document.querySelector('form:is([action="/do/signal"], [action="/do/effect"]) button:hover');
+  if (!document.hidden && !sending && !aiming && document.querySelector("#page[data-live]")) await refresh();
   setTimeout(keepCurrent, Math.max(PAUSE_MS, 5 * (performance.now() - began)));
 }
 
