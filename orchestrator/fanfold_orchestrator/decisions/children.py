@@ -50,7 +50,9 @@ def start(world: World, visit: Visit, item: Item) -> None:
 
 
 def has_live_child(item: Item) -> bool:
-    return item.state in ("running", "waiting", "held") or (item.state == "failed" and item.reason == "blocked")
+    if item.state == "held":
+        return item.reason != items.SET_ASIDE
+    return item.state in ("running", "waiting") or (item.state == "failed" and item.reason == "blocked")
 
 
 def steer(world: World, visit: Visit, item: Item, action: Literal["cancel", "pause", "resume"]) -> None:
@@ -107,7 +109,8 @@ def hear(world: World, change: ChildChanged) -> None:
         if state in ("succeeded", "failed", "unevaluated") and has_live_child(item) and visit.state != "succeeded":
             items.move(world, visit, item, "cancelled")
         return
-    if item.state in ("discarded", "ready", "parked") or item.serial is not None:
+    unstarted = item.state in ("ready", "parked", "held") and not has_live_child(item)
+    if item.state == "discarded" or unstarted or item.serial is not None:
         return  # given up, about to start afresh, or already passed on to a chained fan-out
     item.heard = change.version
     if item.state == "succeeded" and visit.node in visit.owner.spec.shown:

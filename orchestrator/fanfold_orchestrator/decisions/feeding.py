@@ -135,19 +135,22 @@ def _take_over(world: World, visit: Visit, item: Item, earlier: Item | None) -> 
 
 def join_lane(world: World, visit: Visit, item: Item, data: bytes | None) -> None:
     """Park a new item behind the others with its concurrency key, if it has one."""
+    try:
+        item.lane = lane_of(world, visit, data)
+    except Refused as error:
+        items.fail(world, visit, item, "schema", str(error))
+    if item.lane:
+        items.move(world, visit, item, "parked")
+
+
+def lane_of(world: World, visit: Visit, data: bytes | None) -> str | None:
+    """Raises `Refused` if the item lacks its concurrency key."""
     run, per_key = visit.owner.run, visit.spec.per_key
     if per_key:
         field = per_key[0]
         if data is None or field.startswith("input."):
             data, field = values.resolve(world.values, visit.owner.input), field.removeprefix("input.")
-        try:
-            value = field_key(values.parse(data), field)
-        except Refused as error:
-            items.fail(world, visit, item, "schema", str(error))
-            return
-    elif run.delivery and run.delivery["lane"] is not None and not visit.node.startswith("@"):
-        value = run.delivery["lane"]
-    else:
-        return
-    item.lane = digest(run.workflow, visit.node, value)
-    items.move(world, visit, item, "parked")
+        return digest(run.workflow, visit.node, field_key(values.parse(data), field))
+    if run.delivery and run.delivery["lane"] is not None and not visit.node.startswith("@"):
+        return digest(run.workflow, visit.node, run.delivery["lane"])
+    return None

@@ -9,6 +9,9 @@ from fanfold_schemas import values
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.limits import bounded
 
+SET_ASIDE = "paused"
+"""The `reason` of an item that is held only because its run is."""
+
 
 def add(world: World, visit: Visit, state: ItemState, key: str = "", value: bytes = b"") -> Item:
     item = Item(visit.id, visit.made, state, key, value, world.now)
@@ -37,7 +40,20 @@ def move(world: World, visit: Visit, item: Item, state: ItemState) -> None:
 
 def requeue(world: World, visit: Visit, item: Item) -> None:
     """Make it dispatchable. If it has given up its place in a lane, it queues for one again."""
-    move(world, visit, item, "parked" if item.lane and item.state not in LANE_HOLDING_STATES else "ready")
+    if must_leave_lanes(visit):
+        leave_lane(world, visit, item)
+    else:
+        move(world, visit, item, "parked" if item.lane and item.state not in LANE_HOLDING_STATES else "ready")
+
+
+def must_leave_lanes(visit: Visit) -> bool:
+    """A run that waits for a resume must not keep other runs from the places of its concurrency keys."""
+    return visit.spec.per_key is not None and bool(visit.owner.paused or visit.owner.halt)
+
+
+def leave_lane(world: World, visit: Visit, item: Item) -> None:
+    move(world, visit, item, "held")
+    item.reason = SET_ASIDE
 
 
 def delay(world: World, visit: Visit, item: Item, seconds: float) -> None:

@@ -1,6 +1,6 @@
 """What a result, a timer or a loss does to its step. A step's first result settles it, whatever it says."""
 
-from fanfold_orchestrator.decisions import items, letters, waits
+from fanfold_orchestrator.decisions import items, letters, visits, waits
 from fanfold_orchestrator.decisions.routes import Unfit
 from fanfold_orchestrator.decisions.status import queue_name
 from fanfold_orchestrator.messages import Finding, ResultMessage
@@ -86,7 +86,9 @@ def _settle(world: World, visit: Visit, item: Item, outcome: Outcome) -> None:
         items.move(world, visit, item, "held")
         visit.error = item.error
         if kind == "halted":
-            visit.owner.halt = item.error
+            already, visit.owner.halt = visit.owner.halt, item.error
+            if not already:
+                visits.stand_still(world, visit.owner)
     elif kind == "stopped" and visit.owner.shadow:
         item.reason, item.error = kind, limits.bounded(error)
         items.move(world, visit, item, "unevaluated")

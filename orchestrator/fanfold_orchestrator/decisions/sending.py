@@ -55,6 +55,8 @@ def chore_states(visit: Visit) -> tuple[ItemState, ...]:
     """Those of the items that its chore concerns."""
     if visit.kind == "children":
         return (*LIVE_STATES, "failed")
+    if visit.chore == "pause":
+        return "parked", "ready"
     return LIVE_STATES if visit.chore == "cancel" else ("held",)
 
 
@@ -76,6 +78,8 @@ def do_chore(world: World, visit: Visit, some: Sequence[Item], last: bool) -> No
             items.move(world, visit, item, "cancelled" if item.letter is None else "failed")
         elif chore == "resume" and item.state == "held":
             items.requeue(world, visit, item)
+        elif chore == "pause" and item.state in ("parked", "ready") and items.must_leave_lanes(visit):
+            items.leave_lane(world, visit, item)
     if last:
         visit.chore = None
     world.touch_visit(visit)

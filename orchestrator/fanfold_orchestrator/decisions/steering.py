@@ -20,9 +20,7 @@ def _pause(world: World, generation: Generation) -> None:
     if not generation.ending:
         generation.paused = True
         world.touch(generation)
-        for visit in generation.current.values():
-            if visit.state == "open" and visit.kind == "children":
-                visits.assign_chore(world, visit, "pause")
+        visits.stand_still(world, generation)
 
 
 def pause(world: World, run_id: str) -> None:
@@ -32,8 +30,7 @@ def pause(world: World, run_id: str) -> None:
 
 def release_held(world: World, generation: Generation) -> None:
     for visit in generation.current.values():
-        # Releasing children resumes them, which a pause forbids.
-        if visit.state == "open" and visit.held and not (generation.paused and visit.kind == "children"):
+        if visit.state == "open" and visit.held and not visits.stands_still(visit):
             visits.assign_chore(world, visit, "resume")
 
 
@@ -46,7 +43,7 @@ def _resume(world: World, generation: Generation, effects: EffectPolicy | None) 
             visit.press_on = visit.press_on or (lifts_early_block and bool(visit.failed) and not visit.held)
             visit.halted = False
             world.touch_visit(visit)
-            if visit.kind == "children":
+            if visit.kind == "children" or visit.chore:
                 visits.assign_chore(world, visit, "resume")
     release_held(world, generation)
     world.touch(generation)

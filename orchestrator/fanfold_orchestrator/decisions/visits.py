@@ -156,6 +156,18 @@ def cancel_tolerated_children(world: World, visit: Visit) -> None:
         assign_chore(world, visit.owner.run.visits[visit.data], "cancel")
 
 
+def stands_still(visit: Visit) -> bool:
+    """Whether its children are paused, or its items are out of their lanes, until a resume."""
+    return items.must_leave_lanes(visit) or (visit.owner.paused and visit.kind == "children")
+
+
+def stand_still(world: World, generation: Generation) -> None:
+    """For a generation that has just been paused or halted."""
+    for visit in generation.current.values():
+        if visit.state == "open" and stands_still(visit):
+            assign_chore(world, visit, "pause")
+
+
 def assign_chore(world: World, visit: Visit, chore: Chore) -> None:
     visit.chore, visit.chore_cursor = chore, -1
     world.touch_visit(visit)
