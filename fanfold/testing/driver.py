@@ -1,0 +1,149 @@
+"""Carries records between the orchestrator's decisions and the worker's invoker, on a clock of its own."""
+
+import itertools
+import os
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from fanfold.testing.memory import MemoryStore, MemoryValues
+from fanfold.testing.stubs import Stubs
+from fanfold_consumers.effects import SimulatedEffect
+from fanfold_consumers.execution import Services
+from fanfold_consumers.executors import start_thread
+from fanfold_consumers.invoking import Invocation, Invoker
+from fanfold_foundation.settings import Settings
+from fanfold_orchestrator import engine
+from fanfold_orchestrator.messages import Finding, Message, interpret
+from fanfold_orchestrator.world import ConsumerPolicy, Registry, Seat, World
+from fanfold_schemas.commands import Body, Command
+from fanfold_schemas.durations import spoken
+from fanfold_schemas.envelopes import RESULT, WORK, Result
+from fanfold_schemas.errors import Refused
+from fanfold_schemas.ids import Ids, complete
+from fanfold_topics.names import Names
+from fanfold_topics.producing import Record, command_record
+
+_NAMES = Names("simulation")
+_SLOTS = 256
+_WATCH_SECONDS = 0.02
+
+
+class Driver:
+    """One step runs at a time, and takes no time on the clock."""
+
+    def __init__(self, stubs: Stubs) -> None:
+        self.app = app = stubs.app
+        self.store = MemoryStore({name: graph.hash for name, graph in app.graphs.items()}, self._can_undo)
+        self.values = MemoryValues(self.store.visits)
+        self.effects: list[SimulatedEffect] = []
+        self.began = self.now = time.time()
+        self._stubs = stubs
+        self._ids = itertools.count(1)
+        self._inbox: list[Message] = []
+        self._secret = os.urandom(16)
+        seat = Seat(_SLOTS, [0], frozenset(f"{workflow}/{node}" for workflow, node in app.handlers))
+        self._registry = Registry(
+            {graph.hash: graph for graph in app.graphs.values()}.__getitem__,
+            self._secret,
+            {name: ConsumerPolicy(1, spec.redrive_limit, spec.redrive_after) for name, spec in app.consumers.items()},
+            {name: [seat] for name in app.consumers},
+        )
+        self._ledger: dict[str, Any] = {"effects": self.effects, "effects.simulated": {}}
+        self._worker: tuple[Invoker, weakref.finalize[[], Driver]] | None = None
+
+    def effects_of(self, run_id: str) -> list[SimulatedEffect]:
+        return [effect for effect in self.effects if run_id in self.lineage(effect.run_id)]
+
+    def lineage(self, run_id: str | None) -> Iterator[str]:
+        """`run_id`, and then its ancestors."""
+        while run_id:
+            yield run_id
+            run_id = self.store.runs[run_id].parent if run_id in self.store.runs else None
+
+    def _can_undo(self, run_id: str) -> bool:
+        return any(made.state == "made" and not made.effect.keep for made in self.effects_of(run_id))
+
+    def command(self, body: Body, run_id: str) -> dict[str, Any]:
+        """Its answer, once all that follows from it at this moment has happened. Raises `Refused`."""
+        command = Command(f"command-{next(self._ids)}", body, "test", awaited=True)
+        self._receive(command_record(_NAMES, command, complete(Ids(run_id, "", ""), command.id)))
+        self._settle()
+        answer = self.store.answers[command.id]
+        if answer.refusal:
+            raise Refused(answer.refusal)
+        return answer.answer
+
+    def next_timer(self) -> float | None:
+        return min(self.store.timers.values(), default=None)
+
+    def awaits_retry(self) -> bool:
+        """A step that was handed back is left out, because it would be handed back for ever."""
+        return any(
+            item.state == "delayed" and item.letter is None and item.reason != "returned" for item in self.store.timers
+        )
+
+    def move_clock(self, moment: float) -> None:
+        self.now = max(self.now, moment)
+        for item, due_at in self.store.timers.items():
+            if due_at <= self.now:
+                run_id = self.store.visits[item.visit].run_id
+                self._inbox.append(Finding(run_id, (item.visit, item.index, item.attempt), "due", item.state))
+        self._settle()
+
+    def _receive(self, record: Record) -> None:
+        origin = f"{record.topic}:0:{next(self._ids)}"
+        self._inbox.append(interpret(_NAMES, record.topic, _ids_of(record), origin, record.value))
+
+    def _settle(self) -> None:
+        more_to_do = False
+        while self._inbox or more_to_do:
+            messages, self._inbox = self._inbox, []
+            world = World(self.now, self._ids, _NAMES, self._registry, self.values)
+            engine.process(self.store, world, messages)
+            more_to_do = world.more_to_do
+            for work in world.work:
+                self._receive(work._replace(topic=_NAMES.results, value=RESULT.encode(self._run(work))))
+            for record in world.records:
+                if record.topic in _NAMES.inbox:
+                    self._receive(record)
+
+    def _run(self, record: Record) -> Result:
+        """In a thread, as in a worker: the caller's own may have an event loop, which a `def` handler must not see."""
+        invoker = self._invoker()
+        invocation = Invocation(invoker, _ids_of(record), WORK.decode(record.value))
+        thread = start_thread("handler", invoker.invoke, invocation)
+        thread.join(_WATCH_SECONDS)
+        while thread.is_alive() and not (invocation.execution and invocation.execution.is_overdue(time.monotonic())):
+            thread.join(_WATCH_SECONDS)
+        if thread.is_alive():
+            invocation.fence()
+        limit = spoken((invocation.binder and invocation.binder.handler.timeout) or 0)
+        result = invocation.result(("timeout", f"Timeout: The handler ran for over {limit}."))
+        return {**result, "started_at": self.now, "seconds": 0.0}
+
+    def _invoker(self) -> Invoker:
+        if self._worker is None:
+            runs, secret = self.store.runs, self._secret
+
+            def token_facts(run_id: str, generation: int, node: str) -> tuple[bytes, int]:
+                visits = runs[run_id].generations[generation].visits_to(node)
+                return secret, sum(visit.state != "open" for visit in visits) + 1
+
+            shared = {**self._ledger, "token_facts": token_facts}
+            invoker = Invoker(Services(self.app, Settings.model_construct(), "test", self.values, None, None, shared))
+            self._stubs.install(invoker)
+            self._worker = invoker, weakref.finalize(self, invoker.close)
+        return self._worker[0]
+
+    def close(self) -> None:
+        """Tear down the resources. A later step makes them again."""
+        if self._worker:
+            self._worker[1]()
+        self._worker = None
+
+
+def _ids_of(record: Record) -> Ids:
+    headers = dict(record.headers)
+    return Ids(*(str(headers[name]) for name in Ids._fields))

@@ -1,0 +1,224 @@
+"""`simulate`, and the run that it gives to look at and to drive."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+from fanfold.operations.backend import encode
+from fanfold.queries.common import not_found
+from fanfold.testing.driver import Driver
+from fanfold.testing.stubs import Answers, Stubs, is_function
+from fanfold.workflow.declaration import Workflow
+from fanfold.workflow.loading import app_of
+from fanfold_consumers.effects import SimulatedEffect
+from fanfold_consumers.handlers import App
+from fanfold_orchestrator.decisions.children import child_id
+from fanfold_orchestrator.state import Generation, Letter, Status, Visit
+from fanfold_schemas import values
+from fanfold_schemas.commands import build
+from fanfold_schemas.durations import Duration, seconds
+from fanfold_schemas.errors import FanfoldError, Refused
+
+_NOT_GIVEN: Any = object()
+Signaller = Callable[[str, Any], Any]
+"""Gives a payload for a run and what its wait shows."""
+
+
+def simulate(
+    flow: Workflow,
+    input: object = None,
+    *,
+    stubs: Mapping[Any, Any] | None = None,
+    signals: Mapping[str, Any] | None = None,
+    run_id: str = "test",
+) -> "Simulation":
+    """Run `flow` in memory until it ends, blocks or waits. Retries take no real time.
+
+    `stubs` stands in for nodes, effects and resources. `signals` answers waits as they open.
+    """
+    app = app_of(flow)
+    simulation = Simulation(Driver(Stubs(app, stubs or {})), _signallers(app, signals or {}), run_id)
+    simulation._command("trigger", workflow=flow.name, run_id=run_id, input=encode(input, "input").decode())
+    return simulation
+
+
+def _signallers(app: App, signals: Mapping[str, Any]) -> dict[tuple[str, str], Signaller]:
+    waits = [(name, node.name) for name, graph in app.graphs.items() for node in graph.nodes if node.kind == "wait"]
+    found: dict[tuple[str, str], Signaller] = {}
+    for name, given in signals.items():
+        named = [wait for wait in waits if name in (wait[1], ".".join(wait))]
+        if not named:
+            raise not_found("wait", name, (node for _, node in waits))
+        found |= {wait: _signaller(given) for wait in named}
+    return found
+
+
+def _signaller(given: Any) -> Signaller:
+    answers = Answers(given)
+    return lambda run_id, shown: given(shown) if is_function(given) else answers.next(run_id, "")
+
+
+class Simulation:
+    """A simulated run. Each action returns once the run and its relatives can go no further."""
+
+    def __init__(self, driver: Driver, signallers: dict[tuple[str, str], Signaller], run_id: str) -> None:
+        self.run_id = run_id
+        self._driver, self._signallers = driver, signallers
+
+    def __repr__(self) -> str:
+        return f"<Simulation of {self.run_id!r}: {self.status}. {self.reason}".rstrip(". ") + ">"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._driver.close()
+
+    @property
+    def _generation(self) -> Generation:
+        return self._driver.store.runs[self.run_id].current
+
+    @property
+    def status(self) -> Status:
+        return self._generation.status
+
+    @property
+    def reason(self) -> str:
+        """Why it is waiting, blocked, failed or cancelled."""
+        return self._generation.reason
+
+    @property
+    def path(self) -> list[str]:
+        """The nodes in the order in which they began, once for each lap. Skipped ones are left out."""
+        visits = self._generation.visits
+        return [visit.node for visit in visits if visit.number and not visit.node.startswith("@")]
+
+    @property
+    def output(self) -> Any:
+        """The outputs of its last nodes, by name, as JSON gives them. Raises unless it has succeeded."""
+        if self.status != "succeeded":
+            causes = "".join(f"\n\n{letter.node}: {letter.error}" for letter in self.letters[:3])
+            raise FanfoldError(f"The run has no output: its status is {self.status!r}. {self.reason}{causes}")
+        return self._read(self._generation.output)
+
+    def output_of(self, node: str) -> Any:
+        """What `node` gave in its last visit; a list for a fan-out. None if it gave nothing."""
+        visits = self._visits_to(node)
+        return self._read(visits[-1].output) if visits else None
+
+    @property
+    def waiting(self) -> dict[str, Any]:
+        """Each open wait, with the value that it shows."""
+        visits = self._generation.current.values()
+        return {visit.node: self._read(visit.items[0].input) for visit in visits if _awaits_signal(visit)}
+
+    @property
+    def letters(self) -> list[Letter]:
+        """The open dead letters, with those of its children."""
+        letters = self._driver.store.all_letters.values()
+        return [one for one in letters if one.closed_at is None and self.run_id in self._driver.lineage(one.run_id)]
+
+    @property
+    def effects(self) -> list[SimulatedEffect]:
+        """Every effect that it and its children made, in order. Its `state` says if one was undone."""
+        return self._driver.effects_of(self.run_id)
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds on the simulation's clock."""
+        return self._driver.now - self._driver.began
+
+    def children(self, node: str) -> dict[str, "Simulation"]:
+        """The child runs of `node`'s last visit, by item key."""
+        runs = self._driver.store.runs
+        ids = {item.key: child_id(one, item.key) for one in self._visits_to(node)[-1:] for item in one.items.values()}
+        return {key: Simulation(self._driver, self._signallers, child) for key, child in ids.items() if child in runs}
+
+    def signal(self, node: str | None = None, payload: object = None, *, token: str | None = None) -> Self:
+        """Answer the open visit to the wait `node`, or else its next; or the one that `token` is for."""
+        text = encode(payload, "payload").decode()
+        if node is None:
+            self._command("signal", token=token, payload=text)
+        else:
+            visits = self._visits_to(node)
+            number = len(visits) + (not visits or visits[-1].state != "open")
+            self._command("signal", run_id=self.run_id, node=node, visit=number, payload=text)
+        return self
+
+    def advance(self, duration: Duration) -> Self:
+        """Move the clock on. Timers, waits' timeouts and automatic redrives happen in their order."""
+        self._go_on(self._driver.now + seconds(duration))
+        return self
+
+    def cancel(self, *, undo: bool | None = None) -> Self:
+        self._command("cancel", run_id=self.run_id, undo=undo)
+        return self
+
+    def resume(self) -> Self:
+        """Go on after an early block."""
+        self._command("resume", run_id=self.run_id)
+        return self
+
+    def redrive(self, *letters: Letter) -> Self:
+        """By default, every open letter."""
+        return self._triage("redrive", letters or self.letters)
+
+    def discard(self, *letters: Letter) -> Self:
+        """By default, every open letter."""
+        return self._triage("discard", letters or self.letters)
+
+    def resolve(self, letter: Letter, *, input: object = _NOT_GIVEN, output: object = _NOT_GIVEN) -> Self:
+        """Give its item a corrected `input`, or its `output`. With neither, it is tried again."""
+        given = {name: value for name, value in (("input", input), ("output", output)) if value is not _NOT_GIVEN}
+        if len(given) > 1:
+            raise Refused("Give a corrected input or the output, not both.")
+        for action, value in given.items():
+            return self._triage(action, [letter], encode(value, action).decode())
+        return self._triage("retry", [letter])
+
+    def _triage(self, action: str, letters: Iterable[Letter], value: str | None = None) -> Self:
+        refused = self._command("triage", letters=[one.id for one in letters], action=action, value=value)["refused"]
+        if refused:
+            raise Refused(next(iter(refused.values())))
+        return self
+
+    def _visits_to(self, node: str) -> list[Visit]:
+        names = [spec.name for spec in self._generation.spec.nodes]
+        if node not in names:
+            raise not_found("node", node, names)
+        return self._generation.visits_to(node)
+
+    def _read(self, value: bytes | None) -> Any:
+        return values.parse(values.resolve(self._driver.values, value or values.NULL))
+
+    def _command(self, kind: str, **fields: Any) -> dict[str, Any]:
+        answer = self._driver.command(build(kind, **fields), self.run_id)
+        self._go_on(self._driver.now)
+        return answer
+
+    def _go_on(self, until: float) -> None:
+        """Past `until`, the clock moves only for retries."""
+        driver = self._driver
+        while True:
+            self._answer_waits()
+            due = driver.next_timer()
+            if due is None or (due > until and not driver.awaits_retry()):
+                break
+            driver.move_clock(due)
+        driver.move_clock(until)
+        if all(run.ended_at is not None for run in driver.store.runs.values()):
+            driver.close()
+
+    def _answer_waits(self) -> None:
+        def is_answered(visit: Visit) -> bool:
+            return _awaits_signal(visit) and (visit.owner.run.workflow, visit.node) in self._signallers
+
+        while self._signallers and (waits := list(filter(is_answered, self._driver.store.visits.values()))):
+            for visit in filter(is_answered, waits):  # answering one may end another's run
+                signaller = self._signallers[visit.owner.run.workflow, visit.node]
+                payload = encode(signaller(visit.run_id, self._read(visit.items[0].input)), "payload").decode()
+                body = build("signal", run_id=visit.run_id, node=visit.node, visit=visit.number, payload=payload)
+                self._driver.command(body, visit.run_id)
+
+
+def _awaits_signal(visit: Visit) -> bool:
+    return visit.kind == "wait" and visit.state == "open" and visit.waiting > 0
