@@ -10,7 +10,6 @@ from psycopg.conninfo import conninfo_to_dict
 from pydantic import SecretStr
 
 from fanfold import END, Consumer, Workflow
-from fanfold.operations.checks import Secrets
 from fanfold.operations.doctor import examine
 from fanfold.workflow.loading import app_of
 from fanfold_consumers.registration import register
@@ -25,6 +24,12 @@ def prepare() -> int:
 
 
 flow.wait("review", payload=bool, show=prepare, timeout="2d", on_timeout=END)
+
+audit = Consumer("audit", owner="tests", respond_within="1h")
+
+
+@audit.subscribe(flow.events("run.succeeded"))
+def note(event) -> None: ...
 
 
 def wrong(settings, check=None):
@@ -89,7 +94,7 @@ def test_missing_and_unknown_migrations(cluster):
 
 
 def test_topics_that_are_missing_thin_or_forgetful(cluster):
-    register(app_of(flow), cluster.settings, cluster.database)
+    register(app_of(flow, audit), cluster.settings, cluster.database)
     names, kafka = cluster.names, cluster.admin.client
     changes = {
         names.dlq("desk"): ("retention.ms", "600000"),
@@ -116,7 +121,7 @@ def test_topics_that_are_missing_thin_or_forgetful(cluster):
         (
             "warning",
             f"{names.work('desk')} keeps records for 1d, and the timeout of desk.review is 2d. "
-            "A replay would miss the early records of a run that is still live.",
+            "A replay within that time would miss records.",
         ),
     }
     until(lambda: {(it.status, it.message) for it in wrong(cluster.settings)} >= expected, 20)
@@ -125,7 +130,7 @@ def test_topics_that_are_missing_thin_or_forgetful(cluster):
     assert "fewer than 3 replicas" in thin.message
 
 
-def test_with_both_servers_out_of_reach_it_says_why_and_keeps_the_secrets(servers):
+def test_with_both_servers_out_of_reach_it_says_why_and_keeps_the_secrets(servers, capfd):
     real = conninfo_to_dict(servers.database_url)
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))  # ours, and it refuses connections
@@ -138,15 +143,14 @@ def test_with_both_servers_out_of_reach_it_says_why_and_keeps_the_secrets(server
             librdkafka={"sasl.password": "hunter4"},
         )
         found = examine(settings, patience=0.5)
+        misplaced = examine(settings.model_copy(update={"librdkafka": {"security.protocol": SecretStr("hunter5")}}))
     assert [it.status for it in found] == ["ok", *["problem"] * 4]
     causes = ["Connection refused", "is not a Postgres URL", "password authentication failed", "Connection refused"]
     assert [cause in it.message for cause, it in zip(causes, found[1:], strict=True)] == [True] * 4
-    assert "hunter" not in repr(found)
-
-
-def test_the_pieces_of_a_mistyped_password_are_removed():
-    secrets = Secrets(Settings(database_url=SecretStr("postgresql://me:to/p@sec%21ret@db/fanfold")))
-    assert secrets.removed("bad host 'sec!ret@db', port \"to\", too") == "bad host '***@db', port \"***\", too"
+    variables = ["FANFOLD_WORKER_DATABASE_URL", "FANFOLD_ORCHESTRATOR_DATABASE_URL", "FANFOLD_DATABASE_URL", "KAFKA"]
+    assert [name in it.remedy for name, it in zip(variables, found[1:], strict=True)] == [True] * 4
+    assert "security.protocol" in misplaced[-1].message
+    assert "hunter" not in repr([found, misplaced, capfd.readouterr()])
 
 
 @pytest.mark.parametrize(

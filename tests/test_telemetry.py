@@ -121,6 +121,7 @@ def seen(servers, tmp_path_factory):
         plain_trigger = {"workflow": "outer", "run_id": "plain", "input": ["x", "y"]}
         cluster.produce(cluster.names.triggers, json.dumps(plain_trigger).encode())
         assert [cluster.client.wait(run, timeout=60).status for run in ("traced", "plain")] == ["succeeded"] * 2
+        until(lambda: len(cluster.client.runs(workflow="audit.note", status="succeeded")) == 2)
         cluster.sql("UPDATE ns.letters SET created_at = created_at - 7200 WHERE class = 'exhausted'")
         metrics, stats = get(port, "/metrics")[1], cluster.client.stats()
         for service in services:
@@ -184,6 +185,8 @@ def test_no_span_lacks_its_parent_or_its_ids_even_from_a_sender_that_does_not_tr
     children = [ancestry(seen.spans, step)[0] for step in named(seen.spans, "process inner.echo")]
     assert [child.links for child in children] == [[(root.trace, root.id)]] * 2
     assert len({span.trace for span in (root, *children)}) == 3
+    [batch], deliveries = named(seen.spans, "process outer.together"), named(seen.spans, "process audit.note.note")
+    assert sorted(delivery.trace == batch.trace for delivery in deliveries) == [False, True]
 
 
 def test_prompts_and_credentials_are_not_exported(seen):

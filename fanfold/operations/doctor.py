@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 
 import psycopg
 
-from fanfold.operations.checks import Finding, Secrets, good, problem, warning
+from fanfold.operations.checks import Finding, failure, good, problem, warning
 from fanfold.operations.environment import names_servers, on_local_servers
 from fanfold.operations.grant_checks import check_grants, check_orchestrator_login
 from fanfold.operations.kafka_checks import check_topics, reach_kafka
@@ -38,10 +38,9 @@ def examine(settings: Settings | None = None, patience: float = 5) -> list[Findi
         remedy = "Set FANFOLD_KAFKA and FANFOLD_DATABASE_URL, or run: fanfold local start"
         return [problem("settings", "No servers are named, and the local ones are not running.", remedy)]
     found = [good("settings", f"The namespace is {served.namespace}{', on the local servers' * is_local}.")]
-    secrets = Secrets(served)
     with ExitStack() as stack:
-        session = _reach_postgres(served, stack, secrets, found)
-        admin = reach_kafka(served, patience, secrets, found)
+        session = _reach_postgres(served, stack, found)
+        admin = reach_kafka(served, patience, found)
         # Each is a generator, so nothing has run before its turn.
         for check, findings in (
             ("topics", admin and check_topics(served, admin, session)),
@@ -52,11 +51,11 @@ def examine(settings: Settings | None = None, patience: float = 5) -> list[Findi
                 found += findings or ()
             except (FanfoldError, psycopg.Error) as error:
                 remedy = "Check this user's rights, and run this again."
-                found.append(problem(check, f"The check could not finish: {secrets.removed(error)}", remedy))
+                found.append(problem(check, f"The check could not finish: {error}", remedy))
     return found
 
 
-def _reach_postgres(settings: Settings, stack: ExitStack, secrets: Secrets, found: list[Finding]) -> Session | None:
+def _reach_postgres(settings: Settings, stack: ExitStack, found: list[Finding]) -> Session | None:
     """Tries each URL that is set. Returns a session if the schema can be read and is current."""
     sessions: dict[Role, Session] = {}
     for role, field in _URLS.items():
@@ -69,9 +68,7 @@ def _reach_postgres(settings: Settings, stack: ExitStack, secrets: Secrets, foun
             found.append(good("postgres", f"{variable} logs in as {user}, to Postgres {version.split()[0]}."))
         except (FanfoldError, psycopg.Error) as error:
             sessions.pop(role, None)
-            cause = secrets.removed(error).partition(". Check FANFOLD_")[0].replace("FANFOLD_DATABASE_URL", "It")
-            remedy = f"Check that Postgres is running, and the host, user and password in {variable}."
-            found.append(problem("postgres", f"{variable}: {cause}", remedy))
+            found.append(failure("postgres", error, f"Correct {variable}."))
     if not sessions:
         return None
     session = list(sessions.values())[-1]  # the one with most rights
@@ -85,13 +82,13 @@ def _reach_postgres(settings: Settings, stack: ExitStack, secrets: Secrets, foun
         if "orchestrator" in sessions:
             found += check_orchestrator_login(sessions["orchestrator"])
         if "owner" in sessions and "worker" not in sessions:
-            found += _check_shared_login(settings, stack, secrets)
+            found += _check_shared_login(settings, stack)
     except FanfoldError as error:
         found.append(problem("migrations", str(error), "Install the version of Fanfold that migrated it."))
         return None
     except psycopg.Error as error:
         remedy = "Log in as fanfold_worker or fanfold_orchestrator, or as a member of one, with the grants of migrate."
-        found.append(problem("grants", f"The schema cannot be read: {secrets.removed(error)}", remedy))
+        found.append(problem("grants", f"The schema cannot be read: {error}", remedy))
         return None
     return session
 
@@ -103,13 +100,13 @@ def _connect(settings: Settings, role: Role, stack: ExitStack) -> Session:
     return session
 
 
-def _check_shared_login(settings: Settings, stack: ExitStack, secrets: Secrets) -> Iterator[Finding]:
+def _check_shared_login(settings: Settings, stack: ExitStack) -> Iterator[Finding]:
     """Workers and clients that log in with more rights than a worker's must be able to give them up."""
     try:
         _connect(settings, "worker", stack)
     except FanfoldError as error:
         remedy = "Set FANFOLD_WORKER_DATABASE_URL to log in as fanfold_worker."
-        yield problem("grants", f"A worker cannot use FANFOLD_DATABASE_URL. {secrets.removed(error)}", remedy)
+        yield failure("grants", error, remedy)
 
 
 def _check_orchestrator(settings: Settings, admin: Admin) -> Iterator[Finding]:

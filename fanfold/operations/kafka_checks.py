@@ -1,6 +1,5 @@
 """Whether Kafka answers, and whether its topics exist, are replicated and keep their records for long enough."""
 
-import logging
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -8,14 +7,14 @@ from typing import Any, NamedTuple
 from confluent_kafka import KafkaException
 from confluent_kafka.admin import ConfigResource, ResourceType  # type: ignore[attr-defined]
 
-from fanfold.operations.checks import Finding, Secrets, good, problem, warning
+from fanfold.operations.checks import Finding, failure, good, problem, warning
 from fanfold.queries.common import counted, graph_of
 from fanfold_foundation.postgres import Session
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.durations import spoken
 from fanfold_schemas.errors import FanfoldError
 from fanfold_topics.admin import Admin, consumer_topics
-from fanfold_topics.config import log as kafka_log
+from fanfold_topics.config import require_login
 from fanfold_topics.names import ORCHESTRATOR, Names
 
 
@@ -25,29 +24,19 @@ class _Need(NamedTuple):
     seconds: float = 0.0
     reason: str = ""
     is_dlq: bool = False
+    is_ours: bool = True
 
 
-def reach_kafka(settings: Settings, patience: float, secrets: Secrets, found: list[Finding]) -> Admin | None:
-    complaints: list[str] = []
-
-    def keep(record: logging.LogRecord) -> bool:
-        """The client's log has the cause, where its error says only that the transport failed."""
-        complaints.append(record.getMessage().rpartition("]: ")[2].partition(" (after ")[0])
-        return False
-
-    kafka_log.addFilter(keep)
+def reach_kafka(settings: Settings, patience: float, found: list[Finding]) -> Admin | None:
     try:
+        require_login(settings, patience)
         admin = Admin(settings, patience)
         with admin.asking():
             brokers = len(admin.client.list_topics(timeout=patience).brokers)
     except FanfoldError as error:
-        cause = " ".join([str(error).partition(" Check ")[0], *complaints[-1:]])
-        remedy = "Check that Kafka is running, and FANFOLD_KAFKA and the FANFOLD_KAFKA_* variables."
-        found.append(problem("kafka", secrets.removed(cause), remedy))
+        found.append(failure("kafka", error, "Check that Kafka is running, and FANFOLD_KAFKA."))
         return None
-    finally:
-        kafka_log.removeFilter(keep)
-    found.append(good("kafka", f"{counted(brokers, 'broker')} at {secrets.removed(settings.kafka)}."))
+    found.append(good("kafka", f"{counted(brokers, 'broker')} at {settings.kafka}."))
     return admin
 
 
@@ -87,13 +76,18 @@ def _needs(settings: Settings, session: Session | None) -> dict[str, _Need]:
             needs[topic.name] = _Need(seconds, f"the response time of {consumer}", topic.name == names.dlq(consumer))
     for workflow, graph_hash in session.rows("SELECT name, graph FROM ns.workflows") if session else ():
         assert session
-        nodes = graph_of(session, graph_hash).nodes
+        graph = graph_of(session, graph_hash)
+        nodes, events = graph.nodes, names.events(workflow)
         waits = (_Need(node.timeout or 0.0, f"the timeout of {workflow}.{node.name}") for node in nodes)
         longest = max(waits, default=_Need())
-        if (events := names.events(workflow)) not in needs:
+        if workflow != f"{graph.consumer}.{nodes[0].name}":  # a subscriber, even a removed one, has no events
             needs[events] = _Need()
         for name in needs.keys() & {events, *(names.work(node.consumer) for node in nodes)}:
             needs[name] = max(needs[name], longest)
+    sql = "SELECT s.topic, c.name, c.respond_within FROM ns.subscriptions s JOIN ns.consumers c ON c.name = s.consumer"
+    for source, consumer, seconds in session.rows(sql) if session else ():
+        need = _Need(seconds, f"the response time of {consumer}", is_ours=source in needs and needs[source].is_ours)
+        needs[source] = max(needs.get(source, need), need)
     return needs
 
 
@@ -120,7 +114,7 @@ def _check_retention(topic: str, config: Mapping[str, str | None], need: _Need) 
     def alter(setting: str) -> str:
         return f"Run: kafka-configs.sh --bootstrap-server BROKER --alter --topic {topic} --add-config {setting}"
 
-    if "compact" in (config.get("cleanup.policy") or ""):
+    if need.is_ours and "compact" in (config.get("cleanup.policy") or ""):
         text = f"{topic} is compacted, which drops all but the last record of a run."
         yield problem("retention", text, alter("cleanup.policy=delete"))
     milliseconds = int(config.get("retention.ms") or -1)
@@ -130,7 +124,7 @@ def _check_retention(topic: str, config: Mapping[str, str | None], need: _Need) 
         if need.is_dlq:
             yield problem("retention", text, alter("retention.ms=-1"))
         else:
-            text += " A replay would miss the early records of a run that is still live."
+            text += " A replay within that time would miss records."
             yield warning("retention", text, alter(f"retention.ms={round(2000 * need.seconds)}"))
     elif need.is_dlq and (kept < math.inf or int(config.get("retention.bytes") or -1) >= 0):
         text = f"{topic} can drop a letter that is still open."

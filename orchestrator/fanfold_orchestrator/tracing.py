@@ -16,21 +16,22 @@ from fanfold_orchestrator.messages import CommandMessage, Message
 from fanfold_orchestrator.state import Generation, Visit
 from fanfold_orchestrator.world import World
 from fanfold_schemas.commands import ChildChanged, StartChild, decode_command
-from fanfold_schemas.ids import Ids, parse_step_id
+from fanfold_schemas.envelopes import WORK
+from fanfold_schemas.ids import Ids, parse_step_id, step_traceparent
 from fanfold_topics.producing import Record
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
-    from opentelemetry.trace import Link, SpanKind, Tracer
+    from opentelemetry.trace import SpanKind, Tracer
 
 _wanted: ContextVar[str] = ContextVar("fanfold_wanted_traceparent")
 
 
 def trace_received(message: Message, headers: Ids) -> Message:
     """A command from a sender that does not trace has ids but no span, so the root of its trace is made here."""
-    is_traced = isinstance(message, CommandMessage) and not isinstance(message.command.body, ChildChanged)
-    if is_traced and (spans := _spans()):
-        assert isinstance(message, CommandMessage)
+    if not isinstance(message, CommandMessage) or isinstance(message.command.body, ChildChanged):
+        return message
+    if spans := _spans():
         spans.received(message, is_root=not headers.traceparent or _was_minted(message.ids))
     return message
 
@@ -80,9 +81,10 @@ class _Spans:
         return bool(verdict.decision.is_sampled())
 
     def _emit(
-        self, ids: Ids, parent: "Context", name: str, kind: "SpanKind", about: Attributes, links: Sequence["Link"] = ()
+        self, ids: Ids, parent: "Context", name: str, kind: "SpanKind", about: Attributes, linked: Sequence[str] = ()
     ) -> None:
         _wanted.set(ids.traceparent)
+        links = [self._api.Link(span_context(traceparent)) for traceparent in linked]
         self._exact.start_span(name, parent, kind, about | id_attributes(ids), links).end()
 
     def received(self, message: CommandMessage, is_root: bool) -> None:
@@ -122,12 +124,17 @@ class _Spans:
         traceparent, name, kind = str(headers[2][1]), f"send {record.topic}", self._api.SpanKind.PRODUCER
         parent = self._no_parent if is_wide else under(of_run)
         sampled = self._sampled(traceparent, parent, name, kind, about)
-        headers[2] = "traceparent", _flagged(traceparent, sampled)
+        headers[2] = "traceparent", (sent := _flagged(traceparent, sampled))
         if sampled and (is_work or _starts_child(world, record)):
-            if is_work:
-                about = about | {"messaging.destination.partition.id": str(record.partition)}
-            links = [self._api.Link(span_context(of_run))] if is_wide else []
-            self._emit(Ids(visit.run_id, str(headers[1][1]), traceparent), parent, name, kind, about, links)
+            ids = Ids(visit.run_id, str(headers[1][1]), traceparent)
+            self._emit(ids, parent, name, kind, about, [of_run] if is_wide else [])
+        if is_work and visit.spec.batch > 1:
+            # The others run in the first one's trace, but their letters and events carry their own.
+            for step in WORK.decode(record.value)["steps"][1:]:
+                if place := parse_step_id(step["step_id"]):
+                    own = step_traceparent(of_run, *place, own_trace=True)
+                    if self._sampled(own, parent, name, kind, about):
+                        self._emit(Ids(visit.run_id, step["step_id"], own), parent, name, kind, about, [of_run, sent])
 
     def _visit_ended(self, visit: Visit, now: float) -> None:
         if visit.kind == "wait" or visit.spec.is_wide:

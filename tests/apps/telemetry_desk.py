@@ -5,7 +5,7 @@ import os
 
 from opentelemetry import trace
 
-from fanfold import Outputs, Reject, Retry, Workflow, effect, http_client
+from fanfold import Consumer, Outputs, Reject, Retry, Workflow, effect, http_client
 
 OWNED = {"owner": 'ml "on\\call"', "respond_within": "1h"}
 SECRET = "sk-test-0123456789abcdefghijklmnop"
@@ -57,3 +57,15 @@ def echo(input: str) -> str:
 
 outer = Workflow("outer", input=list[str], **OWNED)
 outer.fanout("each", over="input", run=inner)
+
+
+@outer.fanout(over="input", batch=2)
+def together(words: list[str]) -> list[str]:
+    return words
+
+
+audit = Consumer("audit", **OWNED)
+
+
+@audit.subscribe(outer.events("item.succeeded", node="together"))
+def note(event) -> None: ...
