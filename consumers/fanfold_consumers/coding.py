@@ -1,17 +1,16 @@
 """Between Python values and JSON, as a handler's annotations describe them. What does not fit raises `Invalid`."""
 
-import math
 import operator
 import traceback
-from collections import deque
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator
 
 from fanfold_consumers.interrupts import Interrupt, Invalid, Reject
 from fanfold_schemas.envelopes import OutcomeKind
+from fanfold_schemas.fidelity import check_faithful, why_unwritable
 from fanfold_schemas.limits import bounded
 
 _SUMMARY_CHARS = 1000
@@ -50,26 +49,15 @@ def encode(adapter: TypeAdapter[Any], value: Any, subject: str = "The output") -
     try:
         value = adapter.validator.validate_python(value, by_alias=True, by_name=True)
         data = adapter.serializer.to_json(value, by_alias=True, warnings="error")
-        # Unless a model says otherwise, pydantic writes NaN and infinity as null.
-        suspect = data.find(b"null") >= 0 or data.find(b"NaN") >= 0 or data.find(b"Infinity") >= 0
-        if suspect and _holds_non_finite(adapter.serializer.to_python(value)):
-            raise ValueError("JSON has no NaN or infinity. Return None, or a string, in its place.")
+        check_faithful(data, lambda: adapter.serializer.to_python(value))
     except Exception as error:
         raise _misfit(subject, error) from error
     return data
 
 
-def _holds_non_finite(value: Any) -> bool:
-    if isinstance(value, float):
-        return not math.isfinite(value)
-    if isinstance(value, dict):
-        return any(map(_holds_non_finite, value.values()))
-    return isinstance(value, list | tuple | set | frozenset | deque) and any(map(_holds_non_finite, value))
-
-
 def _misfit(subject: str, error: Exception) -> Invalid:
     if not isinstance(error, ValidationError):
-        return Invalid(f"{subject} does not fit its annotation: {_text(error)}")
+        return Invalid(f"{subject} does not fit its annotation: {why_unwritable(_text(error))}")
     first = error.errors(include_url=False)[0]
     where = f" at {'.'.join(map(str, first['loc']))}" if first["loc"] else ""
     return Invalid(f"{subject} does not fit its annotation{where}: {first['msg']}\n{_text(error)}")
@@ -87,9 +75,9 @@ def describe(error: BaseException) -> tuple[OutcomeKind, str]:
     cause = _decisive(error)
     text = _text(cause).strip()
     summary = f"{type(cause).__name__}: {text}" if text else type(cause).__name__
-    if isinstance(cause, Interrupt):
-        return cause.kind, bounded(summary)
-    if isinstance(cause, Reject):
+    if issubclass(kind := type(cause), Interrupt):
+        return cast(Interrupt, cause).kind, bounded(summary)
+    if issubclass(kind, Reject):
         return "rejected", bounded(summary)
     try:
         trace = "".join(traceback.format_exception(error, limit=-30))
@@ -100,13 +88,15 @@ def describe(error: BaseException) -> tuple[OutcomeKind, str]:
 
 def _decisive(error: BaseException) -> BaseException:
     """A task group wraps what its tasks raise. An `Interrupt` in it counts first, and a `Reject` last."""
-    if not isinstance(error, BaseExceptionGroup):
-        return error
-    return min(
-        map(_decisive, error.exceptions),
-        key=lambda cause: (not isinstance(cause, Interrupt), isinstance(cause, Reject)),
-    )
+    # By type and without recursion: nothing that a handler raises may make this fail.
+    causes, unseen = [], [error]
+    while unseen:
+        if issubclass(type(cause := unseen.pop()), BaseExceptionGroup):
+            unseen += reversed(cast(BaseExceptionGroup[BaseException], cause).exceptions)
+        else:
+            causes.append(cause)
+    return min(causes, key=lambda cause: (not issubclass(type(cause), Interrupt), issubclass(type(cause), Reject)))
 
 
 def is_interrupt(error: BaseException) -> bool:
-    return isinstance(_decisive(error), Interrupt)
+    return issubclass(type(_decisive(error)), Interrupt)

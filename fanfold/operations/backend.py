@@ -1,8 +1,6 @@
 """A client's connections, and the two things that every operation does: read Postgres and send commands."""
 
-import dataclasses
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +21,7 @@ from fanfold_foundation.telemetry import traced_send
 from fanfold_schemas import limits, values
 from fanfold_schemas.commands import Body, Command
 from fanfold_schemas.errors import Refused, Unavailable
+from fanfold_schemas.fidelity import check_faithful, why_unwritable
 from fanfold_schemas.ids import Ids, complete, new_id
 from fanfold_topics.admin import Admin
 from fanfold_topics.names import Names
@@ -204,25 +203,8 @@ def new_command(body: Body, by: str | None, why: str = "", awaited: bool = True,
 def encode(value: object, what: str) -> bytes:
     """The JSON of a plain value, a pydantic model or a dataclass."""
     try:
-        if _is_finite(value):
-            return to_json(value, by_alias=True)
-    except (PydanticSerializationError, ValueError, RecursionError) as error:
-        raise Refused(f"The {what} cannot be written as JSON: {error}") from None
-    raise Refused(f"The {what} holds NaN or infinity, which JSON cannot. Use null or a string instead.")
-
-
-def _is_finite(value: object) -> bool:
-    # A pydantic model would write NaN as null, so the value itself is searched.
-    if isinstance(value, str | int | None):
-        return True
-    if isinstance(value, float):
-        return math.isfinite(value)
-    if isinstance(value, dict):
-        return all(map(_is_finite, value.values()))
-    if isinstance(value, list | tuple | set | frozenset):
-        return all(map(_is_finite, value))
-    if hasattr(value, "__pydantic_serializer__") and hasattr(value, "model_dump"):
-        return _is_finite(value.model_dump())
-    if dataclasses.is_dataclass(value):
-        return all(_is_finite(getattr(value, field.name)) for field in dataclasses.fields(value))
-    return True
+        data = to_json(value, by_alias=True)
+        check_faithful(data, lambda: value)
+    except (PydanticSerializationError, ValueError) as error:
+        raise Refused(f"The {what} cannot be written as JSON: {why_unwritable(str(error))}") from None
+    return data
