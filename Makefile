@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: test programs demo bench clean
+.PHONY: test programs soak chaos demo bench clean
 
 test: $(INSTALLED) programs
 	$(BIN)/ruff check .
@@ -17,6 +17,9 @@ programs:
 	sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
 	[ -z "$$missing" ] || { $$sudo apt-get update -qq && $$sudo apt-get install -y -qq $$missing; } \
 	|| { echo "The tests need these on PATH:" $$missing >&2; exit 1; }
+
+soak: $(INSTALLED)
+	FANFOLD_TEST_SEEDS=$${SEEDS:-0:1000} $(BIN)/pytest tests/test_model_based.py --timeout 0
 
 demo: $(INSTALLED)
 	$(BIN)/fanfold run examples/triage.py --input '{"path": "examples/tickets.csv"}'

@@ -20,6 +20,7 @@ from fanfold_schemas.envelopes import FACTS, REFUSAL, WORK, Refusal, Undecodable
 from fanfold_schemas.errors import Unavailable
 from fanfold_schemas.ids import Ids, StepRef, complete, parse_step_id, read_ids
 from fanfold_topics.admin import Admin
+from fanfold_topics.headers import headers_of
 from fanfold_topics.names import Names
 from fanfold_topics.producing import Producer, Record
 from fanfold_topics.reading import Reader, origin
@@ -125,7 +126,7 @@ class Intake:
         received: list[Received] = []
         asked: dict[tuple[str, StepRef], None] = {}
         for message in messages:
-            ids = read_ids(message.headers())  # type: ignore[arg-type]
+            ids = read_ids(headers_of(message))
             try:
                 work, steps = _decode(message, ids)
             except _Unusable as unusable:
@@ -176,7 +177,7 @@ class Intake:
         ids = complete(ids, where)
         record, blob_id = message.value() or b"", ""
         if len(record) > limits.INLINE_BYTES:
-            _, blob = values.detach(ids.run_id, record)
+            _, blob = values.detach(ids.run_id, record[: limits.VALUE_BYTES])
             PostgresValues(lambda action: shared.database.patiently(action, shared.stopping.is_set)).put(blob)
             record, blob_id = b"", blob.id
         refusal: Refusal = {

@@ -132,7 +132,7 @@ class Calls:
         return True
 
     async def _run_on_loop(self, call: Call) -> None:
-        call.task = asyncio.current_task()
+        call.task = asyncio.current_task(self._events.loop)  # finding the loop would cost a system call
         # The handler may have cancelled its own task. Its steps are then handed back.
         with suppress(asyncio.CancelledError):
             await call.run_async()

@@ -21,6 +21,7 @@ from fanfold_orchestrator.world import World
 from fanfold_schemas.errors import FanfoldError, Unavailable
 from fanfold_schemas.ids import read_ids
 from fanfold_topics.admin import Admin, consumer_topics
+from fanfold_topics.headers import headers_of
 from fanfold_topics.names import ORCHESTRATOR, Names
 from fanfold_topics.producing import Producer
 from fanfold_topics.reading import Reader, origin
@@ -134,7 +135,7 @@ class Orchestrator:
         reader.commit()
 
     def _interpret(self, record: KafkaMessage) -> Message:
-        ids = read_ids(record.headers())  # type: ignore[arg-type]
+        ids = read_ids(headers_of(record))
         message = interpret(
             self._names, record.topic() or "", ids, origin(record), record.value() or b"", record.timestamp()[1]
         )

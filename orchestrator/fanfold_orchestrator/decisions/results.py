@@ -100,7 +100,7 @@ def _own(world: World, visit: Visit, output: bytes) -> bytes:
     """`output` as it is stored. A reference must point into its own run."""
     try:
         if values.is_reference(output):
-            if values.reference(output).get("run") != visit.run_id:
+            if values.check_reference(output).get("run") != visit.run_id:
                 raise Unfit("schema", f"The output of {visit.node!r} refers to a value outside its run.")
             return output
         return values.stow(world.values, visit.run_id, output)

@@ -41,9 +41,10 @@ def _is_same(world: World, one: bytes, other: bytes) -> bool:
     if one == other:
         return True
     try:
-        return bool(
-            values.parse(values.resolve(world.values, one)) == values.parse(values.resolve(world.values, other))
-        )
+        if values.is_reference(other):
+            values.check_reference(other)
+        given = values.parse(values.resolve_within_limits(world.values, other))
+        return bool(values.parse(values.resolve(world.values, one)) == given)
     except (ValueError, NotFound):
         return False
 

@@ -82,7 +82,7 @@ VISITS = Table(
         "arguments", "source", "upstream", "streaming",
     ],
 )  # fmt: skip
-ITEMS = Table("items", Item, ["visit", "index"], ["key", "input", "position", "lane"])
+ITEMS = Table("items", Item, ["visit", "index"], ["key", "input", "position"])
 LETTERS = Table("letters", Letter)
 ATTEMPTS = Table("attempts", Attempt)
 ANSWERS = Table("commands", Answer)
