@@ -5,16 +5,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException, TopicPartition
+from confluent_kafka import KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec  # type: ignore[attr-defined]
 
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.errors import FanfoldError, Unavailable
-from fanfold_topics.config import make_client
+from fanfold_topics.config import make_client, require_login
 from fanfold_topics.names import ORCHESTRATOR, Names
+from fanfold_topics.onlooker import Onlooker, through_elections
+from fanfold_topics.onlooker import Place as Place
 
-Place = tuple[str, int]
-"""A topic and a partition."""
+_ONLOOKERS = 16
 
 
 class Topic(NamedTuple):
@@ -42,7 +43,12 @@ class Admin:
     def __init__(self, settings: Settings, timeout: float = 10) -> None:
         self._settings = settings
         self.timeout = timeout
-        self.client = make_client(AdminClient, settings, {"retry.backoff.ms": 20}, {})
+        self.client = self._connect()
+        self._describer: AdminClient | None = None
+        self._onlookers: dict[str, Onlooker] = {}
+
+    def _connect(self) -> AdminClient:
+        return make_client(AdminClient, self._settings, {"retry.backoff.ms": 20}, {})
 
     @contextmanager
     def asking(self) -> Iterator[None]:
@@ -63,6 +69,7 @@ class Admin:
 
     def provision(self, topics: Iterable[Topic]) -> dict[str, int]:
         """Create those that are missing. Returns how many partitions each really has."""
+        require_login(self._settings, self.timeout)
         wanted = {topic.name: topic for topic in topics}
         counts = self.partition_counts()
         if missing := [topic for name, topic in wanted.items() if name not in counts]:
@@ -116,9 +123,13 @@ class Admin:
 
     def _offsets(self, places: Iterable[Place], spec: OffsetSpec) -> dict[Place, int]:
         request = {TopicPartition(*place): spec for place in places}
-        with self.asking():
-            answers = self.client.list_offsets(request, request_timeout=self.timeout) if request else {}
+
+        def ask(timeout: float) -> dict[Place, int]:
+            answers = self.client.list_offsets(request, request_timeout=timeout) if request else {}
             return {(place.topic, place.partition): answer.result().offset for place, answer in answers.items()}
+
+        with self.asking():
+            return through_elections(ask, self.timeout)
 
     def positions(self, group: str, places: Sequence[Place]) -> dict[Place, int]:
         """Where `group` reads next: its committed offset, or the first record that still exists."""
@@ -130,22 +141,30 @@ class Admin:
         """Leaves out the places where `group` has no offset."""
         if not places:
             return {}
-        request = ConsumerGroupTopicPartitions(group, [TopicPartition(*place) for place in places])
-        with self.asking():
-            answer = self.client.list_consumer_group_offsets([request], request_timeout=self.timeout)[group].result()
-        return {(place.topic, place.partition): place.offset for place in answer.topic_partitions if place.offset >= 0}
+        with self._looking_at(group) as onlooker:
+            return onlooker.committed(places)
 
     def move(self, group: str, offsets: Mapping[Place, int]) -> None:
         """Set the offsets of a group, which must have no members."""
-        request = ConsumerGroupTopicPartitions(group, [TopicPartition(*place, at) for place, at in offsets.items()])
-        with self.asking():
-            answer = self.client.alter_consumer_group_offsets([request], request_timeout=self.timeout)[group].result()
-            for place in answer.topic_partitions:
-                if place.error:
-                    raise KafkaException(place.error)
+        with self._looking_at(group) as onlooker:
+            onlooker.move(offsets)
+
+    @contextmanager
+    def _looking_at(self, group: str) -> Iterator[Onlooker]:
+        onlooker = self._onlookers.pop(group, None) or Onlooker(self._settings, group, self.timeout)
+        try:
+            with self.asking():
+                yield onlooker
+        finally:
+            self._onlookers[group] = onlooker
+            for least_recent in list(self._onlookers)[:-_ONLOOKERS]:
+                self._onlookers.pop(least_recent, None)
 
     def member_count(self, group: str) -> int:
+        # A client whose request to a coordinator has failed is not kept: `onlooker` says why.
+        client, self._describer = self._describer or self._connect(), None
         with self.asking():
-            return len(
-                self.client.describe_consumer_groups([group], request_timeout=self.timeout)[group].result().members
-            )
+            members = client.describe_consumer_groups([group], request_timeout=self.timeout)[group].result().members
+        client.poll(0)
+        self._describer = client
+        return len(members)
