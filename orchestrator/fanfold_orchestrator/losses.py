@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.messages import Finding
+from fanfold_orchestrator.outages import Outages
 from fanfold_topics.admin import Admin, Place
 from fanfold_topics.names import ORCHESTRATOR, Names
 
@@ -17,7 +18,9 @@ _UNCLAIMED_SECONDS = 2.0
 _DUE = f"""
     SELECT v.run_id, visit, index, attempt, i.state FROM (
         SELECT visit, index, attempt, state FROM ns.items WHERE state = %(state)s AND due_at <= %(now)s
-        AND (state <> 'running' OR due_at + greatest(0, %(calm_since)s - queued_at) <= %(now)s)
+        AND (state <> 'running' OR %(now)s >= due_at + (
+            SELECT sum(greatest(0, ended - greatest(began, queued_at)))
+            FROM unnest(%(began)s::float8[], %(ended)s::float8[]) outage(began, ended)))
         ORDER BY due_at LIMIT {_AT_A_TIME}
     ) i JOIN ns.visits v ON v.id = i.visit AND v.state = 'open'"""
 
@@ -35,7 +38,7 @@ _UNATTENDED = """
     LEFT JOIN ns.workers w ON w.id = c.worker
     WHERE v.calls > 0 AND v.kind <> 'children' AND v.state = 'open' AND CASE
         WHEN c.worker IS NULL THEN i.queued_at < least(%(now)s - %(unclaimed)s, (SELECT min(created_at) FROM ns.outbox))
-        ELSE w.id IS NULL OR w.stopped OR (w.expires_at < %(now)s AND %(calm_since)s < %(now)s)
+        ELSE w.id IS NULL OR w.stopped OR (w.expires_at < %(now)s AND %(heartbeats_due)s < %(now)s)
     END"""
 
 
@@ -47,8 +50,8 @@ class _Checkpoint:
 
 
 class LossFinder:
-    def __init__(self, admin: Admin, names: Names) -> None:
-        self._admin, self._names = admin, names
+    def __init__(self, admin: Admin, names: Names, outages: Outages) -> None:
+        self._admin, self._names, self._outages = admin, names, outages
         self._checkpoint: _Checkpoint | None = None
         self._marks: dict[Place, tuple[int, set[Finding]]] = {}
         """For a partition: an end offset, and the unclaimed steps that had been published before it."""
@@ -58,16 +61,16 @@ class LossFinder:
         return self._checkpoint is not None
 
     def due_retries(self, session: Session, now: float) -> list[Finding]:
-        return self._due(session, "delayed", now, 0)
+        return self._due(session, "delayed", now)
 
-    def _due(self, session: Session, state: str, now: float, calm_since: float) -> list[Finding]:
-        rows = session.rows(_DUE, {"state": state, "now": now, "calm_since": calm_since})
+    def _due(self, session: Session, state: str, now: float) -> list[Finding]:
+        began, ended = map(list, zip(*self._outages.spans, strict=True))
+        rows = session.rows(_DUE, {"state": state, "now": now, "began": began, "ended": ended})
         return [Finding(run_id, (visit, index, attempt), "due", state) for run_id, visit, index, attempt, state in rows]
 
-    def find(self, session: Session, now: float, calm_since: float, timers_due: bool) -> list[Finding]:
-        """`calm_since` is when everything can be expected to have recovered from the last outage."""
+    def find(self, session: Session, now: float, timers_due: bool) -> list[Finding]:
         if self._checkpoint is None:
-            suspects = self._suspects(session, now, calm_since)
+            suspects = self._suspects(session, now)
             if not suspects and not timers_due:
                 return []
             ends = self._admin.end_offsets(self._admin.places(self._names.inbox))
@@ -77,21 +80,22 @@ class LossFinder:
         if any(positions[place] < end for place, end in checkpoint.ends.items()):
             return []
         self._checkpoint = None
-        still = self._unattended(session, now, calm_since).keys() if checkpoint.suspects else ()
+        still = self._unattended(session, now).keys() if checkpoint.suspects else ()
         return [
             *checkpoint.suspects.intersection(still),
-            *self._due(session, "waiting", checkpoint.at, calm_since),
-            *self._due(session, "running", checkpoint.at, calm_since),
+            *self._due(session, "waiting", checkpoint.at),
+            *self._due(session, "running", checkpoint.at),
         ]
 
-    def _unattended(self, session: Session, now: float, calm_since: float) -> dict[Finding, tuple[str, int]]:
-        rows = session.rows(_UNATTENDED, {"now": now, "calm_since": calm_since, "unclaimed": _UNCLAIMED_SECONDS})
+    def _unattended(self, session: Session, now: float) -> dict[Finding, tuple[str, int]]:
+        params = {"now": now, "heartbeats_due": self._outages.heartbeats_due, "unclaimed": _UNCLAIMED_SECONDS}
+        rows = session.rows(_UNATTENDED, params)
         return {
             Finding(run_id, (visit, index, attempt), "worker_died" if claimed else "vanished"): (consumer, partition)
             for run_id, visit, index, attempt, consumer, partition, claimed in rows
         }
 
-    def _suspects(self, session: Session, now: float, calm_since: float) -> set[Finding]:
+    def _suspects(self, session: Session, now: float) -> set[Finding]:
         # Offsets are read before claims, because a worker claims before it commits.
         passed: set[Finding] = set()
         for topic in {topic for topic, _ in self._marks}:
@@ -101,7 +105,7 @@ class LossFinder:
             ).items():
                 if position >= self._marks[place][0]:
                     passed |= self._marks.pop(place)[1]
-        unattended = self._unattended(session, now, calm_since)
+        unattended = self._unattended(session, now)
         suspects = {finding for finding in unattended if finding.kind == "worker_died" or finding in passed}
         unclaimed: dict[Place, set[Finding]] = {}
         for finding, (consumer, partition) in unattended.items():

@@ -14,11 +14,12 @@ from fanfold_foundation.settings import Settings
 from fanfold_orchestrator.duties import Duty, duties
 from fanfold_orchestrator.losses import LossFinder
 from fanfold_orchestrator.messages import Message
+from fanfold_orchestrator.outages import Outages
 from fanfold_orchestrator.store import outbox
 from fanfold_orchestrator.triage_groups import TriageGroups
 from fanfold_orchestrator.world import World
 from fanfold_schemas.errors import Unavailable
-from fanfold_topics.admin import Admin
+from fanfold_topics.admin import Admin, Place
 from fanfold_topics.names import Names
 from fanfold_topics.producing import Producer
 
@@ -28,6 +29,8 @@ _IDLE_SECONDS = 1.0
 _BUSY_SECONDS = 0.1
 _ABANDONED_SECONDS = 3.0
 _SILENCE_SECONDS = 5.0
+_SLOW_KAFKA_SECONDS = 0.5
+_RETRY_SECONDS = 0.25
 
 _PULSE = """
     SELECT ns.now(),
@@ -50,13 +53,17 @@ class Sweeper(threading.Thread):
         self._settings, self._database, self._producer, self._stopping = settings, database, producer, stopping
         self._names = Names(settings.namespace)
         self._admin = Admin(settings, timeout=3)
-        self._losses = LossFinder(self._admin, self._names)
+        self._outages = Outages(settings.worker_timeout)
+        self._losses = LossFinder(self._admin, self._names, self._outages)
         self._triage = TriageGroups(self._admin, self._names)
         self._wake = threading.Event()
         self._wakes_at = math.inf
         self._letters_changed = True
         self._consumer_count = 0
-        self._calm_since = self._looked_at = self._swept_at = 0.0
+        self._looked_at = self._swept_at = 0.0
+        self._postgres_failed = False
+        self._kafka_failed_at: float | None = None
+        self._results: list[Place] = []
         self._duties = [
             *duties(self._names, producer, stopping.is_set, settings.schedules),
             Duty(60, self._verify_triage_groups, time.monotonic()),
@@ -76,17 +83,18 @@ class Sweeper(threading.Thread):
 
     def run(self) -> None:
         session: Session | None = None
+        failing = False
         while not self._stopping.is_set():
-            pause = _IDLE_SECONDS
             try:
                 session = session or self._database.connect()
-                pause = self._sweep(session)
+                pause, failing = self._sweep(session), False
             except (Unavailable, psycopg.Error) as error:
                 if isinstance(error, psycopg.Error) and not is_outage(error):
                     raise
-                if self._calm_since != math.inf and not self._stopping.is_set():
+                if not failing and not self._stopping.is_set():
                     log.warning("Timers and recovery wait for an outage to end: %s", " ".join(str(error).split()))
-                self._calm_since = math.inf
+                pause, failing = _RETRY_SECONDS, True
+                self._postgres_failed |= isinstance(error, psycopg.Error)
                 if session and session.connection.closed:
                     session = None
             if not self._stopping.wait(0.02):
@@ -99,16 +107,15 @@ class Sweeper(threading.Thread):
     def _sweep(self, session: Session) -> float:
         """Returns how long to sleep."""
         [(now, retry_due, timer_due, in_flight, self.backlog, oldest_record, consumers)] = session.rows(_PULSE)
-        silent = now - self._swept_at > _SILENCE_SECONDS + _IDLE_SECONDS
-        if silent or self._calm_since == math.inf:
+        age = _ABANDONED_SECONDS if self._swept_at else 0.5
+        if not self._swept_at:
+            self._outages.begin(now, session.value("SELECT date_part('epoch', pg_postmaster_start_time())"))
+        elif self._postgres_failed or now - self._swept_at > _SILENCE_SECONDS + _IDLE_SECONDS:
             # We cannot tell what happened while we were not looking, so workers get time to show that they live.
-            self._admin.end_offsets([(self._names.results, 0)])
-            self._calm_since = now + (self._settings.worker_timeout if self._swept_at else 1.0)
-        if oldest_record is not None:
-            age = _ABANDONED_SECONDS if self._swept_at else 0.5
-            if oldest_record < now - age:
-                outbox.publish_abandoned(session, self._producer, age, self._stopping.is_set)
-        self._swept_at = now
+            self._outages.note(self._swept_at, now, of_heartbeats=True)
+        self._swept_at, self._postgres_failed = now, False
+        if oldest_record is not None and oldest_record < now - age:
+            outbox.publish_abandoned(session, self._producer, age, self._stopping.is_set)
 
         found: list[Message] = []
         if retry_due is not None and retry_due <= now:
@@ -116,8 +123,8 @@ class Sweeper(threading.Thread):
         timers_due = timer_due is not None and timer_due <= now
         if self._losses.pending or timers_due or (in_flight and now - self._looked_at >= _IDLE_SECONDS):
             self._looked_at = now
-            self._admin.end_offsets([(self._names.results, 0)])  # raises while Kafka is down
-            found += self._losses.find(session, now, self._calm_since, timers_due)
+            self._probe_kafka(now)
+            found += self._losses.find(session, now, timers_due)
         for duty in self._duties:
             if time.monotonic() - duty.done_at >= duty.every:
                 duty.done_at = time.monotonic()
@@ -127,16 +134,27 @@ class Sweeper(threading.Thread):
             while self.found.unfinished_tasks and not self._stopping.wait(0.005):
                 pass
         if self._letters_changed or consumers != self._consumer_count:
-            self._letters_changed, self._consumer_count = False, consumers
-            self._letters_changed |= not self._triage.update(session, verify=False)
+            self._letters_changed, self._consumer_count = False, 0  # so that a failure is followed by another try
+            if self._triage.update(session, verify=False):
+                self._consumer_count = consumers
 
         if found:
             return 0
         next_due = min((due for due in (retry_due, timer_due) if due is not None), default=math.inf)
-        busy = self._losses.pending or self._letters_changed or next_due <= now
+        busy = self._losses.pending or self._letters_changed or consumers != self._consumer_count or next_due <= now
         pause = _BUSY_SECONDS if busy else min(_IDLE_SECONDS, next_due - now)
         self._wakes_at = now + pause
         return float(pause)
+
+    def _probe_kafka(self, now: float) -> None:
+        """Raises while any partition cannot take results, and notes how long that lasted."""
+        failed_at, began = self._kafka_failed_at, time.monotonic()
+        self._kafka_failed_at = since = failed_at or now
+        self._results = self._results or self._admin.places([self._names.results])
+        self._admin.end_offsets(self._results)
+        self._kafka_failed_at, took = None, time.monotonic() - began
+        if failed_at or took > _SLOW_KAFKA_SECONDS:
+            self._outages.note(since - _IDLE_SECONDS, now + took, of_heartbeats=False)
 
     def _verify_triage_groups(self, session: Session) -> None:
         self._triage.update(session, verify=True)
