@@ -152,7 +152,7 @@ class Consumer:
             check_source(source)
 
         def declare(function: F) -> F:
-            name = str(options.get("name") or getattr(function, "__name__", function))
+            name = str(options.get("name") or getattr(function, "__name__", repr(function)))
             with about(f"Consumer {self.name!r}, subscriber {name!r}"):
                 if self.external:
                     raise WorkflowError("No worker serves an external consumer. Have its program read the topic.")

@@ -51,7 +51,7 @@ def _node(source: Events) -> str | None:
 def _handler(subscriber: Subscriber) -> Callable[..., Any]:
     """The subscriber's function, taking its first parameter as `input`."""
     function, declared = subscriber.function, inspect.signature(subscriber.function)
-    first, *others = declared.parameters.values() or [None]
+    first, others = next(iter(declared.parameters.values()), None), list(declared.parameters.values())[1:]
     if first is None or first.name == CONTEXT or first.kind is not first.POSITIONAL_OR_KEYWORD:
         raise WorkflowError("A subscriber's first parameter receives the event or the record. Add one.")
     if any(other.name == INPUT for other in others):

@@ -11,6 +11,7 @@ from fanfold_schemas.commands import Command, Delivery, Trigger
 from fanfold_schemas.envelopes import EVENT, Undecodable
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import Ids, check_run_id, complete, digest, new_id, read_ids
+from fanfold_topics.headers import headers_of
 from fanfold_topics.reading import origin
 
 EVENT_ID = "fanfold_event_id"
@@ -29,10 +30,10 @@ class Arrival(NamedTuple):
 
 def arrival_of(subscription: Subscription, message: Message) -> Arrival | None:
     """None if the subscription does not want it."""
-    headers = list(message.headers() or ())
+    headers = headers_of(message)
     # Offsets start again when a topic is made anew, so they alone do not identify a record.
     identity: object = f"{origin(message)}@{message.timestamp()[1]}"
-    ids = complete(read_ids(headers), str(identity))  # type: ignore[arg-type]
+    ids = complete(read_ids(headers), str(identity))
     cause, data, error = ids.run_id, message.value() or b"", ""
     try:
         if subscription.workflow:
@@ -44,7 +45,7 @@ def arrival_of(subscription: Subscription, message: Message) -> Arrival | None:
         else:
             data = values.NULL if message.value() is None else data
             values.parse(data)
-            if event_id := dict(headers).get(EVENT_ID):  # type: ignore[arg-type]
+            if event_id := dict(headers).get(EVENT_ID):
                 identity = message.topic(), event_id
     except (Undecodable, Refused) as problem:
         error = str(problem)

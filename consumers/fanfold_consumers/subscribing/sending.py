@@ -43,12 +43,13 @@ class SendingMethods:
         """Write `value` as JSON to `topic` when the step succeeds."""
         execution, outgoing = self._execution, _outgoing(self._execution)
         _check_topic(outgoing.names, topic)
+        scope = _scope(execution, key)
         data = encode(_ANY, value, "The emitted value")
         if len(data) + len(key or "") * 4 > limits.RECORD_BYTES:
             raise Invalid(f"A record holds at most {limits.RECORD_BYTES >> 10} KB. Emit the value's address instead.")
         content = digest(topic, key, values.content_digest(data))
         outgoing.counts[content] += 1
-        event_id = digest(_scope(execution), execution.key, content, outgoing.counts[content])
+        event_id = digest(scope, content, outgoing.counts[content])
         headers = execution.ids._replace(run_id=execution.visible_run_id).headers()
         outgoing.emitted.append(Record(topic, key, data, [*headers, (EVENT_ID, event_id)]))
 
@@ -63,9 +64,7 @@ class SendingMethods:
     ) -> str:
         """Start a run when the step succeeds, and return its id. `key` tells several runs of one step apart."""
         execution, name = self._execution, workflow if isinstance(workflow, str) else workflow.name
-        if key is None and execution.handler.batch:
-            raise Invalid("In a batch, ctx.trigger needs key=, because an item may be retried in another batch.")
-        run_id = f"{name}-{digest(_scope(execution), name, key)[:24]}"
+        run_id = f"{name}-{digest(_scope(execution, key), name)[:24]}"
         fields = {"priority": priority, "labels": {"caused_by": execution.visible_run_id, **(labels or {})}}
         text = encode(_ANY, input, "The input").decode()
         body = _built("trigger", workflow=name, run_id=run_id, input=text, **fields)
@@ -88,13 +87,17 @@ class SendingMethods:
             raise Invalid("ctx.signal needs either a run and a node, or a token.")
         target = {"run_id": run_id, "node": node, "visit": visit, "token": token}
         body = _built("signal", payload=encode(_ANY, payload, "The payload").decode(), **target)
-        _outgoing(execution).add(f"signal:{digest(_scope(execution), target, key)}", body)
+        _outgoing(execution).add(f"signal:{digest(_scope(execution, key), target)}", body)
 
 
-def _scope(execution: Execution) -> tuple[object, ...]:
+def _scope(execution: Execution, key: str | None) -> tuple[object, ...]:
     """The same for every attempt, replay and generation of an item. Batches are not, so they share their visit's."""
-    work = execution.work
-    return execution.ids.run_id, work["node"], work["visit"], None if execution.handler.batch else execution.key
+    work, is_batch = execution.work, execution.handler.batch is not None
+    if key is None and is_batch:
+        raise Invalid("What a batch sends needs key=, because an item may be retried in another batch.")
+    if not isinstance(key, str | None):
+        raise Invalid(f"key= must be a string, and is {key!r}.")
+    return execution.ids.run_id, work["node"], work["visit"], None if is_batch else execution.key, key
 
 
 def _built(kind: str, **fields: object) -> Trigger | Signal:

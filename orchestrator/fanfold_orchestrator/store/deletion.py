@@ -9,10 +9,11 @@ from fanfold_foundation.postgres import Session
 
 RUNS_AT_A_TIME = 500
 _SECONDS_AT_A_TIME = 0.25
+_ENDED = ("succeeded", "failed", "cancelled")
 
 _BY_VISIT, _BY_RUN = "visit = ANY (%(visits)s::int8[])", "run_id = ANY (%(runs)s::text[])"
 # In order, each with the most rows that one statement deletes: fewer where they can be large.
-ROWS = (
+_ROWS = (
     ("items", _BY_VISIT, 20_000),
     ("attempts", _BY_VISIT, 20_000),
     ("repeats", _BY_VISIT, 5000),
@@ -98,7 +99,7 @@ def _remove(session: Session, runs: list[str], deadline: float) -> None:
     session.execute("INSERT INTO ns.tombstones (run_id) SELECT unnest(%s::text[]) ON CONFLICT DO NOTHING", [runs])
     session.execute("SET LOCAL enable_bitmapscan = off")  # it would read a million entries to find the first few
     visits = session.value(f"SELECT array_agg(id) FROM ns.visits WHERE {_BY_RUN}", {"runs": runs}) or []
-    for table, condition, limit in ROWS:
+    for table, condition, limit in _ROWS:
         some = f"ARRAY(SELECT ctid FROM ns.{table} WHERE {condition} LIMIT {limit})"
         params = {"runs": runs, "visits": visits}
         while session.execute(f"DELETE FROM ns.{table} WHERE ctid = ANY ({some})", params).rowcount:
@@ -116,7 +117,7 @@ class Retention:
 
     def __call__(self, session: Session) -> None:
         policies = session.rows("SELECT name, retain, ns.now() - retain FROM ns.workflows WHERE retain IS NOT NULL")
-        walks = [((name, status), *rest) for name, *rest in policies for status in ("succeeded", "failed", "cancelled")]
+        walks = [((name, status), retain, before) for name, retain, before in policies for status in _ENDED]
         deadline = time.monotonic() + _SECONDS_AT_A_TIME
         for walk, retain, before in sorted(walks, key=lambda each: self._rests.get(each[0], 0)):
             while self._rests.get(walk, 0) <= time.monotonic() < deadline:

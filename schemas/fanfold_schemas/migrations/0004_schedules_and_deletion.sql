@@ -3,7 +3,7 @@
 -- By partition, for start="latest": the topic's end when it was first registered. Kafka forgets an idle group.
 ALTER TABLE ns.subscriptions ADD COLUMN first_offsets bigint[] NOT NULL DEFAULT '{}';
 
-CREATE INDEX ON ns.runs ((delivery ->> 'cause')) WHERE delivery IS NOT NULL;
+CREATE INDEX ON ns.runs ((delivery ->> 'cause') COLLATE "C") WHERE delivery IS NOT NULL;
 
 CREATE TABLE ns.schedules (
     workflow text NOT NULL,
@@ -55,7 +55,7 @@ BEGIN
         RETURN 'One of its effects is in doubt or has yet to be undone. See: fanfold effects list';
     END IF;
     SELECT min(id) FILTER (WHERE ended_at IS NULL) INTO other FROM ns.runs
-    WHERE delivery IS NOT NULL AND delivery ->> 'cause' = ANY (tree);
+    WHERE delivery IS NOT NULL AND (delivery ->> 'cause') COLLATE "C" = ANY (tree);
     IF other IS NOT NULL THEN
         RETURN format('The delivery %L of one of its events has not ended. Wait for it, or cancel it.', other);
     END IF;
