@@ -3,7 +3,7 @@
 from shlex import quote
 from typing import Any
 
-from fanfold_orchestrator.decisions import items, results, routes
+from fanfold_orchestrator.decisions import feeding, items, results, routes
 from fanfold_orchestrator.decisions.arguments import inline_bytes
 from fanfold_orchestrator.messages import CommandMessage, interpret
 from fanfold_orchestrator.state import Item, Letter, Visit
@@ -90,6 +90,8 @@ def _act_on_item(world: World, triage: Triage, visit: Visit, item: Item) -> None
     else:
         if triage.action == "input":
             _correct(world, visit, item, values.resolve(world.values, value))
+        elif visit.spec.per_key and item.lane is None:
+            item.lane = feeding.lane_of(world, visit, values.resolve(world.values, item.input))
         results.restart(world, visit, item)
 
 
@@ -103,6 +105,10 @@ def _correct(world: World, visit: Visit, item: Item, data: bytes) -> None:
         values.parse(data)
     except ValueError as error:
         raise Refused(f"The corrected input is not JSON: {error}") from None
+    lane = feeding.lane_of(world, visit, data)
+    if lane != item.lane:
+        items.move(world, visit, item, "failed")  # which gives up any place in the old lane
+        item.lane = lane
     item.input = values.stow(world.values, visit.run_id, data, inline_bytes(world, visit.spec, visit.spec.batch))
     world.changes.inputs.append(item)
 
