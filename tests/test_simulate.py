@@ -215,10 +215,14 @@ def test_it_works_inside_a_running_event_loop():
     assert asyncio.run(test()) == {"awaiting": 42}
 
 
-def test_a_run_in_which_everything_fails_blocks_early():
-    run = simulate(billing(), [-1] * 5000)
-    assert "stopped early" in run.reason
-    assert 100 <= len(run.letters) < 5000
+@pytest.mark.parametrize("limit", [{"concurrency": 20}, {"per_key": ("tenant", 20)}])
+def test_a_run_in_which_everything_fails_blocks_early(limit):
+    flow = Workflow("doomed", input=list[dict])
+    flow.fanout(over="input", name="work", **limit)(lambda item: item)
+    run = simulate(flow, [{"tenant": "a"}] * 300, stubs={"work": Reject("no")})
+    assert (run.status, "stopped early" in run.reason) == ("blocked", True)
+    assert 100 <= len(run.letters) <= 140
+    assert len(run.resume().letters) == 300
 
 
 def test_the_manual_runs():

@@ -35,6 +35,17 @@ def is_stalled(visit: Visit) -> bool:
     return not visit.drained and not visit.press_on and _is_failing_throughout(visit) and is_past_tolerance(visit)
 
 
+def fails_in_lanes(visit: Visit) -> bool:
+    """The same, with `per_key`: its items are all made at once to find their lanes, so it is too late to stall."""
+    return bool(visit.parked and visit.spec.per_key) and not visit.press_on and _is_failing_throughout(visit)
+
+
+def failure_report(visit: Visit, early: bool) -> str:
+    share = f"{visit.failed:,} of {visit.total or visit.made:,} items"
+    stopped = " It stopped early, because nearly everything fails." if early else ""
+    return f"{share} failed in {visit.node!r}.{stopped} The last: {_first_line(visit.error)}"
+
+
 def can_feed(visit: Visit) -> bool:
     if visit.drained or is_stalled(visit):
         return False
@@ -91,9 +102,7 @@ def standing(generation: Generation) -> tuple[Status, str]:
         if is_past_tolerance(visit):
             if not visit.spec.is_wide:
                 return "blocked", f"{name} failed: {_first_line(visit.error)}"
-            early = " It stopped early, because nearly everything fails." if is_stalled(visit) else ""
-            share = f"{visit.failed:,} of {visit.total or visit.made:,} items"
-            return "blocked", f"{share} failed in {name}.{early} The last: {_first_line(visit.error)}"
+            return "blocked", failure_report(visit, is_stalled(visit))
         if visit.held:
             count = f"{visit.held:,} held in {name}: " if visit.spec.is_wide else ""
             return "blocked", f"{count}{_first_line(visit.error)}"

@@ -1,7 +1,7 @@
 """Beginning and ending the visit to one node."""
 
 from fanfold_orchestrator.decisions import arguments, events, feeding, items, routes, waits
-from fanfold_orchestrator.decisions.status import is_past_tolerance, is_stalled
+from fanfold_orchestrator.decisions.status import fails_in_lanes, failure_report, is_past_tolerance, is_stalled
 from fanfold_orchestrator.state import Chore, Generation, Visit, VisitState
 from fanfold_orchestrator.world import Closing, World
 from fanfold_schemas import values
@@ -116,6 +116,9 @@ def _settle_failure(world: World, visit: Visit, finished: bool) -> str | None:
     on_error = visit.spec.on_error
     if on_error == FAIL and not visit.owner.shadow:
         return f"{visit.node!r} failed: {(visit.error or '').partition(chr(10))[0]}"
+    if on_error is None and fails_in_lanes(visit):
+        visit.owner.halt, visit.press_on = f"Resume it to go on: {failure_report(visit, early=True)}", True
+        stand_still(world, visit.owner)
     if not finished:
         return None
     if on_error not in (None, FAIL):
