@@ -9,7 +9,6 @@ from fanfold.queries.usage import Usage, generation_usage, last_paid, total
 from fanfold.queries.visits import VisitView, visits_of
 from fanfold_foundation.postgres import Session
 from fanfold_schemas.commands import Rerun, build
-from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import child_run_id
 
 
@@ -61,13 +60,9 @@ def plan_rerun(session: Session, run_id: str, **options: Unpack[RerunOptions]) -
 
 
 def _paid(session: Session, base: Generation, visit: VisitView, keys: list[str] | None) -> Usage:
-    found = keys or []
-    if keys or visit.kind == "children":
+    if visit.kind == "children":
         held = find_visit(session, base, visit.node)
         sql = "SELECT key FROM ns.items WHERE visit = %s AND (%s::text[] IS NULL OR key = ANY(%s))"
         found = [key for (key,) in session.rows(sql, [held and held["data"], keys, keys])]
-    if keys and (unknown := set(keys).difference(found)):
-        raise Refused(f"The node {visit.node!r} has no item {min(unknown)!r}.")
-    if visit.kind == "children":
         return last_paid(session, [child_run_id(base.run_id, visit.node, visit.number, k) for k in found], None, None)
     return last_paid(session, [base.run_id], visit.node, keys)

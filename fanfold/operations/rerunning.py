@@ -9,7 +9,7 @@ from fanfold.operations.edits import edited
 from fanfold.operations.steps import Steps
 from fanfold.operations.triggering import check_input
 from fanfold.queries.common import graph_of, loaded
-from fanfold.queries.generations import Generation, find_generation, stored_input
+from fanfold.queries.generations import Generation, find_generation, find_visit, stored_input
 from fanfold_foundation.postgres import Session
 from fanfold_schemas import values
 from fanfold_schemas.commands import Body, EffectPolicy, build
@@ -101,6 +101,7 @@ def prepare(session: Session, run_id: str, options: RerunOptions) -> Prepared:
     base = find_generation(session, run_id)
     latest = session.value("SELECT graph FROM ns.workflows WHERE name = %s", [base.graph.workflow])
     graph = graph_of(session, latest) if latest else base.graph
+    _check_items(session, base, options)
     if not (changes := options.get("set")):
         return Prepared(base, graph, None)
     before = loaded(session, stored_input(session, run_id, base.number))
@@ -108,3 +109,25 @@ def prepare(session: Session, run_id: str, options: RerunOptions) -> Prepared:
     data = encode(edited(values.parse(unchanged), changes, graph.input_schema), "input")
     check_input(session, graph, data)
     return Prepared(base, graph, None if data == unchanged else data)
+
+
+def _check_items(session: Session, base: Generation, options: RerunOptions) -> None:
+    """The orchestrator never reads a run's items by key, so it would start a generation that changes nothing."""
+    node, keys = (options.get("start") or "").partition(".")[0], list(options.get("items", ()))
+    spec = base.graph.by_name.get(node)
+    if not (keys and spec and spec.is_wide):
+        return
+    visit = find_visit(session, base, node) or {}
+    sql = """SELECT key, bool_or(serial IS NOT NULL) FROM ns.items WHERE key = ANY(%s) AND visit IN (
+                 SELECT data FROM ns.visits WHERE run_id = %s AND generation = %s AND node = %s
+             ) GROUP BY key"""
+    passed_on = dict(session.rows(sql, [keys, base.run_id, base.number, node]))
+    if unknown := set(keys) - passed_on.keys():
+        raise Refused(f"The node {node!r} has no item {min(unknown)!r}. Name an item by its key, not its index.")
+    awaited = spec.kind == "children" and visit.get("state") == "open"
+    in_place = awaited and not (options.get("shadow") or options.get("set"))
+    if in_place and (taken := [key for key in keys if passed_on[key]]):
+        raise Refused(
+            f"The fan-out over {node!r} has already taken the output of {taken[0]!r}, and would not see a new one. "
+            f"Rerun it once {node!r} has ended."
+        )
