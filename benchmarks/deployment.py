@@ -113,7 +113,7 @@ def deployed(app: str, scale: int = 1, environment: Mapping[str, str] | None = N
         try:
             deployment.serve(app, scale)
             yield deployment
-        except Exception:
+        except BaseException:
             deployment.log.seek(0)
             print("The services' log ends:\n", *deployment.log.readlines()[-20:], file=sys.stderr)
             raise
