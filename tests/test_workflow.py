@@ -17,6 +17,8 @@ from pydantic import BaseModel, computed_field
 import fanfold
 from fanfold import END, Consumer, Context, History, Outputs, Redrive, Retry, Workflow, effect
 from fanfold.workflow.loading import app_of
+from fanfold_consumers.coding import encode
+from fanfold_consumers.interrupts import Invalid
 from fanfold_schemas.graph import UNDO, Parameter, RetrySpec, parse_graph
 
 
@@ -237,7 +239,8 @@ def test_nan_does_not_become_null(returns, value):
     score.__annotations__["return"] = returns
     flow = Workflow("scores")
     flow.task(score)
-    assert b"NaN" in app_of(flow).handlers["scores", "score"].output.dump_json(value)
+    with pytest.raises(Invalid, match="NaN"):
+        encode(app_of(flow).handlers["scores", "score"].output, value)
 
 
 def test_resources_of_one_name_do_not_collide():

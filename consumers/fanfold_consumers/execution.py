@@ -41,7 +41,8 @@ class Execution:
     """For a batch, `ids` and `key` are those of its first step."""
 
     __slots__ = (
-        "_stopped_at", "_stops", "deadline", "facts", "fenced", "finishers", "handler", "ids", "local", "protections",
+        "_stopped_at", "_stops", "deadline", "facts", "fenced", "finishers", "finishers_block",
+        "handler", "ids", "local", "protections",
         "replay", "services", "work",
     )  # fmt: skip
 
@@ -61,7 +62,9 @@ class Execution:
         self.local: dict[str, Any] = {}
         """State of effects, model calls and the like, each under its own name."""
         self.finishers: list[Callable[[BaseException | None], None]] = []
-        """Called off the event loop once the output is encoded or the call has failed, before the result is sent."""
+        """Called once the output is encoded or the call has failed, before the result is sent."""
+        self.finishers_block = False
+        """Set if one has I/O to do even after a success. Otherwise a success needs no thread for them."""
         self._stops = 0
         self._stopped_at = 0.0
 

@@ -231,7 +231,8 @@ class Invocation:
             produced = error
         execution.deadline = None
         if execution.finishers:
-            produced = await asyncio.to_thread(_finish, execution, produced)
+            blocks = execution.finishers_block or _first_error(produced) is not None
+            produced = await asyncio.to_thread(_finish, execution, produced) if blocks else _finish(execution, produced)
         self._settle(execution, produced, called)
 
     def _enter(self, execution: Execution) -> Binder:
@@ -381,10 +382,14 @@ def _check_made(resource: Resource, error: BaseException | None) -> None:
         raise FanfoldError(f"The resource {resource.name!r} could not be made: {summary}") from error
 
 
+def _first_error(produced: Produced | BaseException) -> BaseException | None:
+    failures = [produced] if isinstance(produced, BaseException) else produced
+    return next((failure for failure in failures if isinstance(failure, BaseException)), None)
+
+
 def _finish(execution: Execution, produced: Produced | BaseException) -> Produced | BaseException:
     """Run the finishers. The first that raises fails a call which had succeeded."""
-    failures = [produced] if isinstance(produced, BaseException) else produced
-    error = next((failure for failure in failures if isinstance(failure, BaseException)), None)
+    error = _first_error(produced)
     if isinstance(error, Invalid):
         error = error.__cause__ or error  # so that an answer which failed validation is asked afresh
     execution.protections += 1

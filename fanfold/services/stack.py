@@ -1,11 +1,11 @@
 """An orchestrator and a supervised worker beside the current process, for `fanfold run` and `fanfold dev`."""
 
-import getpass
 import signal
 import threading
 from collections.abc import Callable
 from typing import Self
 
+from fanfold.operations.environment import local_user
 from fanfold.services.supervisor import Child, Supervisor
 from fanfold_consumers.processes import environment
 from fanfold_consumers.registration import DEFAULT_RESPOND_WITHIN
@@ -43,7 +43,7 @@ class Stack:
 
     def __init__(self, locator: str, settings: Settings) -> None:
         self._locator = locator
-        self._user = _local_user()
+        self._user = local_user()
         self._settings = settings.model_copy(
             update={
                 "owner": settings.owner or self._user,
@@ -92,10 +92,3 @@ class Stack:
             kept.child.stop()
         for kept in (self._worker, self._orchestrator):
             kept.join()
-
-
-def _local_user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return "local user"

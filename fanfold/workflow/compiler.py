@@ -97,7 +97,7 @@ class _Compiler:
                 spec.consumer,
                 node.function,
                 tuple(signature.bindings),
-                shapes.output_adapter_for(output),
+                shapes.adapter_for(output),
                 signature.many,
                 effects=effects,
                 **{

@@ -6,9 +6,8 @@ from collections import abc
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter, WrapSerializer
+from pydantic import PydanticUserError, TypeAdapter
 from pydantic.errors import PydanticUndefinedAnnotation
-from typing_extensions import TypeAliasType
 
 from fanfold.workflow.refusals import suggest
 from fanfold_schemas.errors import WorkflowError
@@ -46,14 +45,6 @@ def adapter_for(annotation: Any) -> TypeAdapter[Any]:
     except (PydanticUserError, PydanticUndefinedAnnotation) as error:
         raise _not_json(annotation, error) from None
     return adapter
-
-
-def output_adapter_for(annotation: Any) -> TypeAdapter[Any]:
-    """Writes NaN as a constant, which is refused, rather than as null, which would pass for a missing value."""
-    # A model has its own config, which only a wrapping serializer gets past, and pydantic allows one only on an alias.
-    alias_type: Any = TypeAliasType
-    wrapped: Any = Annotated[alias_type("Output", annotation), WrapSerializer(lambda value, inner: inner(value))]
-    return TypeAdapter(wrapped, config=ConfigDict(ser_json_inf_nan="constants"))
 
 
 def schema_of(annotation: Any, mode: Literal["validation", "serialization"]) -> Schema:

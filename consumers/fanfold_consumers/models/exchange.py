@@ -150,6 +150,7 @@ class _Relay(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         self._events = EventReader()
         self._drained = False
         self._call.step.loose_ends[self] = self._abandon
+        self._call.execution.finishers_block = True
 
     def __iter__(self) -> Iterator[bytes]:
         while (chunk := run_blocking(self._next())) is not None:

@@ -57,6 +57,7 @@ class ModelMethods:
             call = Call(self._execution, BLOCKING, Subject("", b""))
             if in_event_loop():  # which must not be blocked
                 call.step.loose_ends[call] = lambda: run_blocking(_count(call, report))
+                call.execution.finishers_block = True
             else:
                 run_blocking(_count(call, report))
 

@@ -121,6 +121,7 @@ def _outgoing(execution: Execution) -> "Outgoing":
     outgoing: Outgoing = execution.local.setdefault("outgoing", fresh)
     if outgoing is fresh:
         execution.finishers.append(outgoing.send)
+        execution.finishers_block = True
     return outgoing
 
 
