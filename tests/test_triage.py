@@ -8,6 +8,7 @@ import pytest
 from harness import until
 
 from fanfold import Consumer, Context, Outputs, Redrive, Refused, Reject, Retry, Workflow
+from fanfold_orchestrator.triage_groups import TriageGroups
 
 ONCE = Retry(attempts=1)
 
@@ -211,3 +212,18 @@ def test_kafkas_own_tool_shows_dlq_lag_and_replays_a_consumer(cluster, kafka_too
     assert calls == dict.fromkeys(range(20), 1)
     assert state() == before
     assert len(cluster.records(dlq[0])) == 3
+
+
+def test_closed_letters_expire_from_their_topic_and_open_ones_stay(cluster):
+    client, dlq = cluster.orchestrator() and cluster.client, (cluster.names.dlq("orchestrator"), 0)
+    for _ in range(3):
+        cluster.produce(cluster.names.results, b"garbage", partition=0)
+    until(lambda: len(cluster.sql("SELECT id FROM ns.letters WHERE dlq_offset IS NOT NULL")) == 3)
+    client.discard([row["id"] for row in cluster.sql("SELECT id FROM ns.letters WHERE dlq_offset <> 1")])
+
+    groups = TriageGroups(cluster.admin, cluster.names)
+    cluster.database.patiently(lambda session: groups.update(session, verify=True))
+    groups.trim(retention=3600)
+    assert cluster.admin.first_offsets([dlq]) == {dlq: 0}
+    groups.trim(retention=0)
+    assert cluster.admin.first_offsets([dlq]) == {dlq: 1}
