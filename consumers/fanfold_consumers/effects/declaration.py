@@ -37,6 +37,13 @@ class Effect(Definition, Generic[R]):
     def _companion(self, role: str, declared: Function | None, function: Callable[..., Any]) -> Function:
         if declared is not None:
             raise WorkflowError(f"The effect {self.name!r} already has the {role} {declared.name!r}. Remove one.")
+        if role == "update" and function is self:  # as with an upsert
+            return self.function
+        if isinstance(function, Effect):
+            raise WorkflowError(
+                f"The {role} of {self.name!r} is the effect {function.name!r}, and an {role} cannot make an effect. "
+                "Give it a plain function."
+            )
         return Function(function)
 
     def __call__(self, *args: Any, key: object = None, **kwargs: Any) -> R:
