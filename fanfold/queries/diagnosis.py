@@ -14,12 +14,15 @@ Cause = tuple[str, ...]
 
 _SLOW_SECONDS = 10
 _SAMPLED_CHILDREN = 20
+_QUOTA_NEWS_SECONDS = 2
 
 
 def diagnose(
     session: Session, generation: Generation, visits: list[VisitView], root: str | None, open_letters: int
 ) -> tuple[str, list[str]]:
-    causes = [(generation.reason,), *_causes(session, generation, visits, root, open_letters)]
+    causes = list(_causes(session, generation, visits, root, open_letters))
+    if not (generation.status == "waiting" and causes):  # each wait has a fuller sentence of its own
+        causes.insert(0, (generation.reason,))
     sentences = dict.fromkeys(cause[0] for cause in causes if cause[0])
     return "\n".join(sentences), list(dict.fromkeys(line for cause in causes for line in cause[1:]))
 
@@ -104,6 +107,7 @@ def _stalls(session: Session, generation: Generation, has_children: bool) -> Ite
             lack = "no compatible worker: those that are live lack this node" if visit["live"] else "no live worker"
             yield f"{node}: the consumer {consumer} has {lack}.", command("worker", "APP", consumer)
         elif visit["running"]:
+            yield from _held_back(session, node, consumer)
             # Items are dispatched in order, so the oldest is among the first.
             age = session.value(f"SELECT ns.now() - min(queued_at) FROM {_first('running')}", [visit["id"]])
             if age is not None and age >= _SLOW_SECONDS:
@@ -117,6 +121,15 @@ def _stalls(session: Session, generation: Generation, has_children: bool) -> Ite
                 yield (f"{node}: {backoff}, after {error}",)
         if visit["parked"] and not visit["running"] + visit["ready"]:
             yield (f"{node}: {counted(visit['parked'], 'item')} behind others with the same concurrency key.",)
+
+
+def _held_back(session: Session, node: str, consumer: str) -> Iterator[Cause]:
+    sql = "SELECT until - ns.now(), reason FROM ns.model_slowdowns WHERE consumer = %s AND until > ns.now()"
+    for left, reason in session.rows(sql, [consumer]):
+        yield (f"{node}: the consumer {consumer} holds back its model calls for another {spoken(left)}. {reason}",)
+    sql = "SELECT name FROM ns.model_quotas WHERE (waiting ->> %s::text)::float8 > ns.now() - %s ORDER BY name"
+    for (quota,) in session.rows(sql, [consumer, _QUOTA_NEWS_SECONDS]):
+        yield (f"{node}: model calls of the consumer {consumer} wait for the quota {quota!r}.",)
 
 
 def _first(state: str) -> str:

@@ -309,7 +309,9 @@ class Call:
                 f"{quota.tokens_per_minute:,.0f} a minute. Split the input, or raise the quota."
             )
         self._standing = None
-        self._ticket = self.store.pacer(quota).enqueue((self.execution.handler, self.subject.model), size)
+        self._ticket = self.store.pacer(quota).enqueue(
+            self.consumer, (self.execution.handler, self.subject.model), size
+        )
         granted = self.waits.future(self._ticket.granted)
         while not await self.waits.done_within(granted, _FENCE_SECONDS):
             self.execution.check_fence()

@@ -20,6 +20,7 @@ _MINUTE = 62.0
 _GROUP_SECONDS = 0.1
 _HORIZON_SECONDS = 0.25
 _IDLE_SECONDS = 5.0
+_NOTICEABLE_SECONDS = 1.0
 _USUAL_OUTPUT_TOKENS = 1000
 
 # Settles, and then reserves if the quota is nearly out of debt. Repeated after an outage, it is off by one group.
@@ -33,7 +34,8 @@ _RESERVE = """
     turn AS (SELECT *, greatest(requests, tokens) - now AS wait FROM owed)
     UPDATE ns.model_quotas
     SET requests_until = requests + CASE WHEN wait <= %(horizon)s THEN %(requests)s ELSE 0 END,
-        tokens_until = tokens + CASE WHEN wait <= %(horizon)s THEN %(tokens)s ELSE 0 END
+        tokens_until = tokens + CASE WHEN wait <= %(horizon)s THEN %(tokens)s ELSE 0 END,
+        waiting = waiting || (SELECT coalesce(jsonb_object_agg(one, now), '{}') FROM unnest(%(waiting)s::text[]) one)
     FROM turn WHERE name = %(name)s RETURNING wait"""
 
 
@@ -88,6 +90,7 @@ class Estimator:
 
 @dataclass(eq=False)
 class Ticket:
+    consumer: str
     size: Size
     estimator: Estimator
     granted: Future[None] = field(default_factory=Future)
@@ -111,9 +114,9 @@ class Pacer:
         self._serving = False
         self._quiet_until = 0.0
 
-    def enqueue(self, kind: object, size: Size) -> Ticket:
+    def enqueue(self, consumer: str, kind: object, size: Size) -> Ticket:
         with self._changed:
-            ticket = Ticket(size, self._estimators.setdefault(kind, Estimator()))
+            ticket = Ticket(consumer, size, self._estimators.setdefault(kind, Estimator()))
             self._queue.append(ticket)
             self._wake()
         return ticket
@@ -180,6 +183,7 @@ class Pacer:
             "settled_tokens": settled[1],
             "burst": _BURST_SECONDS,
             "horizon": _HORIZON_SECONDS,
+            "waiting": self._kept_waiting(group),
         }
         wait = self._database.patiently(lambda session: _reserve(session, params), lambda: self._database.closed)
         if not group:
@@ -197,6 +201,12 @@ class Pacer:
                 ticket.granted.set_result(None)
             else:
                 self._adjust(-1, -ticket.tokens)
+
+    def _kept_waiting(self, group: list[Ticket]) -> list[str]:
+        """The consumers whose runs should name this quota as their reason for being slow."""
+        since = time.monotonic() - _NOTICEABLE_SECONDS
+        with self._changed:
+            return list({ticket.consumer for ticket in (*group, *self._queue) if ticket.queued_at < since})
 
     def _explain_long_wait(self, first: Ticket) -> None:
         now = time.monotonic()
