@@ -22,7 +22,7 @@ from fanfold.cli.options import (
     pairs,
     read_text,
 )
-from fanfold.cli.printing import compact, dollars, say, spent, table, write, write_json
+from fanfold.cli.printing import compact, dollars, say, shortened, spent, table, write, write_json
 from fanfold.client import Client
 from fanfold.operations.edits import Typed
 from fanfold.operations.planning import RerunPlan
@@ -86,7 +86,7 @@ def _write_started(started: dict[str, int], shadow: bool) -> None:
         write(f"{run_id}: started generation {generation}{' in shadow' * shadow}.")
     if len(started) == 1:
         say(f"When it has ended, compare with: {command('diff', *started)}")
-    else:
+    elif started:
         say(f"{counted(len(started), 'run')} started again.")
 
 
@@ -163,11 +163,19 @@ def _write_diff(found: Diff) -> None:
 
 def _write_fields(fields: list[FieldChange]) -> None:
     for field in fields[:10]:
-        before = "(absent)" if field.kind == "added" else compact(field.before, 80)
-        after = "(absent)" if field.kind == "removed" else compact(field.after, 80)
+        before, after = _excerpts(
+            "(absent)" if field.kind == "added" else compact(field.before),
+            "(absent)" if field.kind == "removed" else compact(field.after),
+        )
         write(f"  {field.path}{': ' * bool(field.path)}{before} -> {after}")
     if len(fields) > 10:
         write(f"  ... and {len(fields) - 10:,} more fields")
+
+
+def _excerpts(before: str, after: str) -> list[str]:
+    """Each one from a little before where they first differ."""
+    shared = next((n for n, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), 0)
+    return [shortened(f"...{text[shared - 20 :]}" if shared > 50 else text, 80) for text in (before, after)]
 
 
 def replay(

@@ -33,6 +33,7 @@ class Change:
     node: str
     """`NODE.CHILD_NODE` in a child run."""
     key: str
+    """From a loop's second visit to the node on, it starts with `#VISIT`."""
     kind: str
     """changed, added, removed, not_evaluated, or replay_differs: a replay gave another output than the one in use."""
     before_state: str | None
@@ -65,8 +66,15 @@ class Diff(Tally):
     """One page of them."""
 
 
+def _visits(side: str) -> str:
+    """Every lap's visit to each node. A skipped one has no number, and stands in only for a node that never ran."""
+    return f"""(SELECT DISTINCT ON (node, lap) *, greatest(number, 1) AS lap FROM ns.visits
+                WHERE run_id = p.run_id AND generation = p.{side} AND NOT (cleared AND state = 'skipped')
+                ORDER BY node, lap, state = 'skipped') {side}"""
+
+
 # A pair is one run's two generations; its children's pairs follow from the steps that started them.
-_COMPARED = r"""
+_COMPARED = rf"""
 WITH RECURSIVE pairs AS (
     SELECT %(run)s::text COLLATE "C" AS run_id, %(a)s::int AS a, %(b)s::int AS b, '' AS path
     UNION ALL
@@ -89,17 +97,17 @@ WITH RECURSIVE pairs AS (
                                     AND state = 'unevaluated')) AS b_whole
     FROM pairs p, LATERAL (
         SELECT a.node AS an, b.node AS bn, coalesce(b.sequence, a.sequence) AS sequence, b.made,
+               CASE WHEN lap > 1 THEN '#' || lap END AS lap,
                a.data AS a_data, a.state AS a_state, a.output AS a_output, a.kind IN ('fanout', 'children') AS a_wide,
                b.data AS b_data, b.state AS b_state, b.output AS b_output, b.kind IN ('fanout', 'children') AS b_wide,
                coalesce(a.data = b.data AND b.state = 'succeeded', false) AS reused
-        FROM (SELECT * FROM ns.visits WHERE run_id = p.run_id AND generation = p.a AND NOT cleared) a
-        FULL JOIN (SELECT * FROM ns.visits WHERE run_id = p.run_id AND generation = p.b AND NOT cleared) b USING (node)
+        FROM {_visits("a")} FULL JOIN {_visits("b")} USING (node, lap)
         WHERE node NOT LIKE '@%%') v
     WHERE %(node)s::text IS NULL OR p.path || coalesce(v.bn, v.an) = %(node)s
 ), compared AS (
     SELECT n.run_id, n.node, n.sequence, i.* FROM nodes n, LATERAL (
-        SELECT key, coalesce(b.index, a.index) AS index, a.state AS a_state, b.state AS b_state,
-               a.output AS a_output, b.output AS b_output, CASE
+        SELECT concat_ws(' ', n.lap, nullif(key, '')) AS key, coalesce(b.index, a.index) AS index,
+               a.state AS a_state, b.state AS b_state, a.output AS a_output, b.output AS b_output, CASE
             WHEN a.state NOT IN ('succeeded', 'failed', 'discarded', 'routed')
               OR b.state NOT IN ('succeeded', 'failed', 'discarded', 'routed')
               OR b.state IS NULL AND NOT n.b_whole THEN 'not_evaluated'
@@ -118,7 +126,8 @@ WITH RECURSIVE pairs AS (
               UNION ALL SELECT '', 0, n.b_state, n.b_output WHERE NOT n.b_wide AND n.b_state <> 'skipped') b USING (key)
     ) i WHERE NOT n.reused
     UNION ALL
-    SELECT n.run_id, n.node, n.sequence, i.key, i.index, i.state, i.state, i.output, r.output, 'replay_differs'
+    SELECT n.run_id, n.node, n.sequence, concat_ws(' ', n.lap, nullif(i.key, '')), i.index,
+           i.state, i.state, i.output, r.output, 'replay_differs'
     FROM nodes n JOIN ns.repeats r ON r.visit = n.b_data JOIN ns.items i USING (visit, index)
 )
 """
