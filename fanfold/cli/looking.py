@@ -3,6 +3,8 @@
 from fanfold.cli.options import Json, Limit, Since
 from fanfold.cli.printing import ago, compact, dollars, lasting, say_if_more, write, write_json, write_table
 from fanfold.client import Client
+from fanfold.queries.common import command
+from fanfold.queries.waits import WaitView
 
 
 def waits(
@@ -26,14 +28,21 @@ def waits(
                 wait.node,
                 ago(wait.started_at),
                 lasting(wait.seconds_left and max(0, wait.seconds_left)),
-                "(large)" if wait.large else compact(wait.shown, 50),
                 "|".join(wait.labels),
                 wait.command,
+                _shown(wait),
             )
             for wait in page
         ]
-        write_table(("run", "node", "since", "ends in", "shows", "labels", "answer with"), rows, "No open waits.")
+        write_table(("run", "node", "since", "ends in", "labels", "answer with", "shows"), rows, "No open waits.")
     say_if_more([wait.id for wait in page], limit)
+
+
+def _shown(wait: WaitView) -> str:
+    """Whole, or not at all: nobody should approve a value of which they have seen a part."""
+    if wait.large:
+        return f"Too large for this list. See: {command('runs', 'items', wait.run_id, wait.node, index='0')}"
+    return compact(wait.shown)
 
 
 def stats(*, workflow: str | None = None, since: Since = None, json: Json = False) -> None:

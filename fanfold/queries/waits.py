@@ -85,7 +85,11 @@ def _view(session: Session, row: dict[str, Any]) -> WaitView:
 
 def labelled_payload(session: Session, run_id: str, node: str, label: str, fields: object) -> object:
     """The payload that gives a wait this label: the label itself, or `fields` with it added."""
-    spec = find_generation(session, run_id).node(node)
+    generation = find_generation(session, run_id)
+    if node not in generation.graph.by_name and waits(session, run_id, node=node, limit=1):
+        listing = command("waits", "list", run=run_id)
+        raise Refused(f"{node!r} waits in a child run of {run_id!r}, so signal the child. See: {listing}")
+    spec = generation.node(node)
     if label not in spec.edges:
         raise not_found("label", label, spec.edges, "" if spec.edges else f"{node!r} has no edges: use --payload.")
     schema = spec.output_schema or {}
