@@ -1,0 +1,134 @@
+"""Where a scenario's run state is kept. Each gives transactions, and a snapshot of all that was committed."""
+
+import itertools
+from collections import defaultdict
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+
+from fanfold.testing.memory import MemoryStore, MemoryValues
+from fanfold_foundation.postgres import Database
+from fanfold_orchestrator import engine
+from fanfold_orchestrator.store import outbox
+from fanfold_orchestrator.store.postgres import PostgresStore
+from fanfold_orchestrator.store.tables import GENERATIONS, ITEMS, LETTERS, RUNS, VISITS
+from fanfold_orchestrator.world import World
+from fanfold_topics.names import Names
+
+NAMES = Names("model")
+
+
+@dataclass
+class Snapshot:
+    runs: dict
+    letters: dict
+    loads: dict
+
+    def generations(self):
+        return [generation for run in self.runs.values() for generation in run.generations.values()]
+
+    def visits(self):
+        return [visit for run in self.runs.values() for visit in run.visits.values()]
+
+    def items(self):
+        return [(visit, item) for visit in self.visits() for item in visit.items.values()]
+
+    def open_letters(self):
+        return [letter for letter in self.letters.values() if letter.closed_at is None]
+
+
+class InMemory:
+    """The simulation's store: many times quicker, with no rollbacks and no outbox."""
+
+    def reset(self, graphs):
+        self._store = MemoryStore({name: graph.hash for name, graph in graphs.items()})
+        self._values, self._ids = MemoryValues(self._store.visits), itertools.count(1)
+        self._unpublished = []
+
+    def transact(self, rng, now, registry, messages):
+        world = World(now, self._ids, NAMES, registry, self._values)
+        engine.process(self._store, world, messages)
+        return world
+
+    def publish(self, world, network):
+        network.deliver(world.work + world.records)
+
+    def abandon(self, world):
+        self._unpublished += world.records
+
+    def publish_abandoned(self, network):
+        network.deliver(self._unpublished)
+        self._unpublished = []
+
+    def snapshot(self):
+        return Snapshot(self._store.runs, self._store.all_letters, self._store.loads)
+
+
+class _RollBack(Exception):
+    pass
+
+
+class OnPostgres(ExitStack):
+    """Two orchestrators' stores take turns at random, so each finds its cached runs now fresh and now stale."""
+
+    _TABLES = (
+        "runs generations visits items attempts repeats letters commands outbox loads lane_wakeups blobs workflows"
+    )
+
+    def __init__(self, settings):
+        super().__init__()
+        self._owner, *self._sessions = (self._connect(settings, role) for role in ("owner", *["orchestrator"] * 2))
+
+    def _connect(self, settings, role):
+        session = self.enter_context(closing(Database(settings, role, size=1))).connect()
+        self.callback(session.connection.close)
+        session.execute("SET synchronous_commit = off")
+        return session
+
+    def reset(self, graphs):
+        for table in self._TABLES.split():
+            self._owner.execute(f"DELETE FROM ns.{table}")
+        self._owner.execute("ALTER SEQUENCE ns.ids RESTART")  # ids seed the jitter of retries
+        for name, graph in graphs.items():
+            row = [graph.hash, name, graph.json]
+            self._owner.execute("INSERT INTO ns.graphs VALUES (%s, %s, %b) ON CONFLICT DO NOTHING", row)
+            self._owner.execute("INSERT INTO ns.workflows VALUES (%s, %s)", [name, graph.hash])
+        self._graphs = {graph.hash: graph for graph in graphs.values()}
+        self._stores = [PostgresStore(session) for session in self._sessions]
+
+    def transact(self, rng, now, registry, messages):
+        while True:
+            store = self._last = rng.choice(self._stores)
+            world = World(now, store.ids, NAMES, registry, store.values)
+            with suppress(_RollBack), store.transaction(world):
+                engine.process(store, world, messages)
+                if rng.random() < 0.05:
+                    raise _RollBack
+                return world
+
+    def publish(self, world, network):
+        if self._last.outbox_id is not None:
+            outbox.publish(self._last.session, network, self._last.outbox_id, world.work + world.records, bool)
+
+    def abandon(self, world):
+        """Its records are in the outbox."""
+
+    def publish_abandoned(self, network):
+        outbox.publish_abandoned(self._sessions[0], network, 0, bool)
+
+    def _read(self, table, order):
+        return map(table.read, self._owner.rows(f"SELECT {table.columns} FROM ns.{table.name} ORDER BY {order}"))
+
+    def snapshot(self):
+        runs = {run.id: run for run in self._read(RUNS, "id")}
+        for generation in self._read(GENERATIONS, "number"):
+            runs[generation.run_id].add(generation, self._graphs[generation.graph])
+        items = defaultdict(dict)
+        for item in self._read(ITEMS, "index"):
+            items[item.visit][item.index] = item
+        for visit in self._read(VISITS, "generation, sequence"):
+            runs[visit.run_id].generations[visit.generation].add(visit)
+            visit.items = items.pop(visit.id, {})
+        assert not items, f"items without a visit: {dict(items)}"
+        loads = self._owner.rows("SELECT consumer, partition, calls FROM ns.loads")
+        letters = {letter.id: letter for letter in self._read(LETTERS, "id")}
+        return Snapshot(runs, letters, {(consumer, partition): calls for consumer, partition, calls in loads})
