@@ -25,15 +25,16 @@ class Classifier:
         self._tokenizer = Tokenizer.from_file(_fetch("tokenizer.json"))
         self._tokenizer.no_padding()
         self._group = group
-        self._embed_names = lru_cache(16)(lambda names: self._embed([name.replace("_", " ") for name in names])[0])
+        self._embed_names = lru_cache(16)(lambda names: self.embed([name.replace("_", " ") for name in names])[0])
 
     def nearest(self, texts: list[str], categories: list[str]) -> tuple[list[tuple[str, float]], int]:
         """Each text's category with its cosine similarity, and the number of tokens read."""
-        vectors, tokens = self._embed(texts)
+        vectors, tokens = self.embed(texts)
         similarities = np.einsum("td,cd->tc", vectors, self._embed_names(tuple(categories)))
         return [(categories[row.argmax()], float(row.max())) for row in similarities], tokens
 
-    def _embed(self, texts: list[str]) -> tuple[np.ndarray, int]:
+    def embed(self, texts: list[str]) -> tuple[np.ndarray, int]:
+        """A unit vector for each text, and the number of tokens read."""
         encoded = [self._tokenizer.encode(text).ids for text in texts]
         order = np.argsort([len(ids) for ids in encoded], kind="stable")
         groups = (order[start : start + self._group] for start in range(0, len(order), self._group))

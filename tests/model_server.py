@@ -26,6 +26,8 @@ class Reply:
     output_tokens: int = 5
     usage: dict | None = None
     seconds: float = 0
+    tool_calls: list | None = None
+    """(name, arguments) pairs, for a chat completion that is not streamed."""
 
 
 @dataclass
@@ -144,6 +146,16 @@ def _chat(body, reply, text):
     usage = reply.usage or {"prompt_tokens": reply.input_tokens, "completion_tokens": reply.output_tokens}
     common = {"id": "c", "model": body.get("model"), "created": 1}
     choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": text}}
+    if reply.tool_calls:
+        calls = [
+            {
+                "id": f"call_{len(body['messages'])}_{n}",
+                "type": "function",
+                "function": {"name": name, "arguments": text},
+            }
+            for n, (name, text) in enumerate(reply.tool_calls)
+        ]
+        choice |= {"finish_reason": "tool_calls", "message": {"role": "assistant", "tool_calls": calls}}
     events = [{**common, "choices": [{"index": 0, "delta": {"content": letter}}]} for letter in text]
     events.append({**common, "choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]})
     if body.get("stream_options", {}).get("include_usage"):
