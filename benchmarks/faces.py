@@ -104,6 +104,9 @@ class Http:
     def undo(self, run: str) -> None:
         self._post("run/cancel", run_id=run, undo=True)
 
+    def delete(self, run: str) -> None:
+        self._post("runs/delete", run_ids=[run])
+
 
 Face = Python | Cli | Http
 FACES = {"python": Python, "cli": Cli, "http": Http}

@@ -139,7 +139,6 @@ class Feature:
     prepare: Callable[[Deployment, Any, int], Timed]
     large: int = 10_000
     small: int = 10
-    faces: tuple[str, ...] = tuple(FACES)
 
 
 FEATURES = {
@@ -156,8 +155,8 @@ FEATURES = {
     "diff": Feature(diff),
     "replay": Feature(replay, 5000),
     "compensation": Feature(compensation, 2000),
-    "deletion": Feature(partial(deletion, "plain"), faces=("python", "cli")),
-    "deletion_of_children": Feature(partial(deletion, "family"), 1000, faces=("python", "cli")),
+    "deletion": Feature(partial(deletion, "plain")),
+    "deletion_of_children": Feature(partial(deletion, "family"), 1000),
 }
 
 
@@ -210,7 +209,7 @@ def time_features(names: list[str], face_names: list[str], scale: float) -> tupl
             feature = FEATURES[name]
             sizes = feature.small, max(feature.small, round(feature.large * scale))
             try:
-                for face in (face for face in faces if face in feature.faces):
+                for face in faces:
                     log.truncate(0)
                     small, large = (seconds_of(feature.prepare(on, faces[face], n)) for n in sizes)
                     cells = [f"{seconds:.3f} ({n:,})" for seconds, n in zip((small, large), sizes, strict=True)]

@@ -27,6 +27,7 @@ from fanfold_topics.names import ORCHESTRATOR
 Figures = dict[str, Any]
 TIMEOUT = "15m"
 IDLE_SECONDS = 10
+STEADY_WINDOW_SECONDS = 60
 _OUTCOMES = """SELECT count(*) FROM ns.visits v JOIN ns.items i ON i.visit = v.data
                WHERE v.run_id = %s AND v.node = 'handle' AND i.state = 'succeeded'"""
 
@@ -247,7 +248,7 @@ def steady(minutes: int, options: Options) -> Figures:
         dead = "SELECT sum(n_dead_tup)::bigint FROM pg_stat_user_tables WHERE schemaname = %s"
         size, windows = common.SIZES["fanout"], []
         for _ in range(minutes):
-            items, ends = 0, time.monotonic() + 60
+            items, ends = 0, time.monotonic() + STEADY_WINDOW_SECONDS
             with Meter(deployment) as meter:
                 while time.monotonic() < ends:
                     small = deployment.client.trigger_many("steps", map(make_item, range(100)))

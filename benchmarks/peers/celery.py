@@ -108,8 +108,10 @@ def main(workload, n, repeats):
         sys.executable, "-m", "benchmarks.peers.celery", "worker", f"--pool={pool}", f"--concurrency={concurrency}",
         "--loglevel=ERROR", "--without-gossip", "--without-mingle", "--without-heartbeat",
     ]  # fmt: skip
+    quiet = os.environ | {"PYTHONWARNINGS": "ignore:You're running the worker with superuser"}
     workers = [
-        subprocess.Popen([*command, f"--hostname=w{i}@localhost"], stdout=subprocess.DEVNULL) for i in range(WORKERS)
+        subprocess.Popen([*command, f"--hostname=w{i}@localhost"], stdout=subprocess.DEVNULL, env=quiet)
+        for i in range(WORKERS)
     ]
     try:
         if not any(len(app.control.ping(timeout=0.3, limit=WORKERS)) == WORKERS for _ in range(60)):
