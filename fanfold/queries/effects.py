@@ -8,6 +8,8 @@ from fanfold.queries.common import Moment, Where, epoch, loaded, one_of, page_si
 from fanfold_foundation.postgres import Session
 
 STATES = ("claimed", "in_doubt", "not_made", "made", "updating", "undoing", "manual", "undone", "kept")
+_UNSETTLED = ("claimed", "in_doubt", "updating", "undoing", "manual")
+"""These have an index of their own."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ def effects(
     session: Session,
     run_id: str | None = None,
     *,
+    children: bool = True,
     workflow: str | None = None,
     node: str | None = None,
     item_key: str | None = None,
@@ -51,13 +54,13 @@ def effects(
     after: int | None = None,
     limit: int = 1000,
 ) -> list[EffectView]:
-    """Oldest first. `run_id` includes the run's children."""
+    """Oldest first. `run_id` includes the run's children, unless `children` is false."""
     states = one_of(state, STATES, "state of an effect")
     # A call whose worker died is in doubt before anyone has recorded that.
     shown_state = "coalesce(t.state, e.state)"
     where = (
-        Where()
-        .given("e.run_id = %s OR e.root = %s", run_id)
+        Where(f"e.state IN {_UNSETTLED}" if states and set(states) <= set(_UNSETTLED) else "true")
+        .given("e.run_id = %s OR e.root = %s" if children else "e.run_id = %s", run_id)
         .given("e.workflow = %s", workflow)
         .given("e.node = %s", node)
         .given("e.item_key = %s", item_key)

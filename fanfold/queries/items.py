@@ -86,7 +86,11 @@ def items(
         return []
     # The first condition lets Postgres use the index of unfinished items.
     where = Where("state <> 'succeeded'" if states and "succeeded" not in states else "true")
-    where.given("visit = %s", held["data"]).given("state = ANY(%s)", states).given("index > %s", after)
+    where.given("visit = %s", held["data"]).given("index > %s", after)
+    if states and len(states) == 1:  # that index gives its rows in order only for an equality
+        where.given("state = %s", states[0])
+    else:
+        where.given("state = ANY(%s)", states)
     sql = f"SELECT {_COLUMNS} FROM ns.items WHERE {where} ORDER BY index LIMIT {page_size(limit):d}"
     has_children, page = found.node(node).kind == "children", []
     for row in session.dicts(sql, where.params):
@@ -131,5 +135,5 @@ def item(
         child=child_run_id(run_id, node, held["number"], key) if found.node(node).kind == "children" else None,
         attempts=attempts,
         model_calls=model_calls(session, run_id, node, key),
-        effects=[each for each in effects(session, run_id, node=node, item_key=key) if each.run_id == run_id],
+        effects=effects(session, run_id, children=False, node=node, item_key=key),
     )

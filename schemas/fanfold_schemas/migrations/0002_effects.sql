@@ -52,6 +52,7 @@ CREATE TABLE ns.effects (
     why text,
     UNIQUE (run_id, node, name, key)
 );
+CREATE INDEX ON ns.effects (run_id, item_key);
 CREATE INDEX ON ns.effects (root) WHERE root IS NOT NULL;
 CREATE INDEX ON ns.effects (run_id) WHERE state IN ('claimed', 'in_doubt', 'updating', 'undoing', 'manual');
 CREATE INDEX ON ns.effects (owed_run, owed_generation, made_at) WHERE owed_run IS NOT NULL;
