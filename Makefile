@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: test programs soak chaos demo bench clean
+.PHONY: test programs soak fuzz test-deployment chaos demo bench clean
 
 test: $(INSTALLED) programs
 	$(BIN)/ruff check .
@@ -20,6 +20,12 @@ programs:
 
 soak: $(INSTALLED)
 	FANFOLD_TEST_SEEDS=$${SEEDS:-0:1000} $(BIN)/pytest tests/test_model_based.py --timeout 0
+
+fuzz: $(INSTALLED)
+	FUZZ_SCALE=20 FUZZ_SEED=$${FUZZ_SEED:-$$(date +%s)} $(BIN)/pytest -l --timeout 3600 tests/test_fuzz.py
+
+test-deployment: $(INSTALLED)
+	$(BIN)/pytest --timeout 900 tests/deployment/slow_*.py
 
 demo: $(INSTALLED)
 	$(BIN)/fanfold run examples/triage.py --input '{"path": "examples/tickets.csv"}'

@@ -112,13 +112,13 @@ class Intake:
     def _report_expired(self) -> None:
         admin, places = self._shared.admin, [(self._topic, partition) for partition in self.partitions]
         with suppress(Unavailable):
-            committed = admin.committed(self._group, places)
-            for place, first in admin.first_offsets(committed).items():
-                if committed[place] < first:
+            firsts = {place: first for place, first in admin.first_offsets(places).items() if first}
+            for place, committed in admin.committed(self._group, list(firsts)).items():
+                if committed < firsts[place]:
                     log.warning(
                         "Offsets %d to %d of %s, partition %d, expired before they were read. "
                         "Unfinished steps among them will be dispatched again; finished ones cannot be replayed.",
-                        *(committed[place], first - 1, *place),
+                        *(committed, firsts[place] - 1, *place),
                     )
 
     def _accept(self, messages: list[Message]) -> list[Call]:

@@ -40,19 +40,24 @@ _SCHEDULE = """
 _DROP_SCHEDULES = "DELETE FROM ns.schedules WHERE workflow = %s AND name <> ALL (%s::text[])"
 
 
+def topics_of(app: App, settings: Settings) -> list[Topic]:
+    names = Names(settings.namespace)
+    sources = [each.topic_in(names) for each in app.subscriptions.values()]
+    topics = [
+        *consumer_topics(settings, ORCHESTRATOR),
+        *(topic for spec in app.consumers.values() for topic in consumer_topics(settings, spec.name, spec.partitions)),
+        *(event_topic(settings, workflow) for workflow in app.graphs if workflow not in app.subscriptions),
+        *(Topic(name, settings.partitions, settings.topic_retention) for name in sources),
+    ]
+    return sorted({topic.name: topic for topic in topics}.values())
+
+
 def register(app: App, settings: Settings, database: Database, default_owner: str | None = None) -> None:
     consumers = [spec for _, spec in sorted(app.consumers.items())]
     ownership = {spec.name: _ownership(spec, default_owner) for spec in consumers}
     admin, names = Admin(settings), Names(settings.namespace)
     subscriptions = {each: each.topic_in(names) for _, each in sorted(app.subscriptions.items())}
-    counts = admin.provision(
-        [
-            *consumer_topics(settings, ORCHESTRATOR),
-            *(topic for spec in consumers for topic in consumer_topics(settings, spec.name, spec.partitions)),
-            *(event_topic(settings, workflow) for workflow in app.graphs if workflow not in app.subscriptions),
-            *(Topic(name, settings.partitions, settings.topic_retention) for name in subscriptions.values()),
-        ]
-    )
+    counts = admin.provision(topics_of(app, settings))
     starts = {each: _first_offsets(admin, each, topic, counts[topic]) for each, topic in subscriptions.items()}
 
     def write(session: Session) -> None:

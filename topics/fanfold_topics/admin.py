@@ -24,6 +24,10 @@ class Topic(NamedTuple):
     retention: float | None
     """Seconds; None keeps records without limit."""
 
+    def config(self, replicas: int) -> dict[str, str]:
+        retention = -1 if self.retention is None else round(self.retention * 1000)
+        return {"retention.ms": str(retention), "min.insync.replicas": str(max(1, replicas - 1))}
+
 
 def consumer_topics(settings: Settings, consumer: str, partitions: int | None = None) -> list[Topic]:
     names = Names(settings.namespace)
@@ -85,18 +89,7 @@ class Admin:
     def _create(self, topics: Sequence[Topic]) -> None:
         with self.asking():
             replicas = self._settings.replication or min(3, len(self.client.list_topics(timeout=self.timeout).brokers))
-        requests = [
-            NewTopic(
-                topic.name,
-                topic.partitions,
-                replicas,
-                config={
-                    "retention.ms": str(-1 if topic.retention is None else round(topic.retention * 1000)),
-                    "min.insync.replicas": str(max(1, replicas - 1)),
-                },
-            )
-            for topic in topics
-        ]
+        requests = [NewTopic(one.name, one.partitions, replicas, config=one.config(replicas)) for one in topics]
         for name, answer in self.client.create_topics(requests, request_timeout=3 * self.timeout).items():
             try:
                 answer.result()
@@ -104,7 +97,8 @@ class Admin:
                 if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
                     needed = ", ".join(topic.name for topic in topics)
                     raise FanfoldError(
-                        f"Cannot create the topic {name}: {error.args[0].str()} Have these made in advance: {needed}."
+                        f"Cannot create the topic {name}: {error.args[0].str()} "
+                        f"Have these made in advance, as `fanfold topics APP` prints them: {needed}."
                     ) from None
 
     def places(self, topics: Iterable[str]) -> list[Place]:

@@ -47,6 +47,7 @@ def arrival_of(subscription: Subscription, message: Message) -> Arrival | None:
             values.parse(data)
             if event_id := dict(headers).get(EVENT_ID):
                 identity = message.topic(), event_id
+        values.check_size(len(data))
     except (Undecodable, Refused) as problem:
         error = str(problem)
     except ValueError as problem:

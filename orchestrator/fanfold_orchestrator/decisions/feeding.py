@@ -94,7 +94,7 @@ def _chained_key(source_key: str, data: bytes, field: str | None) -> str:
         key = field_key(values.parse(data), field) if field else source_key
     except Refused:
         return source_key
-    return key if key == source_key else f"{source_key}/{key}"
+    return source_key if f"/{source_key}".endswith(f"/{key}") else f"{source_key}/{key}"
 
 
 def admit(world: World, visit: Visit, entries: Sequence[Entry], earlier: Mapping[str, Item]) -> None:
