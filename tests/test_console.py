@@ -203,8 +203,11 @@ def test_an_answer_counts_once_and_only_for_its_lap(http, shared):
         link("/nodes", workflow="translate"): "100% of 2",
         "/consumers": "claims-team",
     }
-    for path, text in pages.items():
-        assert text in http.get(path).text, path
+    with console(shared.settings, read_token=TOKEN) as reader:
+        for path, text in (pages | {"/approvals": "ONE"}).items():
+            assert text in http.get(path).text, path
+            read_only = reader.get(path, headers={"authorization": f"Bearer {TOKEN}"}).text
+            assert text in read_only and 'action="/do/' not in read_only, path
     http.post("/do/consumer", data={"name": "translate", "action": "pause"})
     assert 'value="resume"' in http.get("/consumers").text
     client.cancel("letters")

@@ -4,6 +4,7 @@ import base64
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Query
@@ -14,11 +15,14 @@ from fanfold.console.guard import without_signal_tokens
 from fanfold.queries import fleet, series
 from fanfold.queries.diffs import Diff
 from fanfold.queries.effects import EffectView
+from fanfold.queries.generations import stored_output
 from fanfold.queries.items import ItemDetail, ItemView
 from fanfold.queries.letters import DlqStatus, LetterDetail, LetterFilters, LetterGroup, LetterView
 from fanfold.queries.runs import RunFilters, RunSummary, RunView
 from fanfold.queries.stats import Stats
 from fanfold.queries.waits import WaitView
+from fanfold_foundation.blobs import PostgresValues
+from fanfold_schemas import values
 
 router = APIRouter(prefix="/api")
 
@@ -80,8 +84,12 @@ def get_input(desk: Desk, run_id: str, generation: Number | None = None) -> Any:
 
 
 @router.get("/run/output", tags=["runs"])
-def get_output(desk: Desk, run_id: str, node: Text = None, generation: Number | None = None) -> Any:
-    return desk.client.output(run_id, node, generation)
+def get_output(desk: Desk, run_id: str, node: Text = None, generation: Number | None = None) -> StreamingResponse:
+    """Of the run's last nodes by name, or of one node. It is streamed, so it may be of any size."""
+    value = desk.read(lambda session: stored_output(session, run_id, node, generation))
+    pieces = values.stream(PostgresValues(desk.read), value)
+    chunks = iter(lambda: b"".join(islice(pieces, 256)), b"")
+    return StreamingResponse(chunks, media_type="application/json")
 
 
 @router.get("/run/items", tags=["runs"], response_model=Page[ItemView])

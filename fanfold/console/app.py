@@ -21,6 +21,7 @@ from fanfold.console.guard import HEADERS, Guard, problem
 from fanfold.console.rendering import render
 from fanfold.monitoring.prometheus import CONTENT_TYPE, scrape
 from fanfold.operations.steps import finish
+from fanfold_foundation.postgres import is_outage
 from fanfold_schemas.errors import FanfoldError, NotFound, Unavailable
 
 
@@ -71,10 +72,7 @@ def build_app(client: Client, access: Access) -> FastAPI:
 
 def healthz(desk: Desk) -> dict[str, str]:
     """503 while Postgres does not answer."""
-    try:
-        finish(desk.client.backend.read(lambda session: session.value("SELECT 1"), time.monotonic() + 1))
-    except Unavailable:
-        raise Unavailable("Postgres does not answer.") from None  # anyone may ask, so no address is given
+    finish(desk.client.backend.read(lambda session: session.value("SELECT 1"), time.monotonic() + 1))
     return {"status": "ok"}
 
 
@@ -85,6 +83,8 @@ def metrics(desk: Desk) -> Response:
 
 def _answer(request: Request, error: Exception) -> Response:
     status, message = _explained(error)
+    if status == 503 and request.state.visitor is None:  # the full message names servers
+        message = "Postgres, Kafka or the orchestrator did not answer. Try again later."
     if request.method == "GET" and not request.scope["path"].startswith(("/api/", "/signals/", "/healthz", "/metrics")):
         response: Response = render(request, "error", status=status, message=message)
         response.status_code = status
@@ -103,6 +103,8 @@ def _explained(error: Exception) -> tuple[int, str]:
         return 400, "; ".join(map(_fault, error.errors()[:5]))
     if isinstance(error, FanfoldError):
         return 404 if isinstance(error, NotFound) else 503 if isinstance(error, Unavailable) else 422, str(error)
+    if is_outage(error):
+        return 503, "Postgres did not answer."
     return 500, "The console failed on this request. Its log has the cause."
 
 
