@@ -25,6 +25,7 @@ COMMANDS = {
         ("check", "describing:check", "Load an app, and say who decides each next step."),
         ("graph", "describing:graph", "Draw a workflow, in Mermaid."),
         ("runbook", "describing:runbook", "Write the dead-letter runbook, in Markdown."),
+        ("topics", "describing:topics", "List the topics that an app needs, to make them in advance."),
     ),
     "Drive": (
         ("trigger", "driving:trigger", "Start a run, and print its id."),

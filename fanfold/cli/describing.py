@@ -56,3 +56,27 @@ def runbook(app: AppName, /, *, json: Json = False) -> None:
     settings = load_settings()
     text = describe.runbook(load(app), settings.namespace, settings.owner, settings.respond_within)
     return write_json({"markdown": text}) if json else write(text.rstrip())
+
+
+def topics(app: AppName, /, *, json: Json = False) -> None:
+    """Each line is the arguments of one `kafka-topics.sh --create`."""
+    from fanfold_consumers.registration import topics_of
+
+    settings = load_settings()
+    replicas, needed = settings.replication or 3, topics_of(load(app), settings)
+    if json:
+        return write_json(
+            [
+                {
+                    "name": one.name,
+                    "partitions": one.partitions,
+                    "replication": replicas,
+                    "config": one.config(replicas),
+                }
+                for one in needed
+            ]
+        )
+    for topic in needed:
+        config = " ".join(f"--config {name}={value}" for name, value in topic.config(replicas).items())
+        write(f"--topic {topic.name} --partitions {topic.partitions} --replication-factor {replicas} {config}")
+    return None

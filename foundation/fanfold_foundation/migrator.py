@@ -1,5 +1,6 @@
 """Applies the SQL migrations, and checks that a database fits this code."""
 
+import time
 from importlib.resources import files
 
 import psycopg
@@ -11,6 +12,7 @@ from fanfold_schemas.errors import FanfoldError
 _ROLES = ("fanfold_orchestrator", "fanfold_worker")
 # One lock for every namespace, because they share the roles.
 _LOCK = 0x66616E666F6C64
+_PATIENCE = 60.0
 
 
 def _migrations() -> dict[str, str]:
@@ -48,12 +50,10 @@ def require_current(database: Database) -> None:
 def migrate(settings: Settings) -> list[str]:
     """Bring the namespace's schema up to date, in one transaction. Returns what was applied."""
     database = Database(settings, "owner", size=1)
+    deadline = time.monotonic() + _PATIENCE
     try:
-        with database.session() as session, session.transaction():
-            if not pending(session):
-                return []
-            session.execute("SELECT pg_advisory_xact_lock(%s)", [_LOCK])
-            return _apply(session)
+        # Running services hold locks too, and a migration may lose a deadlock with one.
+        return database.patiently(_migrate, lambda: time.monotonic() > deadline)
     except psycopg.errors.InsufficientPrivilege as error:
         raise FanfoldError(
             f"Cannot migrate: {error.diag.message_primary}. Run `fanfold migrate` as the database's owner. "
@@ -61,6 +61,16 @@ def migrate(settings: Settings) -> list[str]:
         ) from None
     finally:
         database.close()
+
+
+def _migrate(session: Session) -> list[str]:
+    with session.transaction():
+        # Whatever the server's default, so that after the lock we see what its last holder applied.
+        session.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        if not pending(session):
+            return []
+        session.execute("SELECT pg_advisory_xact_lock(%s)", [_LOCK])
+        return _apply(session)
 
 
 def _apply(session: Session) -> list[str]:

@@ -47,10 +47,10 @@ def make_client(
         "client.id": settings.namespace,
         "reconnect.backoff.max.ms": 1000,
         "enable.metrics.push": False,
-        "logger": log,
         "log_level": 4,
         **defaults,
         **{name: value.get_secret_value() for name, value in settings.librdkafka.items()},
+        "logger": log,
         **required,
     }
     try:
