@@ -141,6 +141,7 @@ class Generation:
     concurrency: dict[str, int] = field(default_factory=dict)
     early: list[dict[str, Any]] = field(default_factory=list)
     reported: str | None = None
+    released_at: float = 0.0
     ended_at: float | None = None
 
     stored: bool = field(init=False, default=False)

@@ -83,6 +83,10 @@ def _settle(world: World, visit: Visit, item: Item, outcome: Outcome) -> None:
         items.delay(world, visit, item, _RETURNED_DELAY)
     elif kind in ("held", "halted"):
         items.note_failure(world, visit, item, kind, error)
+        if item.queued_at < visit.owner.released_at:
+            # A person has acted since its dispatch, perhaps on this very cause, so it must look again.
+            items.requeue(world, visit, item)
+            return
         items.move(world, visit, item, "held")
         visit.error = item.error
         if kind == "halted":

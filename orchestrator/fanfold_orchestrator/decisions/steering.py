@@ -29,6 +29,9 @@ def pause(world: World, run_id: str) -> None:
 
 
 def release_held(world: World, generation: Generation) -> None:
+    if generation.ended_at is None:
+        generation.released_at = world.now
+        world.touch(generation)
     for visit in generation.current.values():
         if visit.state == "open" and visit.held and not visits.stands_still(visit):
             visits.assign_chore(world, visit, "resume")

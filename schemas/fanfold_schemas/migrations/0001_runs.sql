@@ -128,6 +128,7 @@ CREATE TABLE ns.generations (
     parent_step text,          -- in the parent run
     parent_generation int,
     reported text,             -- the state that the parent was last told
+    released_at float8 NOT NULL DEFAULT 0,  -- the last resume, or resolving of an effect
     started_by text NOT NULL,
     created_at float8 NOT NULL,
     ended_at float8,
