@@ -2,21 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: test programs soak fuzz test-deployment chaos demo bench clean
+.PHONY: test browser soak fuzz test-deployment chaos demo bench clean
 
-test: $(INSTALLED) programs
+test: $(INSTALLED) browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 3
 
-# The tests drive a real browser and the real kcat.
-programs:
-	@missing=$$(for program in chromium kcat; do command -v $$program >/dev/null || echo $$program; done); \
-	sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
-	[ -z "$$missing" ] || { $$sudo apt-get update -qq && $$sudo apt-get install -y -qq $$missing; } \
-	|| { echo "The tests need these on PATH:" $$missing >&2; exit 1; }
+# The console's tests drive the Chromium on PATH, or else Playwright's. Root gets Debian's, with its libraries.
+browser: $(INSTALLED)
+	@if command -v chromium >/dev/null; then :; \
+	elif [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then apt-get update -qq && apt-get install -y -qq chromium; \
+	else $(BIN)/playwright install chromium; fi
 
 soak: $(INSTALLED)
 	FANFOLD_TEST_SEEDS=$${SEEDS:-0:1000} $(BIN)/pytest tests/test_model_based.py --timeout 0
@@ -26,6 +25,9 @@ fuzz: $(INSTALLED)
 
 test-deployment: $(INSTALLED)
 	$(BIN)/pytest --timeout 900 tests/deployment/slow_*.py
+
+chaos: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python -m chaos
 
 demo: $(INSTALLED)
 	$(BIN)/fanfold run examples/triage.py --input '{"path": "examples/tickets.csv"}'

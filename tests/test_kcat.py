@@ -1,9 +1,12 @@
 """The real `kcat` as a client of the production services."""
 
 import json
+import shutil
 import subprocess
 
 from harness import until
+
+from fanfold.local import programs
 
 APP = """
 from pathlib import Path
@@ -20,10 +23,12 @@ def greet(input: str) -> str:
 
 
 def test_a_json_trigger_starts_one_run_however_often_it_is_sent(cluster, tmp_path):
+    kcat = shutil.which("kcat") or programs._from_conda_forge("kafkacat", 1, print) / "bin/kcat"
+
     def trigger(run_id, name):
         line = json.dumps({"workflow": "greet", "run_id": run_id, "input": name}, ensure_ascii=False)
         # One partition keeps them in order, so a later trigger's outcome shows that the earlier ones were read.
-        command = ["kcat", "-P", "-b", cluster.settings.kafka, "-t", cluster.names.triggers, "-p", "0"]
+        command = [kcat, "-P", "-b", cluster.settings.kafka, "-t", cluster.names.triggers, "-p", "0"]
         subprocess.run(command, input=f"{line}\n".encode(), check=True, timeout=60)
 
     client = cluster.client

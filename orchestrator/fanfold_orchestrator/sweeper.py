@@ -158,3 +158,4 @@ class Sweeper(threading.Thread):
 
     def _verify_triage_groups(self, session: Session) -> None:
         self._triage.update(session, verify=True)
+        self._triage.trim(self._settings.topic_retention)
