@@ -233,3 +233,17 @@ def test_the_manual_runs():
     assert len(tests) == 4
     for test in tests:
         test()
+
+
+@pytest.mark.parametrize(
+    ("message", "summary"),
+    [
+        ("no route to shard 407", "no route to shard …"),
+        ("Error code: 429 for 'a7'", "Error code: 429 for …"),
+        ("HTTP 503 after 12 tries", "HTTP 503 after … tries"),
+        ("got 404 Not Found", "got 404 Not Found"),
+    ],
+)
+def test_letters_are_grouped_by_an_http_status_and_by_no_other_number(message, summary):
+    [letter] = simulate(billing(), [1], stubs={"bill": OSError(message)}).letters
+    assert letter.summary == f"OSError: {summary}"

@@ -22,12 +22,15 @@ _CLASSES: dict[str, LetterClass] = {
     "child": "exhausted",
 }
 # What differs between letters of one cause: quotations, and words with digits other than an HTTP status.
-_PARTICULARS = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*")|\b(?![45]\d\d\b)[\w.-]*\d[\w-]*""")
+_PARTICULARS = re.compile(
+    r"""(?P<status>(?i:code|status|http|error)\W{1,3}[45]\d\d\b|\b[45]\d\d [A-Z])"""
+    r"""|(?<!\w)(?:'[^']*'|"[^"]*")|\b[\w.-]*\d[\w-]*"""
+)
 
 
 def _write(world: World, consumer: str, reason: str, error: str, ids: Ids, origin: str, record: bytes) -> Letter:
     error = limits.bounded(error)
-    summary = _PARTICULARS.sub("…", error.partition("\n")[0][:300])
+    summary = _PARTICULARS.sub(lambda found: found["status"] or "…", error.partition("\n")[0][:300])
     letter_class = _CLASSES.get(reason, "invalid")
     letter = Letter(next(world.ids), consumer, letter_class, reason, summary, error, *ids, origin, record, world.now)
     world.changes.letters.append(letter)
