@@ -164,7 +164,10 @@ def at_rest(state, published_letters):
             assert not followed or (child and child.ended_at is None), f"stuck on a child that is gone: {item} {visit}"
         if child and child.ended_at is None and visit.owner.ending and item.reason == "blocked" and not child.ending:
             reused = any(one.data == visit.id for one in visit.owner.run.current.visits)
-            assert not (reused and visit.owner.run.current.ending), f"a child outlived its cancelled parent: {child}"
+            rerun_by_hand = child.started_by != visit.run_id
+            assert rerun_by_hand or not (reused and visit.owner.run.current.ending), (
+                f"a child outlived its cancelled parent: {child}"
+            )
     for generation in state.generations():
         if generation.ended_at is None:
             assert generation.reason, f"stuck with no reason: {generation} {generation.visits}"
