@@ -129,7 +129,6 @@ def console(settings, **access):
 def chromium():
     from playwright.sync_api import sync_playwright
 
-    path = shutil.which("chromium")
-    assert path, "These tests need Chromium on PATH. `make test` installs it."
+    path = shutil.which("chromium")  # or else Playwright's own
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
