@@ -9,6 +9,9 @@ RECORD_BYTES = 768 * 1024
 VALUE_BYTES = 128 * 1024 * 1024
 """The largest input, item or output. A list may be longer, since it is stored in chunks."""
 
+LETTER_BYTES = 8 * 1024 * 1024
+"""What a dead letter keeps of a record. Only a compressed record, or a raised Kafka limit, goes past it."""
+
 NESTING = 100
 """Levels of lists and objects in one value."""
 
