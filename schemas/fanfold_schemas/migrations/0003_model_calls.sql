@@ -79,7 +79,8 @@ CREATE TABLE ns.model_stats (
 CREATE TABLE ns.model_quotas (
     name text PRIMARY KEY,
     requests_until float8 NOT NULL,
-    tokens_until float8 NOT NULL
+    tokens_until float8 NOT NULL,
+    waiting jsonb NOT NULL DEFAULT '{}'  -- by consumer: when its calls were last seen to wait for this quota
 ) WITH (fillfactor = 20);
 
 -- A provider asked this consumer to wait.
