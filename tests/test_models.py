@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import json
 import threading
 import time
@@ -15,24 +14,37 @@ import psycopg
 import pytest
 from harness import Cluster, namespace_on, until
 from model_server import ModelServer, Reply
+from model_steps import (
+    CLAUDE,
+    GPT,
+    GPT_STREAM,
+    KEY,
+    STREAMS,
+    TRACE,
+    WAYS,
+    Run,
+    achat,
+    anthropic_async,
+    anthropic_whole,
+    ask,
+    chat,
+    gpt,
+    messages,
+    openai_async,
+    openai_async_stream,
+    openai_stream,
+    openai_whole,
+)
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from pydantic import TypeAdapter
 
 from fanfold import Context, FanfoldError, Price, Quota, http_client
-from fanfold_consumers.execution import Execution, Services, current_execution
-from fanfold_consumers.handlers import App, Handler
 from fanfold_consumers.interrupts import Fenced, Halted, Interrupt, Stopped
 from fanfold_consumers.models.prices import Usage, cost_of
 from fanfold_consumers.models.store import Record, Store
 from fanfold_foundation.postgres import Database
-from fanfold_schemas.ids import Ids, new_id
-
-KEY = "sk-test-0123456789abcdefghijklmnop"
-GPT, CLAUDE = "gpt-4o-mini", "claude-haiku-4-5"
-TRACE = "00-" + "a" * 32 + "-" + "b" * 16 + "-01"
 
 
 @pytest.fixture(scope="module")
@@ -54,138 +66,6 @@ def server():
 @pytest.fixture
 def run(shared):
     return Run(*shared)
-
-
-class Run:
-    """Makes the steps of one item. Each is its next attempt."""
-
-    def __init__(self, cluster, database):
-        self.cluster, self.database, self.id = cluster, database, new_id()
-        self.services = self.new_worker()
-        self._attempts = itertools.count(1)
-
-    def new_worker(self):
-        return Services(App("tests"), self.cluster.settings, new_id(), None, self.database, None)
-
-    @contextlib.contextmanager
-    def step(self, key="k", generation=1, visit=1, replay=False, worker=None, **options):
-        handler = Handler("flow", "node", self.id, print, (), TypeAdapter(str), **options)
-        step_id = f"7.0.{next(self._attempts)}"
-        steps = [{"step_id": step_id, "key": key, "item": b""}]
-        work = {"workflow": self.id, "node": "node", "generation": generation, "visit": visit, "steps": steps}
-        execution = Execution(worker or self.services, handler, Ids(self.id, step_id, TRACE), work, {}, replay)
-        token, error = current_execution.set(execution), None
-        try:
-            yield execution
-        except BaseException as raised:
-            error = raised
-            raise
-        finally:
-            current_execution.reset(token)
-            for finish in execution.finishers:
-                finish(error)
-
-    def budget(self, dollars=None, tokens=None):
-        self.cluster.sql(
-            """INSERT INTO ns.runs (id, workflow, status, reason, generation, version, priority, labels, traceparent,
-                                    created_at, updated_at, deleting, budget_dollars, budget_tokens)
-               VALUES (%s, 'flow', 'running', '', 1, 1, 0, '{}', '', 0, 0, false, %s, %s)""",
-            self.id, dollars, tokens,
-        )  # fmt: skip
-
-    def calls(self, *columns):
-        rows = self.cluster.sql("SELECT * FROM ns.model_calls WHERE run_id = %s ORDER BY id", self.id)
-        return [tuple(row[name] for name in columns) for row in rows] if columns else rows
-
-    def sums(self):
-        sums = "calls, cached_calls, input_tokens, output_tokens, round(cost::numeric, 9)::float8 c, unpriced_calls"
-        places = ["totals WHERE run_id = %s", "tree_totals WHERE root = %s", "stats WHERE minute = 0 AND workflow = %s"]
-        found = [self.cluster.sql(f"SELECT {sums} FROM ns.model_{place}", self.id) for place in places]
-        assert found[0] == found[1] == found[2]
-        return tuple(found[0][0].values())
-
-
-def messages(prompt):
-    return [{"role": "user", "content": prompt}]
-
-
-def gpt(server, kind=openai.OpenAI, key=KEY, **options):
-    return kind(base_url=server.url, api_key=key, http_client=http_client(**options))
-
-
-def claude(server, kind=anthropic.Anthropic, **options):
-    return kind(base_url=server.url, api_key=KEY, http_client=http_client(**options))
-
-
-def chat(client, prompt="hi", model=GPT, **options):
-    return client.chat.completions.create(model=model, messages=messages(prompt), **options).choices[0].message.content
-
-
-async def achat(client, prompt="hi"):
-    return (await client.chat.completions.create(model=GPT, messages=messages(prompt))).choices[0].message.content
-
-
-GPT_STREAM = {"model": GPT, "messages": messages("hi"), "stream": True, "stream_options": {"include_usage": True}}
-CLAUDE_REQUEST = {"model": CLAUDE, "messages": messages("hi"), "max_tokens": 50}
-
-
-def openai_stream(server):
-    chunks = gpt(server).chat.completions.create(**GPT_STREAM)
-    return "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
-
-
-async def openai_async_stream(server):
-    async with gpt(server, openai.AsyncOpenAI) as client:
-        chunks = await client.chat.completions.create(**GPT_STREAM)
-        return "".join([choice.delta.content or "" async for chunk in chunks for choice in chunk.choices])
-
-
-def responses_stream(server):
-    return list(gpt(server).responses.create(model=GPT, input="hi", stream=True))[-1].response.output_text
-
-
-def anthropic_stream(server):
-    with claude(server).messages.stream(**CLAUDE_REQUEST) as stream:
-        return stream.get_final_text()
-
-
-async def anthropic_async_stream(server):
-    async with claude(server, anthropic.AsyncAnthropic) as client, client.messages.stream(**CLAUDE_REQUEST) as stream:
-        return await stream.get_final_text()
-
-
-def openai_whole(server):
-    return chat(gpt(server))
-
-
-async def openai_async(server):
-    async with gpt(server, openai.AsyncOpenAI) as client:
-        return await achat(client)
-
-
-async def openai_sync_in_a_loop(server):
-    return chat(gpt(server))
-
-
-def responses_whole(server):
-    return gpt(server).responses.create(model=GPT, input="hi").output_text
-
-
-def anthropic_whole(server):
-    return claude(server).messages.create(**CLAUDE_REQUEST).content[0].text
-
-
-async def anthropic_async(server):
-    async with claude(server, anthropic.AsyncAnthropic) as client:
-        return (await client.messages.create(**CLAUDE_REQUEST)).content[0].text
-
-
-STREAMS = [openai_stream, openai_async_stream, responses_stream, anthropic_stream, anthropic_async_stream]
-WAYS = [*STREAMS, openai_whole, openai_async, openai_sync_in_a_loop, responses_whole, anthropic_whole, anthropic_async]
-
-
-def ask(way, server):
-    return asyncio.run(way(server)) if asyncio.iscoroutinefunction(way) else way(server)
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -4,35 +4,29 @@ import asyncio
 import contextvars
 import inspect
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from tempfile import SpooledTemporaryFile
+from collections.abc import Callable, Iterable
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel
-
 from fanfold_consumers.binding import Binder, Fetcher
-from fanfold_consumers.coding import describe, encode, is_interrupt
+from fanfold_consumers.coding import describe, is_interrupt
 from fanfold_consumers.execution import Execution, Services, current_execution
 from fanfold_consumers.executors import EventLoop
 from fanfold_consumers.handlers import Resource
 from fanfold_consumers.interrupts import Invalid
 from fanfold_consumers.resources import Resources
+from fanfold_consumers.storing import Produced, any_large, outputs_of, store, store_stream
 from fanfold_consumers.tracing import make_current
 from fanfold_foundation.logs import current_ids
 from fanfold_schemas import limits, values
 from fanfold_schemas.envelopes import FACTS, Outcome, OutcomeKind, Result, RunFacts, Step, Work
-from fanfold_schemas.errors import FanfoldError, Refused
+from fanfold_schemas.errors import FanfoldError
 from fanfold_schemas.ids import Ids
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
 _STEP_OVERHEAD = 64
-_SPOOL_BYTES = 4 * 1024 * 1024
-
-Produced = Sequence[bytes | BaseException]
-"""For each step of a call: its output's value, or why it has none."""
 
 
 class Invoker:
@@ -187,7 +181,7 @@ class Invocation:
             returned = execution.handler.function(**arguments)
             if type(returned) is CoroutineType:  # an `async def` behind a plain decorator
                 returned = self.invoker.events.wait_for(returned)
-            produced: Produced | BaseException = self._store(execution, self._outputs(execution, returned))
+            produced: Produced | BaseException = store(execution, outputs_of(execution, returned), self._room())
         except BaseException as error:
             produced = error
         execution.deadline = None
@@ -220,11 +214,11 @@ class Invocation:
             called = True
             returned = execution.handler.function(**arguments)
             if inspect.isasyncgen(returned):
-                produced: Produced | BaseException = await self._store_stream(execution, returned)
+                produced: Produced | BaseException = await store_stream(execution, returned, self._room())
             else:
-                outputs = self._outputs(execution, await returned)
-                if execution.handler.many or self._any_large(outputs):
-                    produced = await asyncio.to_thread(self._store, execution, outputs)
+                outputs = outputs_of(execution, await returned)
+                if execution.handler.many or any_large(outputs, self._room()):
+                    produced = await asyncio.to_thread(store, execution, outputs, self._room())
                 else:
                     produced = outputs
         except BaseException as error:
@@ -264,96 +258,6 @@ class Invocation:
             self._pending.append(fitting)
         return None
 
-    def _outputs(self, execution: Execution, returned: Any) -> list[Any]:
-        """For each step: an exception, its JSON, or for a list its elements, which are not yet read."""
-        handler = execution.handler
-        if handler.batch is None:
-            if handler.many:
-                return [returned]
-            execution.deadline = None
-            return [encode(handler.output, returned)]
-        count = len(execution.work["steps"])
-        outputs = list(returned) if _is_listing(returned) else None
-        execution.deadline = None
-        if outputs is None or len(outputs) != count:
-            given = f"a {type(returned).__name__}" if outputs is None else f"{len(outputs)} outputs"
-            raise FanfoldError(
-                f"A batch of {count} items gave {given}. Return a list with an output or an exception for each."
-            )
-        for position, output in enumerate(outputs):
-            if not handler.many and not isinstance(output, BaseException):
-                try:
-                    outputs[position] = encode(handler.output, output)
-                except Invalid as error:
-                    outputs[position] = error
-        return outputs
-
-    def _any_large(self, outputs: list[Any]) -> bool:
-        if len(outputs) == 1:
-            return isinstance(outputs[0], bytes) and len(outputs[0]) > self._room()
-        return max(len(output) if isinstance(output, bytes) else 0 for output in outputs) > self._room()
-
-    def _store(self, execution: Execution, outputs: list[Any]) -> Produced:
-        handler = execution.handler
-        if not handler.many and not self._any_large(outputs):
-            return outputs
-        produced: list[bytes | BaseException] = []
-        for output in outputs:
-            try:
-                if isinstance(output, BaseException):
-                    produced.append(output)
-                elif not handler.many:
-                    produced.append(self._stow(output))
-                elif _is_listing(output):
-                    produced.append(self._stow_list(encode(handler.output, element) for element in output))
-                else:
-                    raise Invalid(f"The output must be a list, and is a {type(output).__name__}.")
-            except Invalid as error:
-                produced.append(error)
-        return produced
-
-    def _stow(self, data: bytes) -> bytes:
-        try:
-            return values.stow(self.invoker.services.values, self.ids.run_id, data, self._room())
-        except Refused as error:
-            raise Invalid(str(error)) from None
-
-    def _stow_list(self, elements: Iterable[bytes]) -> bytes:
-        handlers_own: list[Refused] = []
-
-        def watched() -> Iterator[bytes]:
-            try:
-                yield from elements
-            except Refused as error:
-                handlers_own.append(error)
-                raise
-
-        store, unique = self.invoker.services.values, self.facts.get("unique", ())
-        try:
-            return values.stow_list(store, self.ids.run_id, watched(), unique, self._room())
-        except Refused as error:
-            if handlers_own:
-                raise
-            raise Invalid(str(error)) from None
-
-    async def _store_stream(self, execution: Execution, stream: AsyncIterator[Any]) -> Produced:
-        """The generator stays in its task, and what it yields waits in a spool for a thread to store it."""
-        if execution.handler.batch is not None:
-            outputs = self._outputs(execution, [output async for output in stream])
-            return await asyncio.to_thread(self._store, execution, outputs)
-        with SpooledTemporaryFile(_SPOOL_BYTES) as spool:
-            count = 0
-            async for element in stream:
-                spool.write(encode(execution.handler.output, element) + b"\n")
-                count += 1
-                if count > limits.ITEMS:
-                    break  # storing it gives the refusal
-                if count % 1000 == 0:
-                    await asyncio.sleep(0)
-            execution.deadline = None
-            spool.seek(0)
-            return [await asyncio.to_thread(self._stow_list, (line[:-1] for line in spool))]
-
     def _settle(self, execution: Execution, produced: Produced | BaseException, called: bool) -> None:
         if self.fenced:
             return
@@ -370,10 +274,6 @@ class Invocation:
                 self._outcomes[step_id] = {"step_id": step_id, "kind": "succeeded", "output": output, "error": ""}
             else:
                 self.fail([step], *describe(output))
-
-
-def _is_listing(value: object) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | BaseModel)
 
 
 def _check_made(resource: Resource, error: BaseException | None) -> None:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import psycopg
 
 from fanfold.queries.common import graph_of
+from fanfold.queries.generations import ENDED, STATUSES
 from fanfold.queries.letters import CLASSES, dlq_status
 from fanfold.queries.stats import consumer_stats, node_stats
 from fanfold_foundation.postgres import Database, Session
@@ -35,7 +36,7 @@ class Metric(NamedTuple):
 
 
 _DLQ_CLASSES = (*CLASSES, "in_doubt", "manual")
-_LIVE_STATUSES = ["running", "waiting", "paused", "blocked", "compensating"]
+_LIVE_STATUSES = [status for status in STATUSES if status not in ENDED]
 _HISTOGRAMS = "SELECT workflow, node, queue, queue_seconds, work, work_seconds FROM ns.node_stats WHERE minute = 0"
 _LIVE_RUNS = """SELECT w.name, w.graph, s.status,
                        (SELECT count(*) FROM ns.runs r WHERE r.workflow = w.name AND r.status = s.status)

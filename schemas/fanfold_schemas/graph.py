@@ -151,9 +151,6 @@ class GraphSpec:
         """The nodes whose outputs decide whether a rerun's wait asks again."""
         return frozenset(name for node in self.nodes if node.kind == "wait" for name in node.waits_for)
 
-    def is_chained(self, node: NodeSpec) -> bool:
-        return node.over in self.by_name and self.by_name[node.over].is_wide
-
     def key_fields(self, source: str) -> list[str]:
         """The fields that must be unique in each list which `source` gives."""
         if source != INPUT and self.by_name[source].is_wide and not self.by_name[source].many:
