@@ -19,8 +19,6 @@ from fanfold_schemas.values import NULL, object_of
 
 CONTEXT = "ctx"
 
-_HIDDEN = b"**********"
-"""What pydantic writes for a secret."""
 _TOKEN = re.compile(TOKEN_PATTERN.encode())
 
 
@@ -102,9 +100,7 @@ class Function:
                 members[name] = coding.encode(adapter, arguments[name], f"The argument {name!r}")
             except Invalid as error:
                 raise ValueError(str(error)) from None
-            read_back = _read(adapter, f"The argument {name!r}", members[name])
-            if _HIDDEN in members[name] and read_back != arguments[name]:
-                raise ValueError(f"The argument {name!r} holds a secret, which is never recorded. Use a resource.")
+            _read(adapter, f"The argument {name!r}", members[name])
         return object_of(members)
 
     def decode(self, data: bytes) -> dict[str, Any]:
