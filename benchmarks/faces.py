@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 from typing import Any
 
 import httpx2
@@ -78,7 +79,9 @@ class Http:
             return False
 
     def _get(self, path: str, **query: str) -> Any:
-        return self._client.get(path, params=query).raise_for_status().json()
+        while (response := self._client.get(path, params=query).raise_for_status()).status_code == 202:
+            time.sleep(float(response.headers["retry-after"]))
+        return response.json()
 
     def _post(self, path: str, **body: object) -> Any:
         return self._client.post(path, json=body).raise_for_status().json()

@@ -4,28 +4,32 @@ Usage: python -m benchmarks.queries [--scale 0.1]
 
 A few real runs are made, and their rows are copied in SQL, in a namespace that is dropped afterwards. Each time is
 the median of five: a whole request over loopback, or the client's call behind a command, without Python's start.
-Exits with 1 if any is over 300 ms.
+A diff is timed apart, once for each face, on a new console: its longest single response, and the time until the answer
+is complete. The diff command waits for the whole answer, so it has only a total, Python's start included.
+Exits with 1 if a median, or any response about a diff, is over 300 ms.
 """
 
 import argparse
 import os
 import statistics
+import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import httpx2
 
-from benchmarks.deployment import Deployment, namespace
+from benchmarks.deployment import FANFOLD, Deployment, namespace
 from fanfold import END, Client, Context, NotFound, Retry, Settings, Workflow, effect
 from fanfold.console.access import Access
 from fanfold.console.server import serving
 from fanfold_foundation.postgres import Database, Session
 
 LIMIT_MS = 300
+RERUNS = {"rerun-10k": 10_000, "rerun-100k": 100_000, "rerun-1m": 1_000_000}
 
 flow = Workflow("claims", input=dict[str, Any], owner="benchmarks", respond_within="1h")
 
@@ -60,7 +64,7 @@ def make_real_runs(settings: Settings) -> None:
     with Deployment(settings, {}) as deployment:
         deployment.serve(__file__, 1)
         client = deployment.client
-        for run_id in ("done", "waiting", "blocked", "wide", "rerun-10k", "rerun-100k"):
+        for run_id in ("done", "waiting", "blocked", "wide", *RERUNS):
             keys = ["good", "bad"] if run_id in ("blocked", "wide") else ["good"]
             client.trigger("claims", {"keys": keys, "prompt": "v1"}, run_id=run_id, labels={"customer": run_id})
             status = client.wait(run_id, until=("waiting", "blocked"), timeout=60).status
@@ -140,8 +144,8 @@ def seed(session: Session, scale: float) -> None:
     for run_id, count in (("done", 80_000), ("waiting", 5000), ("blocked", 5000), (only_child, 10_000)):
         copy_run(session, run_id, scaled(count))
     widen(session, "wide", scaled(990_000), scaled(10_000))
-    widen(session, "rerun-10k", scaled(10_000), 0)
-    widen(session, "rerun-100k", scaled(100_000), 0)
+    for run_id, count in RERUNS.items():
+        widen(session, run_id, scaled(count), 0)
     for table in ("node_stats", "model_stats"):
         first = f"minute = (SELECT min(minute) FROM ns.{table} WHERE minute > 0)"
         copy(session, table, first, 7 * 24 * 60, minute="minute - n")
@@ -156,7 +160,7 @@ def cases(client: Client, http: httpx2.Client, scale: float) -> dict[str, Callab
         *("/", "/?status=blocked", "/?status=failed", "/?label=customer=c7", "/?workflow=claims&since=7d"),
         *("/?after=done-100", "/?parent=parent", "/run?id=wide", "/run?id=done-7", "/run?id=parent", "/rerun?id=wide"),
         *(f"/items?{wide}", f"/items?{wide}&state=failed", f"/items?{wide}&state=succeeded&after={deep}"),
-        *(f"/item?{wide}&index={deep}", f"/item?{wide}&key={by_key}", "/diff?id=rerun-10k", "/diff?id=rerun-100k"),
+        *(f"/item?{wide}&index={deep}", f"/item?{wide}&key={by_key}"),
         *(
             "/letters",
             "/letters?run_id=wide",
@@ -199,7 +203,6 @@ def cases(client: Client, http: httpx2.Client, scale: float) -> dict[str, Callab
         "dlq redrive --run wide --dry-run": lambda: client.redrive(run_id="wide", dry_run=True),
         "effects list": lambda: client.effects(needs_person=True, limit=50),
         "rerun wide --dry-run": lambda: client.plan_rerun("wide", start="extract"),
-        "diff rerun-10k": lambda: client.diff("rerun-10k"),
     }
 
     def fetch(path: str) -> None:
@@ -214,13 +217,48 @@ def milliseconds(call: Callable[[], object]) -> float:
     return (time.perf_counter() - began) * 1000
 
 
-def measure(settings: Settings, scale: float) -> int:
-    """Returns how many are too slow."""
+@contextmanager
+def new_console(settings: Settings) -> Iterator[httpx2.Client]:
     with (
-        Client(settings) as client,
         serving(settings, Access(), "127.0.0.1", 0) as url,
         httpx2.Client(base_url=url, trust_env=False, timeout=120) as http,
     ):
+        yield http
+
+
+def until_complete(http: httpx2.Client, path: str) -> tuple[float, float]:
+    """The longest response and the total, in milliseconds. It asks again at once, so as to see when it is ready."""
+    times, status = [], 202
+    while status == 202:
+        began = time.perf_counter()
+        status = http.get(path).raise_for_status().status_code
+        times.append((time.perf_counter() - began) * 1000)
+    return max(times), sum(times)
+
+
+def measure_diffs(settings: Settings, scale: float) -> int:
+    """Returns how many had a response that was too slow."""
+    print(f"\n{'items':>10} {'longest':>8} {'complete':>9}  ms, for a diff in which every item changed")
+    slow = 0
+    for run_id, count in RERUNS.items():
+        items = round(count * scale)
+        for first, place in ((f"/diff?id={run_id}", "after"), (f"/api/run/diff?run_id={run_id}", "offset")):
+            with new_console(settings) as http:
+                until_complete(http, "/diff?id=done&a=1")  # compiles the templates
+                for path in (first, f"{first}&{place}={items * 9 // 10}"):
+                    longest, complete = until_complete(http, path)
+                    slow += longest > LIMIT_MS
+                    note = "  SLOW" * (longest > LIMIT_MS)
+                    print(f"{items:10,} {longest:8.0f} {complete:9.0f}  {path}{note}", flush=True)
+        environment = os.environ | settings.environment()
+        command = partial(subprocess.run, [*FANFOLD, "diff", run_id], env=environment, capture_output=True, check=True)
+        print(f"{items:10,} {'-':>8} {milliseconds(command):9.0f}  fanfold diff {run_id}", flush=True)
+    return slow
+
+
+def measure(settings: Settings, scale: float) -> int:
+    """Returns how many are too slow."""
+    with Client(settings) as client, new_console(settings) as http:
         print(f"{'median':>8} {'best':>8} {'worst':>8}  ms")
         medians = []
         for name, call in cases(client, http, scale).items():
@@ -243,7 +281,7 @@ def main() -> None:
             took = milliseconds(partial(seed, session, scale)) / 1000
             runs, items = (session.value(f"SELECT count(*) FROM ns.{table}") for table in ("runs", "items"))
         print(f"Stored {runs:,} runs and {items:,} items in {took:.0f} s.", flush=True)
-        slow = measure(settings, scale)
+        slow = measure(settings, scale) + measure_diffs(settings, scale)
     sys.exit(bool(slow))
 
 

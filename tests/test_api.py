@@ -69,7 +69,10 @@ def test_a_run_with_any_id_goes_from_trigger_to_deletion(http, shared):
     assert post(http, "run/rerun/plan", **again)["reused"] == ["split"]
     assert post(http, "run/rerun", **again)["generation"] == 2
     reach(http, run_id, "succeeded", generation=2)
-    assert get(http, "run/diff", run_id=run_id, node="extract")["changed"] == 2
+    assert (
+        until(lambda: http.get("/api/run/diff", params={"run_id": run_id, "node": "extract"}).json().get("changed"))
+        == 2
+    )
     lines = http.get("/api/run/diff/export", params={"run_id": run_id, "node": "extract"}).text.splitlines()
     assert [json.loads(line)["after"]["summary"] for line in lines] == ["v2: one", "v2: two"]
     report = post(http, "runs/rerun", run_ids=[run_id, "nobody"], shadow=True)

@@ -1,6 +1,8 @@
 """Commands that run things again, and compare the outcomes."""
 
 import sys
+from collections import Counter
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated
 
@@ -34,6 +36,7 @@ from fanfold.queries.usage import total
 from fanfold_schemas.errors import FanfoldError, NotFound, Refused
 
 _KINDS = ("changed", "same", "added", "removed", "not_evaluated", "replay_differs")
+_FEW_ELEMENTS = 3
 
 
 def _repeated(text: str) -> Parameter:
@@ -146,7 +149,7 @@ def _write_diff(found: Diff) -> None:
         states = f" ({change.before_state or 'absent'} -> {change.after_state or 'absent'})"
         write(f"{' '.join(place)}: {change.kind.replace('_', ' ')}{states * (not change.fields)}")
         _write_fields(change.fields)
-    if (more := sum(getattr(found, kind) for kind in _KINDS) - found.same - len(found.changes)) > 0:
+    if (more := found.differences - len(found.changes)) > 0:
         write(f"... and {more:,} more: see --export")
     kinds = _KINDS if found.replay_differs else _KINDS[:-1]
     rows = [
@@ -162,14 +165,35 @@ def _write_diff(found: Diff) -> None:
 
 
 def _write_fields(fields: list[FieldChange]) -> None:
-    for field in fields[:10]:
-        before, after = _excerpts(
-            "(absent)" if field.kind == "added" else compact(field.before),
-            "(absent)" if field.kind == "removed" else compact(field.after),
-        )
-        write(f"  {field.path}{': ' * bool(field.path)}{before} -> {after}")
-    if len(fields) > 10:
-        write(f"  ... and {len(fields) - 10:,} more fields")
+    lines: list[list[FieldChange]] = []
+    for path, group in groupby(fields, _list_of):
+        alike = list(group)
+        lines += [alike] if path is not None and len(alike) > _FEW_ELEMENTS else [[field] for field in alike]
+    for line in lines[:10]:
+        write(f"  {_summary(line) if len(line) > 1 else _field(line[0])}")
+    if len(lines) > 10:
+        write(f"  ... and {counted(sum(map(len, lines[10:])), 'more field')}")
+
+
+def _list_of(field: FieldChange) -> str | None:
+    """The path of the list in which this is a scalar."""
+    path, _, last = field.path.rpartition(".")
+    is_scalar = not any(isinstance(side, list | dict) for side in (field.before, field.after))
+    return path if is_scalar and last.isdecimal() else None
+
+
+def _summary(elements: list[FieldChange]) -> str:
+    path, kinds = _list_of(elements[0]), Counter(field.kind for field in elements)
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
+    return f"{path}{': ' * bool(path)}{len(elements):,} values differ ({counts}), first {_field(elements[0])}"
+
+
+def _field(field: FieldChange) -> str:
+    before, after = _excerpts(
+        "(absent)" if field.kind == "added" else compact(field.before),
+        "(absent)" if field.kind == "removed" else compact(field.after),
+    )
+    return f"{field.path}{': ' * bool(field.path)}{before} -> {after}"
 
 
 def _excerpts(before: str, after: str) -> list[str]:

@@ -8,8 +8,10 @@ from itertools import islice
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Query
-from fastapi.responses import StreamingResponse
+from fastapi.responses import JSONResponse, StreamingResponse
+from pydantic import BaseModel
 
+from fanfold.console.comparisons import RETRY_AFTER
 from fanfold.console.desk import Desk, Id, Number, Page, Text, labels_of, paged
 from fanfold.console.guard import without_signal_tokens
 from fanfold.queries import fleet, series
@@ -123,7 +125,16 @@ def get_item(
     return desk.client.item(run_id, node, key if index is None else index, generation=generation, visit=visit)
 
 
-@router.get("/run/diff", tags=["run again"])
+class Comparing(BaseModel):
+    status: Literal["comparing"] = "comparing"
+
+
+@router.get(
+    "/run/diff",
+    tags=["run again"],
+    response_model=Diff,
+    responses={202: {"model": Comparing, "description": "Not ready. Ask again after `Retry-After` seconds."}},
+)
 def get_diff(
     desk: Desk,
     run_id: str,
@@ -132,9 +143,10 @@ def get_diff(
     node: Text = None,
     offset: Number = 0,
     limit: Limit = 100,
-) -> Diff:
+) -> Any:
     """Generation `b`, by default the latest, against `a`, by default the one that it ran again."""
-    return desk.client.diff(run_id, a, b, node=node, offset=offset, limit=limit)
+    found = desk.comparisons.page(run_id, a, b, node, offset, limit)
+    return found or JSONResponse(Comparing().model_dump(), 202, RETRY_AFTER)
 
 
 @router.get("/run/diff/export", tags=["run again"], response_class=StreamingResponse)

@@ -16,6 +16,7 @@ from starlette.staticfiles import StaticFiles
 from fanfold.client import Client
 from fanfold.console import actions, api_operations, api_queries, run_pages, signing_in, team_pages
 from fanfold.console.access import Access
+from fanfold.console.comparisons import Comparisons
 from fanfold.console.desk import Desk
 from fanfold.console.guard import HEADERS, Guard, problem
 from fanfold.console.rendering import render
@@ -48,7 +49,7 @@ def build_app(client: Client, access: Access) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
         telemetry={"tracing": False, "metrics": False, "logs": False},  # a URL can hold a signal token
     )
-    app.state.client, app.state.access = client, access
+    app.state.client, app.state.access, app.state.comparisons = client, access, Comparisons(client)
     app.add_middleware(Guard, access=access)
     for api in (api_queries, api_operations):
         app.include_router(api.router, responses=_PROBLEMS)

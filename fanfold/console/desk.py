@@ -12,6 +12,7 @@ from starlette.datastructures import FormData
 
 from fanfold.client import Client
 from fanfold.console.access import Visitor
+from fanfold.console.comparisons import Comparisons
 from fanfold.operations.steps import finish
 from fanfold.queries.generations import find_generation
 from fanfold_foundation.postgres import Session
@@ -42,6 +43,7 @@ def paged(rows: Sequence[T], limit: int, cursor: str = "id") -> dict[str, Any]:
 class _Desk:
     request: Request
     client: Client
+    comparisons: Comparisons
 
     @property
     def visitor(self) -> Visitor:
@@ -62,7 +64,7 @@ class _Desk:
 
 
 async def _desk(request: Request) -> _Desk:
-    return _Desk(request, request.app.state.client)
+    return _Desk(request, request.app.state.client, request.app.state.comparisons)
 
 
 async def _form(request: Request) -> FormData:

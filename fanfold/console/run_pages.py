@@ -7,6 +7,7 @@ from starlette.responses import Response
 
 from fanfold.console import charts, drawing, forms
 from fanfold.console.api_queries import WhichRuns
+from fanfold.console.comparisons import RETRY_AFTER
 from fanfold.console.desk import Desk, Number, Text, paged
 from fanfold.console.rendering import page
 from fanfold.queries import fleet, history
@@ -147,7 +148,11 @@ def diff(
     desk: Desk, id: str, a: Number | None = None, b: Number | None = None, node: Text = None, after: Number = 0
 ) -> Response:
     view = desk.client.get(id)
-    found = desk.client.diff(id, a, b, node=node, offset=after, limit=PAGE + 1)
+    if (found := desk.comparisons.page(id, a, b, node, after, PAGE)) is None:
+        response = page(desk, "comparing", run=view)
+        response.status_code = 202
+        response.headers.update(RETRY_AFTER)
+        return response
     moving = any(each.status not in ENDED for each in view.generations if each.number in (found.a, found.b))
-    changes = {"items": found.changes[:PAGE], "next": after + PAGE if len(found.changes) > PAGE else None}
+    changes = {"items": found.changes, "next": after + PAGE if found.differences > after + PAGE else None}
     return page(desk, "diff", live=moving, run=view, diff=found, changes=changes)

@@ -1,20 +1,25 @@
 """Two generations of a run, compared node by node and item by item. Items are matched by key, in Postgres."""
 
+import struct
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterator
-from contextlib import closing
-from dataclasses import dataclass
-from itertools import islice
-from typing import IO, Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import groupby, islice
+from typing import IO, Any, NamedTuple
 
 from pydantic_core import to_json
 
+from fanfold.queries import diff_sql
 from fanfold.queries.common import command, loaded, page_size
-from fanfold.queries.generations import find_generation, latest_number, stored_input
+from fanfold.queries.generations import find_generation, latest_number, missing, stored_input
 from fanfold.queries.usage import Usage, generation_usage, total
-from fanfold_foundation.postgres import Session, qualified
+from fanfold_foundation.postgres import Session
 from fanfold_schemas import values
 from fanfold_schemas.errors import Refused
+
+_PLACE = struct.Struct(">ii")
+_BATCH = 1000
 
 
 @dataclass(frozen=True)
@@ -65,80 +70,49 @@ class Diff(Tally):
     changes: list[Change]
     """One page of them."""
 
-
-def _visits(side: str) -> str:
-    """Every lap's visit to each node. A skipped one has no number, and stands in only for a node that never ran."""
-    return f"""(SELECT DISTINCT ON (node, lap) *, greatest(number, 1) AS lap FROM ns.visits
-                WHERE run_id = p.run_id AND generation = p.{side} AND NOT (cleared AND state = 'skipped')
-                ORDER BY node, lap, state = 'skipped') {side}"""
+    @property
+    def differences(self) -> int:
+        """How many changes all the pages hold."""
+        return self.changed + self.added + self.removed + self.not_evaluated + self.replay_differs
 
 
-# A pair is one run's two generations; its children's pairs follow from the steps that started them.
-_COMPARED = rf"""
-WITH RECURSIVE pairs AS (
-    SELECT %(run)s::text COLLATE "C" AS run_id, %(a)s::int AS a, %(b)s::int AS b, '' AS path
-    UNION ALL
-    SELECT c.id, ga.number, gb.number, p.path || vb.node || '.'
-    FROM pairs p JOIN ns.runs c ON c.parent = p.run_id
-    JOIN ns.generations ga ON ga.run_id = c.id
-    JOIN ns.generations gb ON gb.run_id = c.id
-    JOIN ns.visits va ON va.run_id = p.run_id AND va.generation = p.a AND NOT va.cleared
-                     AND va.data = split_part(ga.parent_step, '.', 1)::bigint
-    JOIN ns.visits vb ON vb.run_id = p.run_id AND vb.generation = p.b AND NOT vb.cleared
-                     AND vb.data = split_part(gb.parent_step, '.', 1)::bigint
-    WHERE NOT EXISTS (SELECT FROM ns.generations later WHERE later.run_id = c.id AND (
-        later.number > ga.number AND later.parent_step LIKE va.data || '.%%'
-        OR later.number > gb.number AND later.parent_step LIKE vb.data || '.%%'))
-), nodes AS (
-    SELECT p.run_id, p.path || coalesce(v.bn, v.an) AS node, v.*,
-           coalesce(v.b_state IN ('succeeded', 'skipped', 'routed'),
-                    (SELECT status = 'succeeded' FROM ns.generations WHERE run_id = p.run_id AND number = p.b)
-                    AND NOT EXISTS (SELECT FROM ns.visits WHERE run_id = p.run_id AND generation = p.b
-                                    AND state = 'unevaluated')) AS b_whole
-    FROM pairs p, LATERAL (
-        SELECT a.node AS an, b.node AS bn, coalesce(b.sequence, a.sequence) AS sequence, b.made,
-               CASE WHEN lap > 1 THEN '#' || lap END AS lap,
-               a.data AS a_data, a.state AS a_state, a.output AS a_output, a.kind IN ('fanout', 'children') AS a_wide,
-               b.data AS b_data, b.state AS b_state, b.output AS b_output, b.kind IN ('fanout', 'children') AS b_wide,
-               coalesce(a.data = b.data AND b.state = 'succeeded', false) AS reused
-        FROM {_visits("a")} FULL JOIN {_visits("b")} USING (node, lap)
-        WHERE node NOT LIKE '@%%') v
-    WHERE %(node)s::text IS NULL OR p.path || coalesce(v.bn, v.an) = %(node)s
-), compared AS (
-    SELECT n.run_id, n.node, n.sequence, i.* FROM nodes n, LATERAL (
-        SELECT concat_ws(' ', n.lap, nullif(key, '')) AS key, coalesce(b.index, a.index) AS index,
-               a.state AS a_state, b.state AS b_state, a.output AS a_output, b.output AS b_output, CASE
-            WHEN a.state NOT IN ('succeeded', 'failed', 'discarded', 'routed')
-              OR b.state NOT IN ('succeeded', 'failed', 'discarded', 'routed')
-              OR b.state IS NULL AND NOT n.b_whole THEN 'not_evaluated'
-            WHEN a.state IS NULL THEN 'added'
-            WHEN b.state IS NULL THEN 'removed'
-            WHEN a.state <> 'succeeded' AND b.state <> 'succeeded' THEN 'same'
-            WHEN a.state <> b.state THEN 'changed'
-            WHEN a.output IS NOT DISTINCT FROM b.output THEN 'same'
-            WHEN 64 IN (get_byte(a.output, 0), get_byte(b.output, 0))  -- '@': a reference
-              OR position('\\u0000'::bytea IN a.output || b.output) > 0 THEN 'unsure'  -- or what jsonb refuses
-            WHEN convert_from(a.output, 'UTF8')::jsonb = convert_from(b.output, 'UTF8')::jsonb THEN 'same'
-            ELSE 'changed' END AS kind
-        FROM (SELECT key, index, state, output FROM ns.items WHERE visit = n.a_data AND n.a_wide
-              UNION ALL SELECT '', 0, n.a_state, n.a_output WHERE NOT n.a_wide AND n.a_state <> 'skipped') a
-        FULL JOIN (SELECT key, index, state, output FROM ns.items WHERE visit = n.b_data AND n.b_wide
-              UNION ALL SELECT '', 0, n.b_state, n.b_output WHERE NOT n.b_wide AND n.b_state <> 'skipped') b USING (key)
-    ) i WHERE NOT n.reused
-    UNION ALL
-    SELECT n.run_id, n.node, n.sequence, concat_ws(' ', n.lap, nullif(i.key, '')), i.index,
-           i.state, i.state, i.output, r.output, 'replay_differs'
-    FROM nodes n JOIN ns.repeats r ON r.visit = n.b_data JOIN ns.items i USING (visit, index)
-)
-"""
-_TALLY = f"""{_COMPARED}
-    SELECT node, kind, count(*), min(sequence), CASE kind WHEN 'unsure' THEN a_output END,
-           CASE kind WHEN 'unsure' THEN b_output END FROM compared GROUP BY 1, 2, 5, 6
-    UNION ALL SELECT node, 'same', sum(made), min(sequence), NULL, NULL FROM nodes WHERE reused GROUP BY 1
-    ORDER BY 4, 1"""
-_CHANGES = f"""{_COMPARED}
-    SELECT run_id, node, key, kind, a_state, b_state, a_output, b_output FROM compared WHERE kind <> 'same'
-    ORDER BY kind = 'not_evaluated', run_id, sequence, node, index, key, kind"""
+class Subject(NamedTuple):
+    """What is compared."""
+
+    run: str
+    a: int
+    b: int
+    node: str | None
+    alone: bool
+    """No `a` was named and `b` ran nothing again, so only a replay can differ."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Stretch:
+    """Items of one pair of visits."""
+
+    run_id: str
+    node: str
+    lap: str | None
+    a_id: int | None
+    b_id: int | None
+    b_whole: bool
+    places: bytes = b""
+    replayed: bool = False
+
+
+_Spot = tuple[_Stretch, int, int]
+"""An item, by its index on each side."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The counts, and where the changes are: 8 bytes for each. It holds no item's value."""
+
+    subject: Subject
+    input: list[FieldChange]
+    counts: dict[str, Counter[str]]
+    stretches: list[_Stretch]
 
 
 def diff(
@@ -152,34 +126,9 @@ def diff(
     limit: int = 100,
 ) -> Diff:
     """Compare generation `b`, by default the latest, with `a`, by default the one that `b` ran again."""
-    params = _chosen(session, run_id, a, b, node)
-    counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for name, kind, count, _, before, after in _streamed(session, _TALLY, params):
-        counts[name][_settled(session, before, after) if kind == "unsure" else kind] += count
-    overall = sum(counts.values(), Counter[str]())
-    if params["a"] == params["b"] and a is None and not overall["replay_differs"]:
-        raise Refused(f"There is nothing to compare {run_id!r} with. Try: {command('rerun', run_id, shadow=True)}")
-    usage_a, usage_b = (
-        {name: used for name, used in generation_usage(session, run_id, params[side]).items() if node in (None, name)}
-        for side in "ab"
-    )
-    with closing(_changes(session, params)) as changes:
-        page = list(islice(changes, offset, offset + page_size(limit)))
-    before, after = (stored_input(session, run_id, params[side]) for side in "ab")
-    return Diff(
-        run_id=run_id,
-        a=params["a"],
-        b=params["b"],
-        input=[] if before == after else list(field_changes(loaded(session, before), loaded(session, after))),
-        nodes={
-            name: Tally(usage_a=usage_a.get(name, Usage()), usage_b=usage_b.get(name, Usage()), **counted)
-            for name, counted in counts.items()
-        },
-        changes=page,
-        usage_a=total(usage_a.values()),
-        usage_b=total(usage_b.values()),
-        **overall,
-    )
+    page_size(limit)
+    with snapshot(session):
+        return page(session, compare(session, subject_of(session, run_id, a, b, node)), offset, limit)
 
 
 def export_diff(
@@ -193,43 +142,127 @@ def export_diff(
 ) -> int:
     """Write every change to `file` as JSON Lines, and return how many there are."""
     written = 0
-    with closing(_changes(session, _chosen(session, run_id, a, b, node))) as changes:
-        for change in changes:
+    with snapshot(session):
+        for change in _changes(session, _spots(compare(session, subject_of(session, run_id, a, b, node)).stretches)):
             file.write(to_json(change) + b"\n")
             written += 1
     return written
 
 
-def _chosen(session: Session, run_id: str, a: int | None, b: int | None, node: str | None) -> dict[str, Any]:
+@contextmanager
+def snapshot(session: Session) -> Iterator[None]:
+    """The transaction in which to compare, and to read pages."""
+    with session.transaction():
+        session.execute(
+            "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SET LOCAL jit = off; SET LOCAL work_mem = '64MB'"
+        )
+        yield
+
+
+def subject_of(session: Session, run_id: str, a: int | None, b: int | None, node: str | None) -> Subject:
     after = find_generation(session, run_id, latest_number(session, run_id) if b is None else b)
     before = find_generation(session, run_id, (after.base or after.number) if a is None else a)
     if node is not None and node.partition(".")[0] not in before.graph.by_name:
         after.node(node.partition(".")[0])
-    return {"run": run_id, "a": before.number, "b": after.number, "node": node}
+    return Subject(run_id, before.number, after.number, node, a is None and before.number == after.number)
 
 
-def _streamed(session: Session, sql: str, params: dict[str, Any]) -> Generator[tuple[Any, ...]]:
-    with session.transaction(), session.connection.cursor("diff", binary=True) as cursor:
-        session.execute("SET LOCAL jit = off; SET LOCAL cursor_tuple_fraction = 1; SET LOCAL work_mem = '64MB'")
-        yield from cursor.execute(qualified(sql, session.namespace), params)
+def stamp(session: Session, subject: Subject) -> tuple[Any, ...] | None:
+    """While this stays the same, so does the comparison. None until both generations have ended."""
+    if not (rows := session.rows(diff_sql.STAMP, subject._asdict())):
+        raise missing(session, subject.run)
+    return None if None in rows[0][:2] else rows[0]
 
 
-def _settled(session: Session, before: bytes, after: bytes) -> str:
-    if values.fingerprint(before) == values.fingerprint(after):
-        return "same"
-    return "changed" if any(field_changes(loaded(session, before), loaded(session, after))) else "same"
+def compare(session: Session, subject: Subject) -> Comparison:
+    """The one pass over the items."""
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    first: list[_Stretch] = []
+    last: list[_Stretch] = []
+    for row in session.dicts(diff_sql.COMPARE, subject._asdict()):
+        pair = _Stretch(*(row[name] for name in ("run_id", "node", "lap", "a_id", "b_id", "b_whole")))
+        differing, replayed = row["differing"] or b"", row["replayed"] or b""
+        counted = Counter({kind: row[kind] for kind in diff_sql.COUNTED})
+        counted["replay_differs"] = len(replayed) // _PLACE.size
+        if unsure := counted.pop("unsure"):
+            same = _same_after_all(session, replace(pair, places=row["undecided"]))
+            counted.update(same=len(same), changed=unsure - len(same))
+            differing = b"".join(_PLACE.pack(*place) for place in _PLACE.iter_unpack(differing) if place not in same)
+        counted["same"] += row["reused"] or 0
+        if counted.total() or row["reused"] is not None:
+            counts[pair.node].update(counted)
+        first += [replace(pair, places=differing)] if differing else []
+        first += [replace(pair, places=replayed, replayed=True)] if replayed else []
+        last += [replace(pair, places=row["unevaluated"])] if row["unevaluated"] else []
+    before, after = (stored_input(session, subject.run, number) for number in (subject.a, subject.b))
+    input = [] if before == after else list(field_changes(loaded(session, before), loaded(session, after)))
+    return Comparison(subject, input, dict(counts), first + last)
 
 
-def _changes(session: Session, params: dict[str, Any]) -> Generator[Change]:
-    with closing(_streamed(session, _CHANGES, params)) as rows:
-        for run_id, node, key, kind, state_a, state_b, stored_a, stored_b in rows:
-            if kind == "unsure" and values.fingerprint(stored_a) == values.fingerprint(stored_b):
-                continue
-            before, after = loaded(session, stored_a), loaded(session, stored_b)
-            fields = list(field_changes(before, after)) if state_a == state_b == "succeeded" else []
-            if fields or kind != "unsure":
-                kind = "changed" if kind == "unsure" else kind
-                yield Change(run_id, node, key, kind, state_a, state_b, before, after, fields)
+def page(session: Session, comparison: Comparison, offset: int, limit: int) -> Diff:
+    """Reads only the page's own items."""
+    run_id, a, b, node, alone = comparison.subject
+    overall = sum(comparison.counts.values(), Counter[str]())
+    if alone and not overall["replay_differs"]:
+        raise Refused(f"There is nothing to compare {run_id!r} with. Try: {command('rerun', run_id, shadow=True)}")
+    usage_a, usage_b = (
+        {name: used for name, used in generation_usage(session, run_id, number).items() if node in (None, name)}
+        for number in (a, b)
+    )
+    return Diff(
+        run_id=run_id,
+        a=a,
+        b=b,
+        input=comparison.input,
+        nodes={
+            name: Tally(usage_a=usage_a.get(name, Usage()), usage_b=usage_b.get(name, Usage()), **counted)
+            for name, counted in comparison.counts.items()
+        },
+        changes=list(_changes(session, islice(_spots(comparison.stretches, offset), page_size(limit)))),
+        usage_a=total(usage_a.values()),
+        usage_b=total(usage_b.values()),
+        **overall,
+    )
+
+
+def _spots(stretches: Iterable[_Stretch], offset: int = 0) -> Iterator[_Spot]:
+    if offset < 0:
+        raise Refused("An offset cannot be negative.")
+    skip = offset * _PLACE.size
+    for stretch in stretches:
+        for a, b in _PLACE.iter_unpack(memoryview(stretch.places)[skip:]):
+            yield stretch, a, b
+        skip = max(0, skip - len(stretch.places))
+
+
+def _looked_at(session: Session, spots: Iterator[_Spot]) -> Iterator[tuple[_Spot, tuple[Any, ...]]]:
+    for replayed, alike in groupby(spots, lambda spot: spot[0].replayed):
+        while batch := list(islice(alike, _BATCH)):
+            keys = [(at.b_id, b) if replayed else (at.a_id, at.b_id, at.b_whole, a, b) for at, a, b in batch]
+            columns = [list(column) for column in zip(*keys, strict=True)]
+            rows = session.rows(diff_sql.LOOK_AT_REPLAYS if replayed else diff_sql.LOOK, columns)
+            yield from zip(batch, rows, strict=True)
+
+
+def _same_after_all(session: Session, undecided: _Stretch) -> set[tuple[int, int]]:
+    return {
+        (a, b)
+        for (_, a, b), (*_, before, after) in _looked_at(session, _spots([undecided]))
+        if values.fingerprint(before) == values.fingerprint(after)
+        or not any(field_changes(loaded(session, before), loaded(session, after)))
+    }
+
+
+def _changes(session: Session, spots: Iterator[_Spot]) -> Iterator[Change]:
+    """An item that has come to be the same since it was compared, or is gone, is left out."""
+    for (at, _, _), (key, kind, state_a, state_b, stored_a, stored_b) in _looked_at(session, spots):
+        if key is None or kind == "same":
+            continue
+        before, after = loaded(session, stored_a), loaded(session, stored_b)
+        fields = list(field_changes(before, after)) if state_a == state_b == "succeeded" else []
+        if fields or kind != "unsure":
+            name, kind = " ".join(filter(None, (at.lap, key))), "changed" if kind == "unsure" else kind
+            yield Change(at.run_id, at.node, name, kind, state_a, state_b, before, after, fields)
 
 
 def field_changes(before: Any, after: Any, path: str = "") -> Iterator[FieldChange]:
