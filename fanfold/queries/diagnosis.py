@@ -15,26 +15,42 @@ Cause = tuple[str, ...]
 _SLOW_SECONDS = 10
 _SAMPLED_CHILDREN = 20
 _QUOTA_NEWS_SECONDS = 2
+_QUOTED_CHARS = 600
+"""How much of an error a generation's reason holds."""
 
 
 def diagnose(
     session: Session, generation: Generation, visits: list[VisitView], root: str | None, open_letters: int
 ) -> tuple[str, list[str]]:
-    causes = list(_causes(session, generation, visits, root, open_letters))
-    if not (generation.status == "waiting" and causes):  # each wait has a fuller sentence of its own
-        causes.insert(0, (generation.reason,))
+    letters = _letters(session, generation.run_id) if open_letters else []
+    others = list(_causes(session, generation, visits, root, open_letters))
+    causes = [*(cause for _, _, cause in letters), *others]
+    if not (generation.status == "waiting" and others):  # each wait has a fuller sentence of its own
+        nodes = {node for node, _, _ in letters}
+        told = [visit.error for visit in visits if visit.node in nodes and visit.failed and visit.error]
+        told += [error for _, error, _ in letters] + [cause[0] for cause in others]
+        causes[:0] = [(_untold(line, told, nodes),) for line in generation.reason.split("\n")]
     sentences = dict.fromkeys(cause[0] for cause in causes if cause[0])
     return "\n".join(sentences), list(dict.fromkeys(line for cause in causes for line in cause[1:]))
+
+
+def _untold(line: str, told: list[str], nodes: set[str]) -> str:
+    """A line of a generation's reason, less the error that it quotes if a fuller sentence gives that."""
+    for quoted in filter(None, (error.partition("\n")[0][:_QUOTED_CHARS] for error in told)):
+        if line == quoted:
+            return ""
+        if line.endswith(f": {quoted}"):
+            rest = line.removesuffix(f": {quoted}").partition(" The last")[0].removesuffix(".")
+            return "" if any(rest == f"{node!r} failed" for node in nodes) else f"{rest}."
+    return line
 
 
 def _causes(
     session: Session, generation: Generation, visits: list[VisitView], root: str | None, open_letters: int
 ) -> Iterator[Cause]:
     run_id, status = generation.run_id, generation.status
-    if open_letters:
-        yield from _letters(session, run_id)
     if status == "paused":
-        yield "It is paused.", command("resume", run_id)
+        yield "", command("resume", run_id)
     elif status == "failed":
         broken = [visit.node for visit in visits if (visit.failed or visit.error) and not visit.node.startswith("@")]
         yield "", command("rerun", root or run_id, **{"from": broken[-1] if broken and not root else None})
@@ -45,12 +61,16 @@ def _causes(
             timer = f" It times out in {spoken(max(0, wait.seconds_left))}." if wait.seconds_left is not None else ""
             where = "" if wait.run_id == run_id else f" in {wait.run_id}"
             awaited = "a signal" if wait.command else "its timer"
+            if wait.command and wait.signals_needed > 1:
+                awaited = f"{wait.signals_needed:,} signals, and has {wait.signals:,}"
             yield f"{wait.node}{where} waits for {awaited}.{timer}", *filter(None, [wait.command])
     if status in ("running", "compensating"):
         yield from _stalls(session, generation, any(v.kind == "children" and v.running for v in visits))
 
 
-def _letters(session: Session, run_id: str) -> Iterator[Cause]:
+def _letters(session: Session, run_id: str) -> list[tuple[str, str, Cause]]:
+    """The largest groups, each with its node and its error."""
+    groups: list[tuple[str, str, Cause]] = []
     sql = """SELECT class, node, count(*), min(id) FROM ns.letters
              WHERE (run_id = %s OR root = %s) AND closed_at IS NULL GROUP BY 1, 2, summary ORDER BY 3 DESC LIMIT 3"""
     for letter_class, node, count, example in session.rows(sql, [run_id, run_id]):
@@ -60,7 +80,8 @@ def _letters(session: Session, run_id: str) -> Iterator[Cause]:
         else:
             remedy = command("dlq", "show", example)
         sentence = f"{counted(count, f'{letter_class} dead letter')}{f' at {node}' if node else ''}: {error}"
-        yield sentence, command("dlq", "list", run=run_id), remedy
+        groups.append((node, error, (sentence, command("dlq", "list", run=run_id), remedy)))
+    return groups
 
 
 def _holds(
@@ -71,15 +92,14 @@ def _holds(
     sql = "SELECT error FROM ns.items WHERE visit = %s AND state <> 'succeeded' AND state = 'held' LIMIT 1"
     errors = [halt] if halt else [session.value(sql, [visit.id]) for visit in visits if visit.held]
     for error in filter(None, errors):
-        sentence = "" if error in generation.reason else error
         if "--budget" in error:
-            yield sentence, command("resume", top, budget="AMOUNT")
+            yield error, command("resume", top, budget="AMOUNT")
         elif "--keep-effects" in error:
-            yield sentence, command("resume", top, keep_effects=True), command("resume", top, redo_effects=True)
+            yield error, command("resume", top, keep_effects=True), command("resume", top, redo_effects=True)
         elif "effects resolve" in error:
-            yield sentence, command("effects", "list")
+            yield error, command("effects", "list")
         else:
-            yield sentence, command("resume", top)
+            yield error, command("resume", top)
     if not errors and not open_letters:
         yield "", command("dlq", "list", run=top), command("resume", top)
 

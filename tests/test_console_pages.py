@@ -1,0 +1,118 @@
+"""The console's pages and forms over HTTP: effects in doubt, activity, causes, and diffs that take a while."""
+
+import html
+import re
+
+import pytest
+from apps.console_claims import DOWN, FLOWS, batch, console
+from apps.effects_desk import job, open_desk
+from apps.effects_shop import shop
+from harness import until
+
+
+@pytest.fixture(scope="module")
+def desk(servers, tmp_path_factory):
+    with open_desk(servers, tmp_path_factory.mktemp("pages")) as desk:
+        desk.cluster.worker(*FLOWS, shop)
+        yield desk
+
+
+@pytest.fixture(scope="module")
+def http(desk):
+    with console(desk.cluster.settings) as http:
+        yield http
+
+
+def text_of(response):
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", response.raise_for_status().text)).split())
+
+
+def reach(client, workflow, input, status):
+    return client.wait(client.trigger(workflow, input), until=status, timeout=60)
+
+
+@pytest.mark.parametrize(("verdict", "writes", "output"), [("made", 1, 7), ("not_made", 2, 2)])
+def test_an_effect_in_doubt_is_settled_with_its_form(desk, http, verdict, writes, output):
+    desk.reset()
+    desk.receiver.plan("book x", "drop")
+    run = desk.run("shop", job(a="book x"), "blocked")
+    assert desk.client.get(run).why.count("is in doubt") == 1
+    assert "Settle effects" in text_of(http.get("/run", params={"id": run}))
+    page = http.get("/effects")
+    assert "Find out whether it was made." in text_of(page)
+    assert re.findall(r'name="verdict" value="(\w+)"', page.text) == ["made", "not_made"]
+    form = {"id": re.search(r'name="id" value="(\d+)"', page.text)[1], "result": "7", "why": "asked them"}
+
+    refused = http.post("/do/effect", data=form | {"verdict": "made", "result": "{"})
+    assert (refused.status_code, "not JSON" in refused.json()["error"]) == (422, True)
+    http.post("/do/effect", data=form | {"verdict": verdict}).raise_for_status()
+    desk.client.wait(run, until="succeeded", timeout=60)
+    assert (len(desk.receiver.writes), desk.client.output(run, "act")) == (writes, [[output]])
+    assert "No effect awaits a person" in text_of(http.get("/effects"))
+
+
+def test_a_cancel_is_in_the_activity_and_a_pause_is_said_once(desk, http):
+    run = reach(desk.client, "claims", batch("one", "two"), "waiting").id
+    desk.client.pause(run)
+    assert desk.client.get(run).why == "Paused."
+    http.post("/do/run", data={"run_id": run, "action": "cancel", "why": "sent twice"}).raise_for_status()
+    activity = text_of(http.get("/run", params={"id": run})).partition("Activity")[2]
+    assert re.match(r" Cancel \S+ \(console\) sent twice .* Pause ", activity), activity
+
+
+def test_why_says_each_cause_once(desk):
+    client = desk.client
+    DOWN.update({"down-0", "down-1"})
+    why = reach(client, "claims", batch("one", "two", "three", name="down"), "blocked").why
+    DOWN.clear()
+    assert why.startswith("2 of 3 items failed in 'extract'.\n2 exhausted dead letters at extract: TimeoutError")
+    assert why.count("did not answer") == 1
+
+    run = reach(client, "translate", {"id": "a", "text": "b"}, "waiting").id
+    client.signal(run, "proofread", "good")
+    assert client.get(run).why == "proofread waits for 2 signals, and has 1."
+
+
+def complete(http, run, **query):
+    def ask():
+        response = http.get("/api/run/diff", params={"run_id": run, **query}).raise_for_status()
+        return response.status_code == 200 and response.json()
+
+    return until(ask)
+
+
+def test_a_slow_diff_is_answered_later_and_then_in_pages(desk, http):
+    client = desk.client
+    run = reach(client, "claims", batch("one", "two", "three"), "waiting").id
+    client.signal(run, "review", {"next": "reject"})
+    client.wait(run, until="succeeded", timeout=60)
+    client.pause_consumer("extractors")
+    client.rerun(run, set={"prompt": "v2"}, shadow=True)
+    assert complete(http, run, node="extract")["changed"] == 0
+    client.resume_consumer("extractors")
+    client.wait(run, generation=2, timeout=60)
+    assert complete(http, run, node="extract")["changed"] == 3
+
+    with desk.cluster.database.session() as session, session.transaction():
+        session.execute("LOCK TABLE ns.items")
+        page, api = http.get("/diff", params={"id": run}), http.get("/api/run/diff", params={"run_id": run})
+    assert [(each.status_code, each.headers["retry-after"]) for each in (page, api)] == [(202, "1")] * 2
+    assert ("Comparing" in page.text, "data-live" in page.text) == (True, True)
+
+    whole = complete(http, run)["changes"]
+    assert [change["key"] for change in whole] == [change.key for change in client.diff(run).changes]
+    assert [each for n in range(len(whole) + 1) for each in complete(http, run, offset=n, limit=1)["changes"]] == whole
+    assert "v2: three" in text_of(http.get("/diff", params={"id": run}))
+
+
+def test_a_live_diff_follows_the_run(desk, http):
+    client = desk.client
+    run = reach(client, "claims", batch("one", "two"), "waiting").id
+    client.signal(run, "review", {"next": "reject"})
+    client.wait(run, until="succeeded", timeout=60)
+    client.pause_consumer("extractors")
+    client.rerun(run, set={"prompt": "v2"})
+    assert complete(http, run, node="extract")["changed"] == 0
+    client.resume_consumer("extractors")
+    client.wait(run, until="waiting", timeout=60)
+    until(lambda: complete(http, run, node="extract")["changed"] == 2)
