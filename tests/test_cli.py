@@ -84,7 +84,7 @@ def test_a_blocked_run_is_finished_with_no_standing_services(fanfold, cluster):
 
     (cluster.folder / "fixed").touch()
     redriven = fanfold(suggested(blocked.stderr, "fanfold dlq redrive"))
-    finished = fanfold(suggested(redriven.stderr, "fanfold run").replace("APP", "app.py"))
+    finished = fanfold(suggested(redriven.stderr, "fanfold run app.py"))
     assert json.loads(finished.stdout) == {"join": "É BAD"}
 
     (cluster.folder / "suffix.txt").write_text("1", "utf-8-sig")

@@ -1,21 +1,53 @@
 """A client for the commands that need an orchestrator's answer, even where nobody runs one."""
 
+import json
+import shlex
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fanfold.cli.printing import say
 from fanfold.client import Client
+from fanfold.local import default_home
 from fanfold.operations.environment import on_local_servers, owned_locally
 from fanfold.queries.common import command
 from fanfold.queries.generations import ENDED
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.errors import FanfoldError, Unavailable
+from fanfold_schemas.ids import digest
 from fanfold_topics.names import ORCHESTRATOR
 
 if TYPE_CHECKING:
     from fanfold_orchestrator.service import Orchestrator
+
+
+def _is_local(settings: Settings) -> bool:
+    local = on_local_servers(settings, start=False)
+    return local is not None and local.kafka == settings.kafka
+
+
+def _note_of(settings: Settings, workflow: str) -> Path:
+    return default_home() / "apps" / f"{digest(settings.namespace, workflow)}.json"
+
+
+def remember_app(settings: Settings, workflow: str, app: str) -> None:
+    """On the local servers, so that later commands can say how to continue a run."""
+    if _is_local(settings):
+        note = _note_of(settings, workflow)
+        with suppress(OSError):  # it only improves advice
+            note.parent.mkdir(exist_ok=True)
+            note.write_text(json.dumps([str(Path.cwd()), app]))
+
+
+def _how_to_continue(settings: Settings, workflow: str, run_id: str) -> str:
+    try:
+        folder, app = json.loads(_note_of(settings, workflow).read_text())
+    except (OSError, ValueError):
+        return f"{command('run', 'APP', id=run_id)} (APP is the file or module that declares {workflow})"
+    move = "" if folder == str(Path.cwd()) else f"cd {shlex.quote(folder)} && "
+    return move + command("run", app, id=run_id)
 
 
 class Driver(Client):
@@ -24,8 +56,7 @@ class Driver(Client):
     def __init__(self) -> None:
         super().__init__()
         settings = self.backend.settings
-        local = on_local_servers(settings, start=False)
-        self.is_local = local is not None and local.kafka == settings.kafka
+        self.is_local = _is_local(settings)
         self._closing = threading.Event()
         self._orchestrator: Orchestrator | None = None
         self._thread = threading.Thread(target=self._stand_in, args=(settings,), daemon=True)
@@ -60,7 +91,8 @@ class Driver(Client):
         views = [self.get(run_id) for run_id in run_ids[:5]]
         live = [view for view in views if any(each.status not in ENDED for each in view.generations)]
         for top in dict.fromkeys(view.root or view.id for view in live):
-            say(f"No services are running here. To continue the run: {command('run', 'APP', id=top)}")
+            how = _how_to_continue(self.backend.settings, self.get(top).workflow, top)
+            say(f"No services are running here. To continue the run: {how}")
 
     def close(self) -> None:
         self._closing.set()

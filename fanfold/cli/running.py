@@ -5,10 +5,12 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
+from dataclasses import replace
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from fanfold.cli.connecting import remember_app
 from fanfold.cli.options import AppName, Budget, JsonText, Labels, pairs, read_json
 from fanfold.cli.printing import lasting, say, spent, write_json
 from fanfold.cli.progress import progress
@@ -60,10 +62,11 @@ def run(
                 if existing is None or input is not None:
                     _start(client, workflow, run_id, value, input is not None, options)
                 started = True
+                remember_app(settings, workflow, app)
                 if existing and budget and existing.status not in ENDED:
                     client.resume(run_id, budget=budget)
                 say(f"{'Continuing' if existing else 'Started'} the run {run_id} of {workflow}.")
-                view = _follow(client, stack, run_id, existing)
+                view = _follow(client, stack, app, run_id, existing)
             if view.status == "succeeded":
                 write_output(client, run_id, None, view.generation)
                 return _sum_up(view, time.monotonic() - began)
@@ -96,26 +99,33 @@ def _start(
         raise Refused(f"{error}\nGive the input with --input JSON or --input @FILE.") from None
 
 
-def _follow(client: Client, stack: Stack, run_id: str, existing: RunView | None) -> RunView:
+def _follow(client: Client, stack: Stack, app: str, run_id: str, existing: RunView | None) -> RunView:
     """Any shadows that are under way, and then the run itself."""
     shadows = [g.number for g in existing.generations if g.shadow and g.status not in ENDED] if existing else []
     for generation in shadows:
-        view = _watch(client, stack, run_id, generation)
+        view = _watch(client, stack, app, run_id, generation)
         if view.status != "succeeded":
             return view
         say(f"The shadow generation {generation} has ended. Compare it with: {command('diff', run_id)}")
-    return _watch(client, stack, run_id, None)
+    return _watch(client, stack, app, run_id, None)
 
 
-def _watch(client: Client, stack: Stack, run_id: str, generation: int | None) -> RunView:
+def _watch(client: Client, stack: Stack, app: str, run_id: str, generation: int | None) -> RunView:
     with progress() as show:
 
         def redraw() -> None:
             stack.check()
             with suppress(NotFound, Unavailable):
-                show(client.get(run_id, generation))
+                show(_naming(app, client.get(run_id, generation)))
 
         return finish(_meanwhile(waiting.wait(client.backend, run_id, generation=generation), redraw))
+
+
+def _naming(app: str, view: RunView) -> RunView:
+    """A query's advice cannot know the app."""
+    unknown, known = (f"{command('worker', name)} " for name in ("APP", app))
+    lines = [known + line.removeprefix(unknown) if line.startswith(unknown) else line for line in view.next_commands]
+    return replace(view, next_commands=lines)
 
 
 def _meanwhile(steps: Steps[RunView], redraw: Callable[[], None]) -> Steps[RunView]:
