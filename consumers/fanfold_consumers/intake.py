@@ -160,7 +160,7 @@ class Intake:
                 for ref, step in zip(steps, work["steps"], strict=True)
                 if step["step_id"]
             ]
-            if any(verdict == "orphan" for verdict, _, _ in judged):
+            if any(verdicts.get((ids.run_id, ref)) == "orphan" for ref in steps):
                 error = f"The run {ids.run_id!r} has no step {ids.step_id!r}."
                 refusals.append(self.refusal(message, ids, "orphan", error))
             for wanted in ("run", "replay"):
@@ -177,7 +177,7 @@ class Intake:
         ids = complete(ids, where)
         record, blob_id = message.value() or b"", ""
         if len(record) > limits.INLINE_BYTES:
-            _, blob = values.detach(ids.run_id, record[: limits.VALUE_BYTES])
+            _, blob = values.detach(ids.run_id, record[: limits.LETTER_BYTES])
             PostgresValues(lambda action: shared.database.patiently(action, shared.stopping.is_set)).put(blob)
             record, blob_id = b"", blob.id
         refusal: Refusal = {

@@ -13,10 +13,10 @@ from fanfold.client import Client
 from fanfold.local import default_home
 from fanfold.operations.environment import on_local_servers, owned_locally
 from fanfold.queries.common import command
-from fanfold.queries.generations import ENDED
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.errors import FanfoldError, Unavailable
 from fanfold_schemas.ids import digest
+from fanfold_schemas.statuses import ENDED
 from fanfold_topics.names import ORCHESTRATOR
 
 if TYPE_CHECKING:

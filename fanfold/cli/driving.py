@@ -22,9 +22,9 @@ from fanfold.cli.options import (
 )
 from fanfold.cli.printing import write, write_json
 from fanfold.operations.steps import finish
-from fanfold.queries.generations import STATUSES
 from fanfold.queries.waits import labelled_payload
 from fanfold_schemas.errors import Refused
+from fanfold_schemas.statuses import STATUSES
 
 
 def trigger(

@@ -21,13 +21,13 @@ from fanfold.operations.budgets import budget_of
 from fanfold.operations.environment import names_servers, owned_locally, set_up, with_servers
 from fanfold.operations.steps import Steps, finish
 from fanfold.queries.common import command, counted
-from fanfold.queries.generations import ENDED
 from fanfold.queries.runs import RunView
 from fanfold.services.stack import Stack
 from fanfold.workflow.loading import load_workflow
 from fanfold_foundation.settings import load_settings
 from fanfold_schemas.errors import FanfoldError, NotFound, Refused, Unavailable
 from fanfold_schemas.ids import check_run_id, new_id
+from fanfold_schemas.statuses import ENDED
 
 _REDRAW_SECONDS = 0.25
 

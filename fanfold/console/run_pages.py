@@ -11,11 +11,12 @@ from fanfold.console.comparisons import RETRY_AFTER
 from fanfold.console.desk import Desk, Number, Text, paged
 from fanfold.console.rendering import page
 from fanfold.queries import fleet, history
-from fanfold.queries.generations import ENDED, STATUSES, find_generation
+from fanfold.queries.generations import find_generation
 from fanfold.queries.items import ItemView
 from fanfold.queries.runs import RunView
 from fanfold.queries.visits import VisitView
 from fanfold_schemas.errors import NotFound
+from fanfold_schemas.statuses import ENDED, STATUSES
 
 router = APIRouter()
 

@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 import psycopg
 
 from fanfold.queries.common import graph_of
-from fanfold.queries.generations import ENDED, STATUSES
 from fanfold.queries.letters import CLASSES, dlq_status
 from fanfold.queries.stats import consumer_stats, node_stats
 from fanfold_foundation.postgres import Database, Session
+from fanfold_schemas.statuses import ENDED, STATUSES
 from fanfold_topics.names import ORCHESTRATOR
 
 log = logging.getLogger("fanfold.metrics")

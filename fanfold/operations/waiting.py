@@ -10,12 +10,13 @@ from fanfold.operations.steps import Steps, pauses
 from fanfold.operations.triggering import TriggerOptions, WorkflowLike, start
 from fanfold.queries import runs
 from fanfold.queries.common import one_of
-from fanfold.queries.generations import ENDED, STATUSES, is_deleted, missing
+from fanfold.queries.generations import is_deleted, missing
 from fanfold.queries.runs import RunView
 from fanfold_foundation.postgres import Session
 from fanfold_schemas.durations import Duration, seconds
 from fanfold_schemas.errors import FanfoldError, Refused
 from fanfold_schemas.ids import check_run_id
+from fanfold_schemas.statuses import ENDED, STATUSES
 
 SETTLED = (*ENDED, "blocked")
 

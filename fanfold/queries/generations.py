@@ -10,9 +10,6 @@ from fanfold_schemas.errors import NotFound
 from fanfold_schemas.graph import GraphSpec, NodeSpec
 from fanfold_schemas.ids import check_run_id
 
-STATUSES = ("running", "waiting", "paused", "blocked", "compensating", "succeeded", "failed", "cancelled")
-ENDED = ("succeeded", "failed", "cancelled")
-
 
 @dataclass(frozen=True)
 class Generation:

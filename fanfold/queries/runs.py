@@ -8,10 +8,11 @@ from psycopg.types.json import Jsonb
 
 from fanfold.queries.common import Moment, Where, epoch, loaded, one_of, page_size
 from fanfold.queries.diagnosis import diagnose
-from fanfold.queries.generations import STATUSES, find_generation, missing, stored_input, stored_output
+from fanfold.queries.generations import find_generation, missing, stored_input, stored_output
 from fanfold.queries.usage import Usage, run_usage
 from fanfold.queries.visits import VisitView, visits_of
 from fanfold_foundation.postgres import Session
+from fanfold_schemas.statuses import STATUSES
 
 
 class RunFilters(TypedDict, total=False):

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from fanfold_schemas.envelopes import LetterClass
 from fanfold_schemas.graph import GraphSpec, NodeSpec
+from fanfold_schemas.statuses import Status
 
-Status = Literal["running", "waiting", "paused", "blocked", "compensating", "succeeded", "failed", "cancelled"]
 VisitState = Literal["open", "succeeded", "skipped", "routed", "unevaluated", "cancelled"]
 ItemState = Literal[
     "parked", "ready", "running", "delayed", "waiting", "held", "succeeded", "failed", "discarded", "unevaluated",

@@ -16,6 +16,9 @@ NESTING = 100
 """Levels of lists and objects in one value."""
 
 ITEMS = 10_000_000
+WHOLE_LIST_ITEMS = 2_000_000
+"""Of a fan-out over a list that is not in chunks, which the orchestrator must split within one transaction."""
+
 BATCH = 1000
 RUN_ID_CHARS = 200
 KEY_CHARS = 256

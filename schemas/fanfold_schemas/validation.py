@@ -10,7 +10,7 @@ from fanfold_schemas import values
 from fanfold_schemas.errors import NotFound, Refused
 from fanfold_schemas.graph import INPUT, GraphSpec, NodeSpec
 from fanfold_schemas.keys import FieldKeys
-from fanfold_schemas.limits import VALUE_BYTES, bounded
+from fanfold_schemas.limits import VALUE_BYTES, WHOLE_LIST_ITEMS, bounded
 
 
 class Check:
@@ -47,7 +47,10 @@ class Check:
         if self._is_list:
             if not isinstance(parsed, list):
                 raise Refused(f"{self._subject} must be a list, and is {bounded(repr(parsed), 200)}.")
-            values.check_count(len(parsed))
+            if len(parsed) > WHOLE_LIST_ITEMS:
+                raise Refused(
+                    f"{self._subject} has over {WHOLE_LIST_ITEMS:,} items in one value. Have a task yield them."
+                )
             for field in self._key_fields:
                 keys = FieldKeys(field)
                 keys.add(parsed)

@@ -140,11 +140,6 @@ def check_size(size: int) -> None:
         )
 
 
-def check_count(count: int) -> None:
-    if count > limits.ITEMS:
-        raise Refused(f"A list may hold {limits.ITEMS:,} items. Split the job into several runs.")
-
-
 def detach(run_id: str, data: bytes) -> tuple[bytes, Blob]:
     """A reference to `data`, and the blob to store for it."""
     check_size(len(data))
@@ -172,7 +167,9 @@ def stow_list(
     content_keys, field_keys = ContentKeys(), [FieldKeys(field) for field in unique]
     blob_id, whole, parts, count = new_id(), hashlib.blake2b(digest_size=16), 0, 0
     for chunk, last in _chunks(elements):
-        check_count(count := count + len(chunk))
+        count += len(chunk)
+        if count > limits.ITEMS:
+            raise Refused(f"A list may hold {limits.ITEMS:,} items. Split the job into several runs.")
         data = b"[%b]" % _SEPARATOR.join(chunk)
         check_size(len(chunk[-1]) if chunk else 0)  # a large element ends its chunk
         if field_keys:

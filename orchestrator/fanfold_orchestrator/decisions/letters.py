@@ -29,7 +29,7 @@ _PARTICULARS = re.compile(
 
 
 def _write(world: World, consumer: str, reason: str, error: str, ids: Ids, origin: str, record: bytes) -> Letter:
-    error = limits.bounded(error)
+    error, record = limits.bounded(error), record[: limits.LETTER_BYTES]
     summary = _PARTICULARS.sub(lambda found: found["status"] or "…", error.partition("\n")[0][:300])
     letter_class = _CLASSES.get(reason, "invalid")
     letter = Letter(next(world.ids), consumer, letter_class, reason, summary, error, *ids, origin, record, world.now)

@@ -5,11 +5,12 @@ from collections.abc import Collection
 from fanfold_orchestrator.decisions import children, events, letters, status, visits
 from fanfold_orchestrator.decisions.arguments import pack
 from fanfold_orchestrator.messages import Received
-from fanfold_orchestrator.state import Generation, Status
+from fanfold_orchestrator.state import Generation
 from fanfold_orchestrator.world import World
 from fanfold_schemas import values
 from fanfold_schemas.graph import END, RECONCILE, UNDO
 from fanfold_schemas.ids import Ids
+from fanfold_schemas.statuses import Status
 
 
 class Faulted(Exception):

@@ -1,7 +1,8 @@
 """What a visit is ready for and why a run stands still, read off the counters."""
 
-from fanfold_orchestrator.state import Generation, Status, Visit
+from fanfold_orchestrator.state import Generation, Visit
 from fanfold_schemas.graph import UNDO
+from fanfold_schemas.statuses import Status
 
 NO_WORKER_NEEDED = ""
 """The queue of child fan-outs and chores."""

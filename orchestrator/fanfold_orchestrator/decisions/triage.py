@@ -9,7 +9,7 @@ from fanfold_orchestrator.messages import CommandMessage, interpret
 from fanfold_orchestrator.state import Item, Letter, Visit
 from fanfold_orchestrator.world import Closing, World
 from fanfold_schemas import values
-from fanfold_schemas.commands import Command, Triage
+from fanfold_schemas.commands import Command, Signal, Triage, Trigger
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import Ids
 
@@ -119,4 +119,10 @@ def _submit_again(world: World, command: Command, letter: Letter) -> None:
     message = interpret(world.names, topic, ids, letter.origin, letter.record)
     if topic not in (world.names.triggers, world.names.signals) or not isinstance(message, CommandMessage):
         raise Refused(_only_discard(letter))
-    world.send(f"letter:{letter.id}", message.command.body, ids, command.by)
+    body = message.command.body
+    if isinstance(body, Trigger | Signal):
+        # Plain JSON grows when a command quotes it, perhaps past what Kafka takes.
+        name = "input" if isinstance(body, Trigger) else "payload"
+        value = values.stow(world.values, body.run_id or letter.run_id, getattr(body, name).encode())
+        body = body.model_copy(update={name: value.decode()})
+    world.send(f"letter:{letter.id}", body, ids, command.by)

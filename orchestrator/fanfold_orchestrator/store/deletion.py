@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fanfold_foundation.postgres import Session
+from fanfold_schemas.statuses import ENDED
 
 RUNS_AT_A_TIME = 500
 _SECONDS_AT_A_TIME = 0.25
-_ENDED = ("succeeded", "failed", "cancelled")
 
 _BY_VISIT, _BY_RUN = "visit = ANY (%(visits)s::int8[])", "run_id = ANY (%(runs)s::text[])"
 # In order, each with the most rows that one statement deletes: fewer where they can be large.
@@ -117,7 +117,7 @@ class Retention:
 
     def __call__(self, session: Session) -> None:
         policies = session.rows("SELECT name, retain, ns.now() - retain FROM ns.workflows WHERE retain IS NOT NULL")
-        walks = [((name, status), retain, before) for name, retain, before in policies for status in _ENDED]
+        walks = [((name, status), retain, before) for name, retain, before in policies for status in ENDED]
         deadline = time.monotonic() + _SECONDS_AT_A_TIME
         for walk, retain, before in sorted(walks, key=lambda each: self._rests.get(each[0], 0)):
             while self._rests.get(walk, 0) <= time.monotonic() < deadline:

@@ -1,0 +1,7 @@
+"""The statuses of a run."""
+
+from typing import Literal, get_args
+
+Status = Literal["running", "waiting", "paused", "blocked", "compensating", "succeeded", "failed", "cancelled"]
+STATUSES: tuple[str, ...] = get_args(Status)
+ENDED = ("succeeded", "failed", "cancelled")
