@@ -19,6 +19,7 @@ _DEFAULTS = {
     "heartbeat.interval.ms": 1000,
     "fetch.queue.backoff.ms": 10,
     "fetch.wait.max.ms": 100,  # a newly assigned partition is not read until the fetch under way returns
+    "receive.message.max.bytes": 2**31 - 1,  # a batch that unpacks past this would stop its partition
     "queued.max.messages.kbytes": 16384,
     "topic.metadata.refresh.interval.ms": 30_000,
 }
@@ -60,7 +61,8 @@ class Reader:
         self._read = [first]
         # A rebalance during this call empties `_read`: those records will be read again by their next owner.
         rest = self._client.consume(limit - 1, 0) if limit > 1 else []
-        messages, self._read = [*self._read, *rest] if self._read else [], []
+        # If it also ends during the call, `rest` may be from the new assignment, and the next commit covers that.
+        messages, self._read = [*self._read, *rest] if self._read or self._assigned else [], []
         for message in messages:
             if message.error():
                 return [message for message in messages if self._is_record(message)]
