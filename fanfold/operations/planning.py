@@ -9,6 +9,7 @@ from fanfold.queries.usage import Usage, generation_usage, last_paid, total
 from fanfold.queries.visits import VisitView, visits_of
 from fanfold_foundation.postgres import Session
 from fanfold_schemas.commands import Rerun, build
+from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import child_run_id
 
 
@@ -39,6 +40,10 @@ def plan_rerun(session: Session, run_id: str, **options: Unpack[RerunOptions]) -
     assert isinstance(body, Rerun)
     base, graph, scope = prepared.base, prepared.graph, body.scope
     visits = {visit.node: visit for visit in visits_of(session, base) if not visit.cleared}
+    start = visits.get((scope.start or "").partition(".")[0])
+    in_place = start and start.kind == "children" and start.state == "open" and scope.items and prepared.input is None
+    if base.status == "running" and not (options.get("shadow") or in_place):
+        raise Refused(f"Run {run_id!r} is running. Pause or cancel it first, or run it again in shadow.")
     settled = {name for name, visit in visits.items() if visit.state in ("succeeded", "skipped", "routed")}
     chosen = nodes_to_run(graph, base.graph, settled, scope, prepared.input is not None, base.undo)
     first = generation_usage(session, run_id, 1) if base.number == 1 else None

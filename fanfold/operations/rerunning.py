@@ -8,7 +8,7 @@ from fanfold.operations.backend import Backend, encode, new_command
 from fanfold.operations.edits import edited
 from fanfold.operations.steps import Steps
 from fanfold.operations.triggering import check_input
-from fanfold.queries.common import graph_of, loaded
+from fanfold.queries.common import command, graph_of, loaded
 from fanfold.queries.generations import Generation, find_generation, find_visit, stored_input
 from fanfold_foundation.postgres import Session
 from fanfold_schemas import values
@@ -72,11 +72,11 @@ def rerun_many(backend: Backend, run_ids: Sequence[str], **options: Unpack[Rerun
 def _start(backend: Backend, bodies: dict[str, Body], options: RerunOptions) -> Steps[RerunReport]:
     commands = [new_command(body, options.get("by"), options.get("why", "")) for body in bodies.values()]
     yield from backend.send(commands)
-    answers = yield from backend.answers([command.id for command in commands], "rerun")
+    answers = yield from backend.answers([each.id for each in commands], "rerun")
     report = RerunReport({}, {})
-    for run_id, command, (refusal, answer) in zip(bodies, commands, answers, strict=True):
+    for run_id, sent, (refusal, answer) in zip(bodies, commands, answers, strict=True):
         # A parent that still waits for the named children passes the rerun on to them.
-        passed_on = yield from backend.answers([f"{command.id}:{each}" for each in answer.get("children", ())], "rerun")
+        passed_on = yield from backend.answers([f"{sent.id}:{each}" for each in answer.get("children", ())], "rerun")
         if refusal := refusal or " ".join(each.refusal for each in passed_on if each.refusal):
             report.refused[run_id] = refusal
         else:
@@ -102,6 +102,8 @@ def prepare(session: Session, run_id: str, options: RerunOptions) -> Prepared:
     latest = session.value("SELECT graph FROM ns.workflows WHERE name = %s", [base.graph.workflow])
     graph = graph_of(session, latest) if latest else base.graph
     _check_items(session, base, options)
+    if not options.get("shadow"):
+        _check_ancestors(session, base)
     if not (changes := options.get("set")):
         return Prepared(base, graph, None)
     before = loaded(session, stored_input(session, run_id, base.number))
@@ -109,6 +111,17 @@ def prepare(session: Session, run_id: str, options: RerunOptions) -> Prepared:
     data = encode(edited(values.parse(unchanged), changes, graph.input_schema), "input")
     check_input(session, graph, data)
     return Prepared(base, graph, None if data == unchanged else data)
+
+
+def _check_ancestors(session: Session, base: Generation) -> None:
+    """Whatever is made under a compensated generation is undone as a late effect."""
+    sql = """SELECT (ns.compensating_generation(r.parent, g.parent_generation)).run
+             FROM ns.runs r JOIN ns.generations g ON g.run_id = r.id WHERE r.id = %s AND g.number = %s"""
+    if ancestor := session.value(sql, [base.run_id, base.number]):
+        raise Refused(
+            f"Run {base.run_id!r} is part of {ancestor!r}, whose effects have been taken back, so any new ones would "
+            f"be undone too. Run that again instead: {command('rerun', ancestor)}"
+        )
 
 
 def _check_items(session: Session, base: Generation, options: RerunOptions) -> None:

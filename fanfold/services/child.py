@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, NoReturn, Protocol
 
 from fanfold.services.health import Page, health_server
@@ -60,10 +60,12 @@ def _orchestrator(_order: dict[str, Any], settings: Settings, _report: Report) -
 
 
 def _worker(order: dict[str, Any], settings: Settings, report: Report) -> None:
+    from fanfold.services.exclusion import sole_version
     from fanfold.workflow.loading import load_app
     from fanfold_consumers.worker import Recycle, Worker
 
-    worker = Worker(load_app(order["locator"]), settings, order["consumers"], order["default_owner"])
+    app = load_app(order["locator"])
+    worker = Worker(app, settings, order["consumers"], order["default_owner"])
     telemetry.configure_tracing("fanfold-worker")
 
     def pulse() -> None:
@@ -75,7 +77,9 @@ def _worker(order: dict[str, Any], settings: Settings, report: Report) -> None:
 
     threading.Thread(target=pulse, name="fanfold pulse", daemon=True).start()
     try:
-        serve(worker, settings)
+        # Only `run` and `dev` give a default owner.
+        with sole_version(app, settings) if order["default_owner"] else nullcontext():
+            serve(worker, settings)
     except Recycle as reason:
         raise FanfoldError(f"It recycles itself: {reason}") from None
 
