@@ -28,6 +28,8 @@ from fanfold_topics.producing import Record
 SEED, SCALE = int(os.environ.get("FUZZ_SEED", 1)), int(os.environ.get("FUZZ_SCALE", 1))
 ENVELOPES = WORK, RESULT, REFUSAL, COMMAND, EVENT, LETTER
 TRACEPARENT = f"00-{'a' * 32}-{'b' * 16}-01"
+# Deleting a run would also delete the letters that account for its records.
+STEERING = [body for body in commands.Body.__args__ if body not in (commands.Trigger, commands.Signal, commands.Delete)]
 
 
 def fuzzed(examples, **options):
@@ -304,7 +306,7 @@ def test_any_record_on_any_topic_is_accounted_for_and_work_goes_on(cluster):
     carried = {
         names.triggers: known.valid(COMMAND, [commands.Trigger]),
         names.signals: known.valid(COMMAND, [commands.Signal]),
-        names.commands: known.valid(COMMAND, commands.Body.__args__[2:]),
+        names.commands: known.valid(COMMAND, STEERING),
         names.results: known.valid(RESULT) | known.valid(REFUSAL),
         names.work("squares"): known.valid(WORK),
         names.events("fuzzed"): known.valid(EVENT),

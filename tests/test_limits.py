@@ -1,7 +1,6 @@
 """Up to each limit a value is taken. Past it the refusal is clear, and needs little memory and time."""
 
 import itertools
-import os
 import resource
 import subprocess
 import sys
@@ -55,7 +54,7 @@ def refuse_all():
         (lambda: check(bytes(limits.VALUE_BYTES + 1)), "limit of 128 MB"),
         (lambda: check(terabyte), "limit of 128 MB"),
         (lambda: check(values.refer(chunks="", run="", parts=2**62, count=1, digest="")), "limit of 128 MB"),
-        (lambda: check(b"[%b0]" % (b"0," * limits.ITEMS)), "10,000,000 items"),
+        (lambda: check(b"[%b0]" % (b"0," * limits.WHOLE_LIST_ITEMS)), "2,000,000 items"),
         (lambda: check(b"[" * 50_000_000), "over 100 levels"),
         (lambda: check(b"[%b]" % (b"9" * 50_000_000)), "out of range"),
         (lambda: decode_plain(b'{"input":' * 100_000, "trigger", "", "run"), "recursion limit"),
@@ -116,9 +115,9 @@ def test_a_run_at_the_limits_succeeds_and_what_is_past_them_fails_alone(cluster)
 def test_a_record_that_unpacks_past_the_record_limit_is_a_letter(cluster):
     client = cluster.serve(flow)
     config = {"bootstrap.servers": cluster.settings.kafka, "compression.type": "zstd", "message.max.bytes": 10**9}
-    producer, size = confluent_kafka.Producer(config), int(os.environ.get("FUZZ_SCALE", 1)) * 7 * 2**20
+    producer = confluent_kafka.Producer(config)
     for topic in (cluster.names.triggers, cluster.names.work("each")):
-        producer.produce(topic, bytes(min(size, limits.VALUE_BYTES + 1)))
+        producer.produce(topic, bytes(limits.VALUE_BYTES + 1))
     assert producer.flush(60) == 0
     until(lambda: len(cluster.sql("SELECT id FROM ns.letters WHERE class = 'poison' AND dlq_offset >= 0")) == 2)
     assert client.run(flow, [1], timeout=60) == {"each": [1]}
@@ -127,6 +126,7 @@ def test_a_record_that_unpacks_past_the_record_limit_is_a_letter(cluster):
 def test_the_manual_states_the_limits():
     manual = (Path(__file__).parent.parent / "docs/limits.md").read_text()
     counts = limits.NESTING, limits.ITEMS, limits.BATCH, limits.RUN_ID_CHARS, limits.KEY_CHARS, limits.ERROR_CHARS
+    counts += (limits.WHOLE_LIST_ITEMS, limits.EARLY_SIGNALS)
     stated = [
         *(f"| {count:,} " for count in counts),
         f"{limits.VALUE_BYTES >> 20} MB",

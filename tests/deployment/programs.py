@@ -1,6 +1,7 @@
 """The programs that only these tests need: from the machine, or else by one download into Fanfold's cache."""
 
 import shutil
+import sysconfig
 
 from fanfold.local import programs
 from fanfold.local.system import run, to_stderr
@@ -10,6 +11,11 @@ def compose():
     """Docker Compose on its own. Reading a file takes no engine."""
     prefix = programs._from_conda_forge("docker-compose", 5, to_stderr)
     return next(path for path in sorted(prefix.rglob("docker-compose")) if path.is_file())
+
+
+def python():
+    """One that any user can run, of this one's version."""
+    return programs._from_conda_forge("python", sysconfig.get_python_version(), to_stderr) / "bin/python"
 
 
 def pgbouncer():
