@@ -1,0 +1,1 @@
+"""Faults under load on servers of its own, and a checker that does not take Fanfold's word. See docs/chaos.md."""
