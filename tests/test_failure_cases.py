@@ -410,3 +410,22 @@ def test_commands_run_side_by_side_unless_they_give_one_workflow_different_code(
     (tmp_path / "go").touch()
     assert [json.loads(each.communicate(timeout=60)[0]) for each in commands] == [{"tag": [tag] * 2} for tag in "aba"]
     assert json.loads(cluster.cli("run", "c.py", "--input", "[1]").stdout) == {"tag": ["c"]}
+
+
+def test_a_child_left_with_no_output_by_a_discard_is_a_discarded_item(cluster):
+    client = cluster.serve(family([], failing=[]))
+    assert client.wait(client.trigger("parent", {"ids": [1, -2]}, run_id="r"), timeout=60).status == "blocked"
+    client.discard(run_id="r")
+    assert client.wait("r", until="succeeded", timeout=60)
+    assert client.output("r", "close") == {"outputs": [{"wrap": 1}], "lost": ["-2"]}
+
+
+def test_a_childs_effects_that_were_undone_two_generations_back_are_made_again(cluster):
+    writes, failing = [], [True]
+    client = cluster.serve(family(writes, failing))
+    assert client.wait(client.trigger("parent", {"ids": [1, 2]}, run_id="r"), timeout=60).status == "failed"
+    failing.clear()
+    for ids in ([1], [1, 2]):
+        generation = client.rerun("r", start="each.wrap", set={"ids": ids})
+        assert client.wait("r", generation=generation, timeout=60).status == "succeeded"
+    assert (sorted(writes[:4]), writes[4:]) == ([-2, -1, 1, 2], [1, 2])

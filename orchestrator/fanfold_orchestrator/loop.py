@@ -23,6 +23,7 @@ from fanfold_topics.producing import Producer
 log = logging.getLogger("fanfold.orchestrator")
 
 _RACES_IN_A_ROW = 5
+_TIMEOUTS_IN_A_ROW = 3
 
 
 class Committer:
@@ -76,7 +77,7 @@ class Committer:
         self._commit([Fault(fault.run_id, fault.generation, bounded(error))], dispatching=False)
 
     def _commit(self, messages: Sequence[Message], dispatching: bool) -> bool:
-        pause, races = 0.05, 0
+        pause, races, timeouts = 0.05, 0, 0
         while True:
             try:
                 return self._commit_once(messages, dispatching)
@@ -85,6 +86,11 @@ class Committer:
                 # Another orchestrator made the same run or answered the same command. This time we will see it.
                 if isinstance(error, psycopg.errors.UniqueViolation) and (races := races + 1) < _RACES_IN_A_ROW:
                     continue
+                if isinstance(error, psycopg.errors.IdleInTransactionSessionTimeout):
+                    self.close()
+                    # Once, this process was frozen. Again and again, the batch itself takes that long.
+                    if (timeouts := timeouts + 1) >= _TIMEOUTS_IN_A_ROW:
+                        raise
                 if not (error and is_outage(error)):
                     raise
                 if self._stopping():

@@ -17,6 +17,9 @@ Text = Annotated[str, StringConstraints(max_length=1000, pattern=r"^[^\x00]*$")]
 Labels = Annotated[dict[Text, Text], Field(max_length=32)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 EffectPolicy = Literal["keep", "redo"]
+ChildState = Literal[
+    "running", "waiting", "blocked", "held", "halted", "succeeded", "failed", "discarded", "unevaluated"
+]
 
 
 class _Body(BaseModel):
@@ -101,6 +104,8 @@ class RerunScope(_Body):
     """A node; `NODE.CHILD_NODE` reaches into child runs. By default, everything."""
     items: tuple[Text, ...] = ()
     reuse: tuple[Text, ...] = ()
+    undone: tuple[Count, ...] = ()
+    """For a child run: the generations of its parent whose effects were undone, and its own with them."""
 
 
 class Rerun(_Body):
@@ -186,7 +191,7 @@ class ChildChanged(_Body):
     run_id: RunId
     parent_step: Text
     version: int
-    state: Literal["running", "waiting", "blocked", "held", "halted", "succeeded", "failed", "unevaluated"]
+    state: ChildState
     output: Value | None = None
     reason: str = ""
 

@@ -4,13 +4,14 @@ from typing import Literal
 
 from fanfold_orchestrator.decisions import items
 from fanfold_orchestrator.decisions.work import step_ids
-from fanfold_orchestrator.state import Generation, Item, Visit
+from fanfold_orchestrator.state import Generation, Item, Run, Visit
 from fanfold_orchestrator.world import World
 from fanfold_schemas import limits, values
-from fanfold_schemas.commands import ChildChanged, RerunScope, StartChild, SteerChild
+from fanfold_schemas.commands import ChildChanged, ChildState, RerunScope, StartChild, SteerChild
 from fanfold_schemas.ids import Ids, child_run_id, parse_step_id
 
-ChildState = Literal["running", "waiting", "blocked", "held", "halted", "succeeded", "failed", "unevaluated"]
+_LOST = "discarded"
+"""The `reason` of an item whose child run ended with no output, because a step of it was discarded."""
 SUPERSEDED = "superseded"
 """As `Generation.reported`: a later generation now answers to the same parent step."""
 
@@ -25,13 +26,19 @@ def start_command_id(parent_step: str) -> str:
 
 def scope_within(visit: Visit, start: str | None) -> RerunScope:
     node, _, inner = (start or "").partition(".")
-    return RerunScope(start=inner if inner and node == visit.node else None)
+    return RerunScope(start=inner if inner and node == visit.node else None, undone=undone_generations(visit.owner.run))
+
+
+def undone_generations(run: Run) -> tuple[int, ...]:
+    """Those whose effects were undone, by themselves or by an ancestor."""
+    generations = run.generations.values()
+    above = {number for one in generations for number in (one.scope or {}).get("undone", ())}
+    return tuple(one.number for one in generations if one.undo or one.parent_generation in above)
 
 
 def start(world: World, visit: Visit, item: Item) -> None:
     generation, run = visit.owner, visit.owner.run
     ids = step_ids(visit, item)._replace(run_id=child_id(visit, item.key))
-    undone = generation.base is not None and run.generations[generation.base].undo  # its children's effects too
     body = StartChild(
         run_id=ids.run_id,
         graph=visit.spec.child or "",
@@ -43,7 +50,7 @@ def start(world: World, visit: Visit, item: Item) -> None:
         priority=run.priority,
         labels=run.labels,
         shadow=generation.shadow,
-        scope=scope_within(visit, None if undone else (generation.scope or {}).get("start")),
+        scope=scope_within(visit, (generation.scope or {}).get("start")),
         effects=generation.effects,
     )
     world.send(start_command_id(ids.step_id), body, ids)
@@ -70,6 +77,8 @@ def _state_of(generation: Generation) -> ChildState:
             return "running"
         case "waiting" | "paused":
             return "waiting"
+        case "succeeded" if generation.output == b"{}" and any(visit.discarded for visit in visits):
+            return "discarded"
         case "succeeded":
             return "unevaluated" if any(visit.state == "unevaluated" for visit in visits) else "succeeded"
         case "blocked" if generation.halt or any(visit.held and visit.halted for visit in visits):
@@ -106,11 +115,12 @@ def hear(world: World, change: ChildChanged) -> None:
         return
     state = change.state
     if visit.state != "open":
-        if state in ("succeeded", "failed", "unevaluated") and has_live_child(item) and visit.state != "succeeded":
+        ended = state in ("succeeded", "failed", "discarded", "unevaluated")
+        if ended and has_live_child(item) and visit.state != "succeeded":
             items.move(world, visit, item, "cancelled")
         return
     unstarted = item.state in ("ready", "parked", "held") and not has_live_child(item)
-    if item.state == "discarded" or unstarted or item.serial is not None:
+    if (item.state == "discarded" and item.reason != _LOST) or unstarted or item.serial is not None:
         return  # given up, about to start afresh, or already passed on to a chained fan-out
     item.heard = change.version
     if item.state == "succeeded" and visit.node in visit.owner.spec.shown:
@@ -126,6 +136,9 @@ def hear(world: World, change: ChildChanged) -> None:
         stats.time(0, item.seconds, 1)
     elif state == "failed":
         items.fail(world, visit, item, "child", reason)
+    elif state == "discarded":
+        items.move(world, visit, item, state)
+        item.reason, item.error = _LOST, f"Child run {child_id(visit, item.key)!r}: a step of it was discarded."
     elif state == "running":
         items.move(world, visit, item, "running")
         item.reason = item.error = None

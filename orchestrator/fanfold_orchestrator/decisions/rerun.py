@@ -4,7 +4,7 @@ import copy
 from collections.abc import Collection
 
 from fanfold_orchestrator.decisions import events, progress, visits
-from fanfold_orchestrator.decisions.children import SUPERSEDED
+from fanfold_orchestrator.decisions.children import SUPERSEDED, undone_generations
 from fanfold_orchestrator.state import LIVE_STATES, Generation, Run
 from fanfold_orchestrator.world import World
 from fanfold_schemas import values
@@ -88,7 +88,8 @@ def start_generation(
         scope = scope or RerunScope()
         settled = {name for name, visit in base.current.items() if visit.state in ("succeeded", "skipped", "routed")}
         changed = values.fingerprint(value) != values.fingerprint(base.input)
-        again = nodes_to_run(graph, base.spec, settled, scope, changed, base.undo)
+        undone = base.number in undone_generations(run) or base.parent_generation in scope.undone
+        again = nodes_to_run(graph, base.spec, settled, scope, changed, undone)
         generation.base, generation.scope = base.number, scope.model_dump(mode="json")
         generation.concurrency = dict(base.concurrency)
     run.add(generation, graph)

@@ -12,6 +12,9 @@ from fanfold_topics.producing import Producer, Record
 
 INSERT = "INSERT INTO ns.outbox (id, created_at, records) VALUES (%s, %s, %b)"
 
+_LARGEST_RECORD = 990_000
+"""With its key and headers, it stays under Kafka's default limit."""
+
 _SCHEMA = parse_schema(
     {
         "type": "array",
@@ -31,6 +34,10 @@ _SCHEMA = parse_schema(
 
 
 def encode(records: Sequence[Record]) -> bytes:
+    """Raises before the commit, because a row that Kafka refuses would stop every orchestrator for good."""
+    for record in records:
+        if len(record.value) > _LARGEST_RECORD:
+            raise ValueError(f"A record of {len(record.value):,} bytes for {record.topic} is too large for Kafka.")
     buffer = BytesIO()
     schemaless_writer(buffer, _SCHEMA, [record._asdict() | {"headers": dict(record.headers)} for record in records])
     return buffer.getvalue()
