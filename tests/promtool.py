@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from fanfold.local.programs import _filling, cache
+from fanfold.local.programs import cache, filling
 
 
 def promtool(*arguments, text=None):
@@ -17,7 +17,7 @@ def promtool(*arguments, text=None):
 
 def _debians():
     program = cache() / "promtool/promtool"
-    with _filling(program.parent) as empty, tempfile.TemporaryDirectory() as folder:
+    with filling(program.parent) as empty, tempfile.TemporaryDirectory() as folder:
         if empty:
             assert shutil.which("apt-get"), "Put promtool on PATH. It comes with Prometheus."
             Path(folder, "partial").mkdir()

@@ -193,3 +193,33 @@ def test_help_imports_no_heavy_library():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "cyclopts" in imported
     assert imported.isdisjoint({"pydantic", "psycopg", "confluent_kafka"})
+
+
+SLOW = """
+import time
+from pathlib import Path
+from fanfold import Workflow
+
+flow = Workflow("slow", input=list[int])
+
+@flow.fanout(over="input", concurrency=1)
+def echo(number: int) -> int:
+    Path(f"began-{number}").touch()
+    while number == 1 and not Path("go").exists():
+        time.sleep(0.01)
+    return number
+"""
+
+
+def test_an_interrupted_run_is_left_alone_until_its_id_is_given_again(cluster):
+    (cluster.folder / "slow.py").write_text(SLOW)
+    process = cluster.spawn("run", "slow.py", "--input", "[1, 2]", "--id", "first", stderr=subprocess.DEVNULL)
+    until((cluster.folder / "began-1").exists)
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.wait(30) == 130
+    (cluster.folder / "go").touch()
+
+    assert json.loads(cluster.cli("run", "slow.py", "--input", "[3]").stdout) == {"echo": [3]}
+    assert cluster.client.get("first").status == "paused"
+    assert not (cluster.folder / "began-2").exists()
+    assert json.loads(cluster.cli("run", "slow.py", "--id", "first").stdout) == {"echo": [1, 2]}

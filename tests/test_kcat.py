@@ -23,7 +23,7 @@ def greet(input: str) -> str:
 
 
 def test_a_json_trigger_starts_one_run_however_often_it_is_sent(cluster, tmp_path):
-    kcat = shutil.which("kcat") or programs._from_conda_forge("kafkacat", 1, print) / "bin/kcat"
+    kcat = shutil.which("kcat") or programs.from_conda_forge("kafkacat", 1, print) / "bin/kcat"
 
     def trigger(run_id, name):
         line = json.dumps({"workflow": "greet", "run_id": run_id, "input": name}, ensure_ascii=False)

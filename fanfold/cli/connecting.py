@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from fanfold.cli.printing import say
 from fanfold.client import Client
 from fanfold.local import default_home
-from fanfold.operations.environment import on_local_servers, owned_locally
+from fanfold.operations.environment import is_local, owned_locally
 from fanfold.queries.common import command
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.errors import FanfoldError, Unavailable
@@ -23,18 +23,13 @@ if TYPE_CHECKING:
     from fanfold_orchestrator.service import Orchestrator
 
 
-def _is_local(settings: Settings) -> bool:
-    local = on_local_servers(settings, start=False)
-    return local is not None and local.kafka == settings.kafka
-
-
 def _note_of(settings: Settings, workflow: str) -> Path:
     return default_home() / "apps" / f"{digest(settings.namespace, workflow)}.json"
 
 
 def remember_app(settings: Settings, workflow: str, app: str) -> None:
     """On the local servers, so that later commands can say how to continue a run."""
-    if _is_local(settings):
+    if is_local(settings):
         note = _note_of(settings, workflow)
         with suppress(OSError):  # it only improves advice
             note.parent.mkdir(exist_ok=True)
@@ -56,7 +51,7 @@ class Driver(Client):
     def __init__(self) -> None:
         super().__init__()
         settings = self.backend.settings
-        self.is_local = _is_local(settings)
+        self.is_local = is_local(settings)
         self._closing = threading.Event()
         self._orchestrator: Orchestrator | None = None
         self._thread = threading.Thread(target=self._stand_in, args=(settings,), daemon=True)

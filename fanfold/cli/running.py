@@ -18,13 +18,13 @@ from fanfold.cli.runs import write_output
 from fanfold.client import Client, RunFailed
 from fanfold.operations import triggering, waiting
 from fanfold.operations.budgets import budget_of
-from fanfold.operations.environment import names_servers, owned_locally, set_up, with_servers
+from fanfold.operations.environment import is_local, names_servers, owned_locally, set_up, with_servers
 from fanfold.operations.steps import Steps, finish
 from fanfold.queries.common import command, counted
 from fanfold.queries.runs import RunView
 from fanfold.services.stack import Stack
 from fanfold.workflow.loading import load_workflow
-from fanfold_foundation.settings import load_settings
+from fanfold_foundation.settings import Settings, load_settings
 from fanfold_schemas.errors import FanfoldError, NotFound, Refused, Unavailable
 from fanfold_schemas.ids import check_run_id, new_id
 from fanfold_schemas.statuses import ENDED
@@ -63,10 +63,15 @@ def run(
                     _start(client, workflow, run_id, value, input is not None, options)
                 started = True
                 remember_app(settings, workflow, app)
-                if existing and budget and existing.status not in ENDED:
+                if existing and existing.status not in ENDED and (budget or existing.status == "paused"):
                     client.resume(run_id, budget=budget)
                 say(f"{'Continuing' if existing else 'Started'} the run {run_id} of {workflow}.")
-                view = _follow(client, stack, app, run_id, existing)
+                try:
+                    view = _follow(client, stack, app, run_id, existing)
+                except KeyboardInterrupt:
+                    if is_local(settings):
+                        _set_aside(settings, run_id)
+                    raise
             if view.status == "succeeded":
                 write_output(client, run_id, None, view.generation)
                 return _sum_up(view, time.monotonic() - began)
@@ -76,6 +81,13 @@ def run(
     if json:
         write_json(view)
     raise FanfoldError(f"{RunFailed(view)}" + (f"\nThen continue with: {resume}" if view.next_commands else ""))
+
+
+def _set_aside(settings: Settings, run_id: str) -> None:
+    """Or the next `fanfold run` of this workflow would go on with it unasked, and pay for that."""
+    with suppress(FanfoldError), Client(settings, patience=5) as client:
+        if client.get(run_id).status == "running":
+            client.pause(run_id, why="Its command was interrupted.")
 
 
 def _existing(client: Client, run_id: str, workflow: str) -> RunView | None:

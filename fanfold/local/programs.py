@@ -41,7 +41,7 @@ def java(notify: Notify) -> Path:
             properties = dict(re.findall(r"^\s*(java\.[\w.]+) = (.*)$", report, re.MULTILINE))
             if float(properties.get("java.specification.version", 0)) >= OLDEST_JAVA:
                 return Path(properties["java.home"], "bin/java")
-    return _from_conda_forge("openjdk", DOWNLOADED_JAVA, notify) / "lib/jvm/bin/java"
+    return from_conda_forge("openjdk", DOWNLOADED_JAVA, notify) / "lib/jvm/bin/java"
 
 
 def postgres(major: int | None, notify: Notify) -> Path:
@@ -55,16 +55,16 @@ def postgres(major: int | None, notify: Notify) -> Path:
             found = re.search(r"\(PostgreSQL\) (\d+)", report)
             if found and int(found[1]) >= OLDEST_POSTGRES and major in (None, int(found[1])):
                 return folder
-    return _from_conda_forge("postgresql", major or DOWNLOADED_POSTGRES, notify) / "bin"
+    return from_conda_forge("postgresql", major or DOWNLOADED_POSTGRES, notify) / "bin"
 
 
 def kafka_jars(java: Path, notify: Notify) -> Path:
     """The folder of the jars that `pom.xml` names."""
     pom = POM.read_bytes()
     folder = cache() / f"kafka-{hashlib.sha256(pom).hexdigest()[:12]}"
-    with _filling(folder) as empty:
+    with filling(folder) as empty:
         if empty:
-            maven = shutil.which("mvn") or _from_conda_forge("maven", 3, notify) / "bin/mvn"
+            maven = shutil.which("mvn") or from_conda_forge("maven", 3, notify) / "bin/mvn"
             (folder / POM.name).write_bytes(pom)
             with _progress("Apache Kafka with Maven", notify):
                 run(
@@ -77,9 +77,9 @@ def kafka_jars(java: Path, notify: Notify) -> Path:
     return folder / "jars"
 
 
-def _from_conda_forge(package: str, major: int, notify: Notify) -> Path:
+def from_conda_forge(package: str, major: int, notify: Notify) -> Path:
     prefix = cache() / f"{package}-{major}"
-    with _filling(prefix) as empty:
+    with filling(prefix) as empty:
         if empty:
             with _progress(f"{package} {major} from conda-forge", notify):
                 _install(f"{package} {major}.*", prefix)
@@ -112,7 +112,7 @@ def _install(spec: str, prefix: Path) -> None:
 
 
 @contextmanager
-def _filling(folder: Path) -> Iterator[bool]:
+def filling(folder: Path) -> Iterator[bool]:
     """Yield whether the caller must fill `folder`. One whose download was interrupted is emptied first."""
     complete = folder / ".complete"
     if complete.exists():

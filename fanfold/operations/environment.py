@@ -66,3 +66,8 @@ def owned_locally(settings: Settings, database: Database) -> Settings:
     return settings.model_copy(
         update={"owner": settings.owner or owner, "respond_within": settings.respond_within or respond_within}
     )
+
+
+def is_local(settings: Settings) -> bool:
+    local = on_local_servers(settings, start=False)
+    return local is not None and local.kafka == settings.kafka

@@ -35,6 +35,8 @@ class Service(Protocol):
 def serve(service: Service, settings: Settings, routes: Mapping[str, Callable[[], Page]] | None = None) -> None:
     """Run `service` until SIGTERM or SIGINT. Call it from the main thread."""
     for number in (signal.SIGTERM, signal.SIGINT):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            continue
         # From a thread, because the interrupted code may hold a lock that `stop` takes.
         signal.signal(number, lambda *_: threading.Thread(target=service.stop, daemon=True).start())
     # What is loaded by now stays, and a batch makes thousands of objects that need no collector.
@@ -56,6 +58,8 @@ def exit_now(status: int) -> NoReturn:
 def _orchestrator(_order: dict[str, Any], settings: Settings, _report: Report) -> None:
     from fanfold.services.orchestrating import orchestrate
 
+    # Ctrl-C reaches the whole process group, and the command that started this has a last word for it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     orchestrate(settings)
 
 

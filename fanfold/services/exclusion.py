@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from fanfold.local import default_home
-from fanfold.operations.environment import on_local_servers
+from fanfold.operations.environment import is_local
 from fanfold_consumers.handlers import App
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.errors import FanfoldError
@@ -19,9 +19,8 @@ from fanfold_schemas.ids import digest
 @contextmanager
 def sole_version(app: App, settings: Settings) -> Iterator[None]:
     """Only on the local servers. In a deployment, versions overlap on purpose."""
-    local = on_local_servers(settings, start=False)
     with ExitStack() as held:
-        for workflow, files in _sources(app).items() if local and local.kafka == settings.kafka else ():
+        for workflow, files in _sources(app).items() if is_local(settings) else ():
             folder = default_home() / "serving" / digest(settings.namespace, workflow)
             folder.mkdir(parents=True, exist_ok=True)
             own = folder / f"{digest(*((str(file), file.read_bytes()) for file in sorted(files)))}.version"

@@ -12,11 +12,12 @@ from fanfold.workflow.loading import app_of
 from fanfold_consumers.effects import SimulatedEffect
 from fanfold_consumers.handlers import App
 from fanfold_orchestrator.decisions.children import child_id
-from fanfold_orchestrator.state import Generation, Letter, Status, Visit
+from fanfold_orchestrator.state import Generation, Letter, Visit
 from fanfold_schemas import values
 from fanfold_schemas.commands import build
 from fanfold_schemas.durations import Duration, seconds
 from fanfold_schemas.errors import FanfoldError, Refused
+from fanfold_schemas.statuses import Status
 
 _NOT_GIVEN: Any = object()
 Signaller = Callable[[str, Any], Any]

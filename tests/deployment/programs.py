@@ -9,13 +9,13 @@ from fanfold.local.system import run, to_stderr
 
 def compose():
     """Docker Compose on its own. Reading a file takes no engine."""
-    prefix = programs._from_conda_forge("docker-compose", 5, to_stderr)
+    prefix = programs.from_conda_forge("docker-compose", 5, to_stderr)
     return next(path for path in sorted(prefix.rglob("docker-compose")) if path.is_file())
 
 
 def python():
     """One that any user can run, of this one's version."""
-    return programs._from_conda_forge("python", sysconfig.get_python_version(), to_stderr) / "bin/python"
+    return programs.from_conda_forge("python", sysconfig.get_python_version(), to_stderr) / "bin/python"
 
 
 def pgbouncer():
@@ -23,7 +23,7 @@ def pgbouncer():
     if found := shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin"):
         return found, {}
     folder = programs.cache() / "pgbouncer"
-    with programs._filling(folder) as empty:
+    with programs.filling(folder) as empty:
         if empty:
             state = folder / "apt"
             for name in ("lists", "archives"):
