@@ -91,7 +91,14 @@ class Database:
         if too_strong:
             self._become_worker()
         self._pool = ConnectionPool(
-            kwargs={**self._options, "autocommit": True}, min_size=1, max_size=size, timeout=5, open=True
+            kwargs={**self._options, "autocommit": True},
+            min_size=1,
+            max_size=size,
+            timeout=5,
+            open=True,
+            # Try every second. The pool's own pauses double, and would silence a heartbeat long after an outage.
+            reconnect_timeout=1,
+            reconnect_failed=ConnectionPool.check,
         )
 
     def _become_worker(self) -> None:
