@@ -48,6 +48,7 @@ class Shared:
     admin: Admin
     stopping: threading.Event
     on_assignment: Callable[[], None]
+    consumer_count: int
     batches: Iterator[int] = field(default_factory=itertools.count)
 
 
@@ -67,12 +68,12 @@ class Intake:
         self._newly_assigned = False
 
     def run(self) -> None:
-        stopping = self._shared.stopping
+        stopping, siblings = self._shared.stopping, self._shared.consumer_count
         while not stopping.is_set():
             if self.out:
                 stopping.wait(_POLL_SECONDS)
                 continue
-            with closing(Reader(self._settings, self._group, [self._topic], self._assign)) as reader:
+            with closing(Reader(self._settings, self._group, [self._topic], self._assign, siblings=siblings)) as reader:
                 try:
                     while not stopping.is_set() and not self.out:
                         self._read(reader)

@@ -113,7 +113,16 @@ class Worker:
         self._calls = stack.enter_context(closing(Calls(invoker, children, self._results, released)))
         self._heartbeat = Heartbeat(services, database, self._calls, released)
         admin = Admin(settings, timeout=2)
-        shared = Shared(invoker, self._calls, database, self._producer, admin, self._stopping, self._heartbeat.soon.set)
+        shared = Shared(
+            invoker,
+            self._calls,
+            database,
+            self._producer,
+            admin,
+            self._stopping,
+            self._heartbeat.soon.set,
+            len(self._consumers),
+        )
         self._heartbeat.intakes = self._intakes = [Intake(name, _slots(app, name), shared) for name in self._consumers]
         self._feeds = [
             Feed(subscription, intake, shared)

@@ -81,11 +81,8 @@ def stored_input(session: Session, run_id: str, number: int) -> bytes:
 def stored_output(session: Session, run_id: str, node: str | None = None, generation: int | None = None) -> bytes:
     """The output of a run or of one node, as a value."""
     if node is None:
-        sql = """SELECT output FROM ns.generations WHERE run_id = %(run)s AND number = (
-                     SELECT coalesce(%(generation)s::bigint, generation) FROM ns.runs
-                     WHERE id = %(run)s AND NOT deleting
-                 )"""
-        if (output := session.value(sql, {"run": check_run_id(run_id), "generation": generation})) is not None:
+        output = session.value("SELECT ns.run_output(%s, %s)", [check_run_id(run_id), generation])
+        if output is not None:
             return bytes(output)
     found = find_generation(session, run_id, generation)
     see = f"See: {command('runs', 'show', run_id, generation=generation)}"

@@ -152,6 +152,8 @@ class Generation:
     """By node: its visit in this lap."""
     announced: Status | None = field(init=False, default=None)
     """The status that subscribers were last told."""
+    saved: str = field(init=False, default="", repr=False)
+    """Its columns as the store last wrote them."""
 
     def add(self, visit: Visit) -> None:
         visit.owner, visit.spec = self, self.spec.by_name[visit.node]

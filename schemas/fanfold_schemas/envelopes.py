@@ -106,11 +106,13 @@ class Envelope(Generic[T]):
         versions = [path for path in folder.iterdir() if path.name.startswith(f"{name}.v")]
         self._schemas: dict[bytes, Any] = {}
         for path in sorted(versions, key=lambda path: int(path.name.split(".")[1][1:])):
-            self._schema = parse_schema(json.loads(path.read_bytes()))
+            written = json.loads(path.read_bytes())
+            self._schema = parse_schema(written)
             self._prefix = b"\xc3\x01" + bytes.fromhex(
                 fingerprint(to_parsing_canonical_form(self._schema), "CRC-64-AVRO")
             )
             self._schemas[self._prefix] = self._schema
+        self._last_field = parse_schema(written | {"fields": written["fields"][-1:]})
 
     def holds(self, data: bytes) -> bool:
         return data[:10] in self._schemas
@@ -120,6 +122,15 @@ class Envelope(Generic[T]):
         buffer.write(self._prefix)
         schemaless_writer(buffer, self._schema, record)
         return buffer.getvalue()
+
+    def encode_after(self, start: bytes, last_field: dict[str, Any]) -> bytes:
+        """Like `encode`, for many records that differ only in their last field, an array.
+
+        `start` is one of them, encoded with that array empty.
+        """
+        buffer = BytesIO()
+        schemaless_writer(buffer, self._last_field, last_field)
+        return start[:-1] + buffer.getvalue()
 
     def decode(self, data: bytes) -> T:
         schema = self._schemas.get(data[:10])

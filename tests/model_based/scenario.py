@@ -35,7 +35,7 @@ class Network:
         self.inbox, self.work, self.letters = [], [], set()
         self._offsets = itertools.count()
 
-    def deliver(self, records, give_up=None):
+    def deliver(self, records, **_):
         offsets = [next(self._offsets) for _ in records]
         for record, offset in zip(records, offsets, strict=True):
             headers = dict(record.headers)

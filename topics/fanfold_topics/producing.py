@@ -65,18 +65,25 @@ class Producer:
         return self._client.flush(timeout) == 0
 
     def deliver(
-        self, records: list[Record], timeout: float = math.inf, give_up: Callable[[], bool] = lambda: False
+        self,
+        records: list[Record],
+        timeout: float = math.inf,
+        give_up: Callable[[], bool] = lambda: False,
+        offsets: bool = True,
     ) -> list[int]:
-        """Send `records` and wait until Kafka has them all. Returns their offsets, or raises `Unavailable`."""
+        """Send `records` and wait until Kafka has them all. Returns their `offsets`, or raises `Unavailable`."""
         answers: dict[int, Message] = {}
+        # A partition's records are acknowledged in order, so the last of each speaks for those before it.
+        last = {(record[0], record[4], record[4] < 0 and record[1]): place for place, record in enumerate(records)}
+        awaited = range(len(records)) if offsets else set(last.values())
 
         def on_delivery_of(position: int) -> OnDelivery:
             return lambda _error, message: answers.__setitem__(position, message)
 
         for position, record in enumerate(records):
-            self.send(record, on_delivery_of(position))
+            self.send(record, on_delivery_of(position) if position in awaited else None)
         deadline = time.monotonic() + timeout
-        while len(answers) < len(records):
+        while len(answers) < len(awaited):
             if time.monotonic() > deadline or give_up():
                 raise Unavailable(
                     f"Kafka did not acknowledge a record for {records[0].topic}. "
@@ -86,4 +93,4 @@ class Producer:
         for message in answers.values():
             if error := message.error():
                 raise Unavailable(f"Kafka refused a record for {message.topic()}: {error.str()}")
-        return [answers[position].offset() or 0 for position in range(len(records))]
+        return [answers[position].offset() or 0 for position in awaited] if offsets else []

@@ -18,7 +18,6 @@ _DEFAULTS = {
     "session.timeout.ms": 6000,
     "heartbeat.interval.ms": 1000,
     "fetch.queue.backoff.ms": 10,
-    "fetch.wait.max.ms": 100,  # a newly assigned partition is not read until the fetch under way returns
     "receive.message.max.bytes": 2**31 - 1,  # a batch that unpacks past this would stop its partition
     "queued.max.messages.kbytes": 16384,
     "topic.metadata.refresh.interval.ms": 30_000,
@@ -39,7 +38,11 @@ class Reader:
         topics: Sequence[str],
         on_assignment: Callable[[list[int]], None] = lambda partitions: None,
         start: str = "earliest",
+        siblings: int = 1,
     ) -> None:
+        """`siblings` is how many readers the process has, this one included."""
+        # Data ends a fetch at once. An empty one delays a new assignment if it is long, and costs CPU if it is short.
+        fetch_wait_ms = min(500, max(100, 30 * siblings))
         self._on_assignment = on_assignment
         self._assigned: list[TopicPartition] = []
         self._read: list[Message] = []
@@ -48,7 +51,7 @@ class Reader:
         self._client = make_client(
             confluent_kafka.Consumer,
             settings,
-            _DEFAULTS,
+            _DEFAULTS | {"fetch.wait.max.ms": fetch_wait_ms},
             {"group.id": group, "enable.auto.commit": False, "auto.offset.reset": start},
         )
         self._client.subscribe(list(topics), on_assign=self._assign, on_revoke=self._revoke, on_lost=self._lose)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fanfold_orchestrator.decisions import children, items, status
-from fanfold_orchestrator.decisions.work import LOSSES_BEFORE_ISOLATION, arguments_of, step_ids, work_for
+from fanfold_orchestrator.decisions.work import LOSSES_BEFORE_ISOLATION, empty_work, step_ids, work_for
 from fanfold_orchestrator.state import LIVE_STATES, Item, ItemState, Visit
 from fanfold_orchestrator.world import World
 from fanfold_topics.producing import Record
@@ -36,12 +36,12 @@ def _issue(world: World, visit: Visit, call: Sequence[Item], partition: int) -> 
 
 
 def send_work(world: World, visit: Visit, calls: Sequence[Sequence[Item]], partitions: Sequence[int]) -> None:
-    topic, arguments, loads = world.names.work(visit.consumer), arguments_of(visit), world.changes.loads
+    topic, shared, send = world.names.work(visit.consumer), empty_work(visit, False), world.work.append
     for call, partition in zip(calls, partitions, strict=True):
         _issue(world, visit, call, partition)
-        loads[visit.consumer, partition] += 1
-        headers = step_ids(visit, call[0]).headers()
-        world.work.append(Record(topic, visit.run_id, work_for(visit, call, arguments), headers, partition))
+        send(Record(topic, visit.run_id, work_for(visit, call, shared), step_ids(visit, call[0]).headers(), partition))
+    for partition in set(partitions):
+        world.changes.loads[visit.consumer, partition] += partitions.count(partition)
 
 
 def start_children(world: World, visit: Visit, ready: Sequence[Item]) -> None:

@@ -14,22 +14,25 @@ def step_ids(visit: Visit, item: Item) -> Ids:
     return Ids(visit.run_id, step_id(*step), step_traceparent(visit.owner.run.traceparent, *step, visit.spec.is_wide))
 
 
-def arguments_of(visit: Visit) -> dict[str, bytes]:
-    return {name: value.encode() for name, value in visit.arguments.items()}
-
-
-def work_for(visit: Visit, items: Sequence[Item], arguments: dict[str, bytes] | None = None) -> bytes:
+def empty_work(visit: Visit, isolated: bool) -> bytes:
+    """What all the visit's records start with."""
     return WORK.encode(
         {
             "workflow": visit.owner.run.workflow,
             "node": visit.node,
             "generation": visit.generation,
             "visit": visit.number,
-            "isolated": items[0].losses >= LOSSES_BEFORE_ISOLATION,
-            "arguments": arguments_of(visit) if arguments is None else arguments,
-            "steps": [
-                {"step_id": step_id(visit.id, item.index, item.attempt), "key": item.key, "item": item.input}
-                for item in items
-            ],
+            "isolated": isolated,
+            "arguments": {name: value.encode() for name, value in visit.arguments.items()},
+            "steps": [],
         }
     )
+
+
+def work_for(visit: Visit, items: Sequence[Item], shared: bytes | None = None) -> bytes:
+    """`shared` is the visit's `empty_work`, not isolated."""
+    isolated = items[0].losses >= LOSSES_BEFORE_ISOLATION
+    steps = []
+    for item in items:
+        steps.append({"step_id": step_id(visit.id, item.index, item.attempt), "key": item.key, "item": item.input})
+    return WORK.encode_after(empty_work(visit, isolated) if isolated or not shared else shared, {"steps": steps})

@@ -1,10 +1,8 @@
 """Records wait in Postgres from their transaction's commit until Kafka has them."""
 
 from collections.abc import Callable, Sequence
-from io import BytesIO
-from typing import Any, cast
 
-from fastavro import parse_schema, schemaless_reader, schemaless_writer
+from pydantic_core import from_json, to_json
 
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.store.tables import as_json, selecting
@@ -15,48 +13,27 @@ INSERT = "INSERT INTO ns.outbox (id, created_at, records) VALUES (%s, %s, %b)"
 _LARGEST_RECORD = 990_000
 """With its key and headers, it stays under Kafka's default limit."""
 
-_SCHEMA = parse_schema(
-    {
-        "type": "array",
-        "items": {
-            "type": "record",
-            "name": "Pending",
-            "fields": [
-                {"name": "topic", "type": "string"},
-                {"name": "key", "type": "string"},
-                {"name": "value", "type": "bytes"},
-                {"name": "headers", "type": {"type": "map", "values": "string"}},
-                {"name": "partition", "type": "int"},
-            ],
-        },
-    }
-)
-
 
 def encode(records: Sequence[Record]) -> bytes:
     """Raises before the commit, because a row that Kafka refuses would stop every orchestrator for good."""
     for record in records:
         if len(record.value) > _LARGEST_RECORD:
             raise ValueError(f"A record of {len(record.value):,} bytes for {record.topic} is too large for Kafka.")
-    buffer = BytesIO()
-    schemaless_writer(buffer, _SCHEMA, [record._asdict() | {"headers": dict(record.headers)} for record in records])
-    return buffer.getvalue()
+    return to_json(records, bytes_mode="hex")
 
 
 def _decode(data: bytes) -> list[Record]:
-    pending = cast(list[dict[str, Any]], schemaless_reader(BytesIO(data), _SCHEMA, None))
-    return [Record(**fields)._replace(headers=list(fields["headers"].items())) for fields in pending]
+    return [
+        Record(topic, key, bytes.fromhex(value), [(name, text) for name, text in headers], partition)
+        for topic, key, value, headers, partition in from_json(data)
+    ]
 
 
 def publish(session: Session, producer: Producer, row: int, records: list[Record], give_up: Callable[[], bool]) -> None:
     """Send `records`, then drop their row and note where each dead letter landed."""
-    offsets = producer.deliver(records, give_up=give_up)
-    letters = [
-        (int(record.headers[-1][1] or 0), offset)
-        for record, offset in zip(records, offsets, strict=True)
-        if record.headers[-1][0] == "letter_id"
-    ]
-    if letters:
+    places = [place for place, record in enumerate(records) if record.headers[-1][0] == "letter_id"]
+    offsets = producer.deliver(records, give_up=give_up, offsets=bool(places))
+    if letters := [(int(records[place].headers[-1][1] or 0), offsets[place]) for place in places]:
         session.execute(
             f"""UPDATE ns.letters SET dlq_offset = c1 FROM ({selecting(["int8", "int8"])}) published
                 WHERE id = c0 AND dlq_offset IS NULL""",

@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from fanfold_foundation.postgres import Session, qualified
-from fanfold_orchestrator.state import Item
+from fanfold_orchestrator.state import Generation, Item
 from fanfold_orchestrator.store import tables
 from fanfold_orchestrator.store.tables import ITEMS, Table, as_json, selecting
 from fanfold_orchestrator.world import Changes, NodeStats
@@ -110,9 +110,10 @@ def add_items(session: Session, statement: Statement, changes: Changes) -> None:
 
 
 def save(session: Session, statement: Statement, changes: Changes, now: float) -> None:
+    is_small = len(changes.items) < _COPY_FROM_ROWS and not (changes.inputs or changes.closings or changes.controls)
     add_items(session, statement, changes)
     statement.add_table(tables.RUNS, dict.fromkeys(generation.run for generation in changes.generations))
-    statement.add_table(tables.GENERATIONS, changes.generations)
+    statement.add_table(tables.GENERATIONS, filter(_differs_from_its_row, changes.generations))
     statement.add_table(tables.VISITS, changes.visits)
     statement.add_rows(tables.LETTERS.insert, map(tables.LETTERS.values, changes.letters))
     statement.add_rows(
@@ -120,7 +121,8 @@ def save(session: Session, statement: Statement, changes: Changes, now: float) -
     )
     statement.add_rows(tables.ANSWERS.insert, map(tables.ANSWERS.values, changes.answers))
     statement.add_rows(_KEEP_REPEATS, ((*step, output, now) for step, output in changes.repeats.items()))
-    statement.run(session)
+    if not is_small:
+        statement.run(session)
 
     if changes.inputs:
         session.execute(_CORRECT, [as_json(map(_input_values, changes.inputs))])
@@ -130,8 +132,8 @@ def save(session: Session, statement: Statement, changes: Changes, now: float) -
     for name, paused, until in changes.controls:
         session.execute(_CONTROL, {"name": name, "paused": paused, "until": until})
 
-    # Every orchestrator adds to these rows, so they are locked last and in a fixed order.
-    shared = Statement()
+    # Every orchestrator adds to these rows, so they are locked in a fixed order, and not for long.
+    shared = statement if is_small else Statement()
     shared.add_rows(_ADD_LOADS, ((*place, change) for place, change in sorted(changes.loads.items()) if change))
     shared.add_rows(
         _ADD_STATS,
@@ -142,6 +144,12 @@ def save(session: Session, statement: Statement, changes: Changes, now: float) -
         ),
     )
     shared.run(session)
+
+
+def _differs_from_its_row(generation: Generation) -> bool:
+    """Most transactions change only a generation's visits."""
+    before, generation.saved = generation.saved, as_json([tables.GENERATIONS.changed_values(generation)])
+    return generation.saved != before
 
 
 def _stat_values(stats: NodeStats) -> list[object]:

@@ -401,6 +401,13 @@ BEGIN
     END LOOP;
 END $$;
 
+CREATE FUNCTION ns.run_output(run text, wanted_generation bigint) RETURNS bytea LANGUAGE plpgsql STABLE
+SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN (SELECT output FROM ns.generations WHERE run_id = run AND number = (
+        SELECT coalesce(wanted_generation, generation) FROM ns.runs WHERE id = run AND NOT deleting));
+END $$;
+
 -- Far quicker than the default, where this Postgres was built with it.
 DO $$ BEGIN
     ALTER TABLE ns.blobs ALTER data SET COMPRESSION lz4, ALTER keys SET STORAGE EXTERNAL;
