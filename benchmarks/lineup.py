@@ -72,6 +72,14 @@ LINEUP = {
         "chunks",
         server=partial(redis, "everysec"),
     ),
+    "celery_chunks_always": Contender(
+        "Celery chunks, fsync always",
+        "One outcome for 100 items, and a failure repeats them all. Redis syncs each write.",
+        _thrice("fanout_batch"),
+        "celery",
+        "chunks",
+        server=partial(redis, "always"),
+    ),
     "temporal": Contender(
         "Temporal activities",
         "Each activity is recorded by the development server, in SQLite with fsync.",

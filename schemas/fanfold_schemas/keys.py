@@ -1,5 +1,6 @@
 """An item's key: a field of it, or else its content and which occurrence it is. Never its index."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from hashlib import blake2b
 from typing import Any
@@ -9,21 +10,21 @@ from fanfold_schemas.errors import Refused
 
 
 class ContentKeys:
-    def __init__(self) -> None:
+    def __init__(self, distinct: bool = False) -> None:
+        """Elements that are known to be `distinct` need not be remembered."""
+        self._distinct = distinct
         self._seen: set[int] = set()
         self._occurrences: dict[int, int] = {}
 
     def of(self, elements: Iterable[bytes]) -> list[str]:
-        keys = []
-        for element in elements:
-            key = blake2b(element, digest_size=7).hexdigest()
+        keys = [blake2b(element, digest_size=7).hexdigest() for element in elements]
+        for place, key in enumerate(() if self._distinct else keys):
             # An int takes half the memory of its text, which counts at a million items.
             number = int(key, 16)
             if number in self._seen:
                 self._occurrences[number] = occurrence = self._occurrences.get(number, 1) + 1
-                key = f"{key}-{occurrence}"
+                keys[place] = f"{key}-{occurrence}"
             self._seen.add(number)
-            keys.append(key)
         return keys
 
 
@@ -48,20 +49,24 @@ class FieldKeys:
 
     def __init__(self, field: str) -> None:
         self._field = field
-        self._seen: set[str] = set()
-        self._duplicates: dict[str, None] = {}
+        # Packed, and sorted into piles that are searched one at a time: a set would take ten times the memory.
+        self._piles: defaultdict[int, bytearray] = defaultdict(bytearray)
 
     def add(self, elements: Iterable[Any]) -> None:
+        piles = self._piles
         for element in elements:
-            key = field_key(element, self._field)
-            if key in self._seen:
-                self._duplicates[key] = None
-            self._seen.add(key)
+            key = f"{field_key(element, self._field)}\0".encode()
+            piles[hash(key) & 63] += key
 
     def refuse_duplicates(self) -> None:
-        if self._duplicates:
-            named = ", ".join(map(repr, list(self._duplicates)[:10]))
-            more = f" and {len(self._duplicates) - 10:,} more" if len(self._duplicates) > 10 else ""
+        duplicates = []
+        for pile in self._piles.values():
+            keys = pile.decode().split("\0")[:-1]
+            if len(set(keys)) < len(keys):
+                duplicates += [key for key, count in Counter(keys).items() if count > 1]
+        if duplicates:
+            named = ", ".join(map(repr, sorted(duplicates)[:10]))
+            more = f" and {len(duplicates) - 10:,} more" if len(duplicates) > 10 else ""
             raise Refused(
                 f"Duplicate keys in {self._field!r}: {named}{more}. "
                 "Make them unique, or leave out key= to key items by their content."

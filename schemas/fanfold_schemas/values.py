@@ -164,7 +164,7 @@ def stow_list(
     inline_bytes: int = limits.INLINE_BYTES,
 ) -> bytes:
     """Store compact JSON `elements` a chunk at a time. Refuses a list whose `unique` fields cannot be keys."""
-    content_keys, field_keys = ContentKeys(), [FieldKeys(field) for field in unique]
+    content_keys, field_keys = ContentKeys(distinct=bool(unique)), [FieldKeys(field) for field in unique]
     blob_id, whole, parts, count = new_id(), hashlib.blake2b(digest_size=16), 0, 0
     for chunk, last in _chunks(elements):
         count += len(chunk)
