@@ -41,7 +41,7 @@ def serve(service: Service, settings: Settings, routes: Mapping[str, Callable[[]
         signal.signal(number, lambda *_: threading.Thread(target=service.stop, daemon=True).start())
     # What is loaded by now stays, and a batch makes thousands of objects that need no collector.
     gc.freeze()
-    gc.set_threshold(50_000, 10, 10)
+    gc.set_threshold(20_000, 10, 10)
     with health_server(settings, service.healthy, routes):
         service.run()
 

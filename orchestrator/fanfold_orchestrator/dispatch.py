@@ -1,7 +1,7 @@
 """Refills each consumer's window across runs, by priority and in turn."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from itertools import groupby
 
@@ -15,6 +15,8 @@ from fanfold_orchestrator.world import World
 _ITEMS_AT_A_TIME = 2048
 _VISITS_AT_A_TIME = 512
 _ROUNDS = 3
+_TURNS_AT_A_TIME = 8
+"""Free places are split at most this many ways. Slivers for every run would have every transaction touch them all."""
 
 
 def dispatch(store: Store, world: World) -> None:
@@ -81,9 +83,14 @@ def _serve_queues(
     def free(queue: str) -> int:
         return windows[queue.partition("/")[0]].free(queue) if queue else _ITEMS_AT_A_TIME
 
-    counts = {queue: min(free(queue), _VISITS_AT_A_TIME) for queue in stored_queues if free(queue)}
+    # About as many visits are locked as the last refill had use for: a few wide ones, or many tasks.
+    used = world.registry.visits_served
+    counts = {
+        queue: min(free(queue), 2 * max(used[queue], _TURNS_AT_A_TIME), _VISITS_AT_A_TIME)
+        for queue in stored_queues
+        if free(queue)
+    }
     first = store.first_in_line(counts) if counts else []
-    world.more_to_do |= len(first) >= _VISITS_AT_A_TIME
     _lock(store, world, {run_id for run_id, _ in first})
     for run_id, visit_id in first:
         if (run := world.runs.get(run_id)) and run.visits[visit_id].queue is not None:
@@ -95,28 +102,32 @@ def _serve_queues(
     def rank(visit: Visit) -> tuple[str, int]:
         return visit.consumer if visit.queue else "", -visit.priority
 
-    served = False
+    served: Counter[str] = Counter()
     for (consumer, _), equals in groupby(sorted(waiting, key=lambda visit: (*rank(visit), visit.turn)), rank):
         line = list(equals)
         # An equal share first; then those that used all of theirs share what the others left.
         for _ in range(2):
             hungry = []
-            for place, visit in enumerate(line):
+            shares: dict[str, int] = {}
+            for visit in line:
                 queue = visit.queue or ""
                 room = min(free(queue), math.ceil(budget.items[queue] / visit.spec.batch))
                 if room <= 0:
                     world.more_to_do |= free(queue) > 0
                     continue
-                share = math.ceil(room / (len(line) - place))
+                share = min(room, shares.setdefault(queue, math.ceil(room / min(len(line), _TURNS_AT_A_TIME))))
                 try:
                     calls = _serve(store, world, visit, share, windows.get(consumer), budget)
                 except Exception as error:
                     raise progress.Faulted(visit.owner) from error
-                served = True
+                served[queue] += 1
                 if calls >= share and status.queue_for(visit) == queue:
                     hungry.append(visit)
             line = hungry
-    return served
+    for queue, count in counts.items():
+        used[queue] = served[queue]
+        world.more_to_do |= served[queue] >= count and free(queue) > 0
+    return bool(served)
 
 
 def _serve(store: Store, world: World, visit: Visit, share: int, window: Window | None, budget: _Budget) -> int:

@@ -29,6 +29,7 @@ from fanfold_topics.reading import Reader, origin
 log = logging.getLogger("fanfold.orchestrator")
 
 _BATCH_RECORDS = 2000
+_BATCH_BYTES = 2 * 1024 * 1024
 _POLL_SECONDS = 0.1
 _REDISPATCH_SECONDS = 0.25
 _COMMIT_SECONDS = 0.1
@@ -120,7 +121,10 @@ class Orchestrator:
             now = time.monotonic()
             waited = (self._backlog or sweeper.backlog) and now - handled_at > _REDISPATCH_SECONDS
             if records or found or more_to_do or waited:
-                more_to_do = committer.handle([*map(self._interpret, records), *found])
+                *earlier, last = _by_size(records)
+                for some in earlier:
+                    committer.handle(list(map(self._interpret, some)))
+                more_to_do = committer.handle([*map(self._interpret, last), *found])
                 handled_at = now
             if found:
                 sweeper.found.task_done()
@@ -140,3 +144,16 @@ class Orchestrator:
             self._names, record.topic() or "", ids, origin(record), record.value() or b"", record.timestamp()[1]
         )
         return trace_received(message, ids)
+
+
+def _by_size(records: list[KafkaMessage]) -> list[list[KafkaMessage]]:
+    """At least one batch. A transaction takes many times the size of its values in memory."""
+    batches: list[list[KafkaMessage]] = [[]]
+    size = 0
+    for record in records:
+        if size > _BATCH_BYTES:
+            batches.append([])
+            size = 0
+        batches[-1].append(record)
+        size += len(record)
+    return batches

@@ -46,6 +46,8 @@ class Registry:
     """The workflows and nodes (None for all) whose items someone subscribes to."""
     call_seconds: dict[str, float] = field(default_factory=dict)
     """A moving average for each queue, which sizes its window."""
+    visits_served: Counter[str] = field(default_factory=Counter)
+    """By each queue's last refill."""
     _checks: dict[str, Checks] = field(default_factory=dict)
 
     def policy(self, consumer: str) -> ConsumerPolicy:

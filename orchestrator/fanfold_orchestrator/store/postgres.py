@@ -21,6 +21,7 @@ from fanfold_schemas import commands
 from fanfold_schemas.errors import Refused
 
 _CACHED_RUNS = 4096
+_CACHED_PARTS = 32
 _LANES_AT_A_TIME = 2000
 
 # Every statement here is a handful of index look-ups, however small or stale the statistics say that a table is.
@@ -28,6 +29,11 @@ _LANES_AT_A_TIME = 2000
 _BEGIN = """BEGIN; SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
     SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off; SET LOCAL plan_cache_mode = force_generic_plan;
     SET LOCAL idle_in_transaction_session_timeout = '10s'"""
+
+# A plan that suited a table of three rows would be ruinous once it has thousands, long before the next ANALYZE.
+# In a block, because the driver would otherwise forget its prepared statements.
+_REPLAN = "; DO $$ BEGIN DISCARD PLANS; END $$"
+_REPLAN_SECONDS = 2.0
 
 _BACKLOG = """
     WITH RECURSIVE queues (name) AS (
@@ -66,6 +72,10 @@ class PostgresStore:
         self.outbox_id: int | None = None
         """Of the last transaction, if it had anything to publish."""
         self._cache: OrderedDict[str, Run] = OrderedDict()
+        self._reading: dict[Visit, None] = {}
+        """The visits that hold a part of their source, oldest first."""
+        self._planned_at = 0.0
+        self._written = self._written_when_planned = 0
 
     def _ids(self) -> Iterator[int]:
         while True:
@@ -77,7 +87,7 @@ class PostgresStore:
         connection = self.session.connection
         self.outbox_id = None
         try:
-            connection.execute(_BEGIN, prepare=False)
+            connection.execute(_BEGIN + self._replanning(world.now), prepare=False)
             yield
             connection.execute("COMMIT", prepare=False)
         except BaseException:
@@ -88,7 +98,20 @@ class PostgresStore:
             raise
         self._remember(world)
 
+    def _replanning(self, now: float) -> str:
+        """Whenever the rows that this connection has written have doubled, and now and then for the others'."""
+        if self._written <= 2 * self._written_when_planned + 100 and now < self._planned_at + _REPLAN_SECONDS:
+            return ""
+        self._planned_at, self._written_when_planned = now, self._written
+        return _REPLAN
+
     def _remember(self, world: World) -> None:
+        for visit in world.changes.visits:
+            self._reading.pop(visit, None)
+            if visit.read_ahead:
+                self._reading[visit] = None
+        for visit in list(self._reading)[:-_CACHED_PARTS]:
+            visit.read_ahead = self._reading.pop(visit)
         for run in world.runs.values():
             if run.ended_at is not None or run.status in ("waiting", "blocked"):
                 self._cache.pop(run.id, None)
@@ -238,7 +261,8 @@ class PostgresStore:
     def items_at(self, visit: int, places: Sequence[int] | Sequence[str]) -> list[Item]:
         column, sql_type = ("index", "int4") if isinstance(places[0], int) else ("position", "text")
         rows = self.session.rows(
-            f"SELECT {ITEMS.columns} FROM ({selecting([sql_type])}) w JOIN ns.items ON visit = %s AND {column} = c0",
+            f"""SELECT found.* FROM ({selecting([sql_type])}) w,
+                LATERAL (SELECT {ITEMS.columns} FROM ns.items WHERE visit = %s AND {column} = c0 OFFSET 0) found""",
             [as_json((place,) for place in places), visit],
         )
         return list(map(ITEMS.read, rows))
@@ -255,6 +279,7 @@ class PostgresStore:
 
     def save(self, world: World) -> None:
         statement = writing.Statement()
+        self._written += len(world.changes.items) + len(world.changes.visits)
         if world.records or world.work:
             self.outbox_id = next(self.ids)
             statement.add(outbox.INSERT, self.outbox_id, world.now, outbox.encode(world.records))
