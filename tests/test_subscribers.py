@@ -346,3 +346,20 @@ def test_refused_at_load(source, function, options, words):
     with pytest.raises(WorkflowError, match=words):
         consumer.subscribe(source(flow), **options)(function)
         app_of(flow, consumer)
+
+
+def test_a_batch_that_raises_sends_nothing(cluster):
+    flow, topic = (
+        Workflow("sender", input=list[int], owner="team", respond_within="1h"),
+        f"{cluster.settings.namespace}.made",
+    )
+
+    @flow.fanout(over="input", batch=1, retry=Retry(attempts=2, backoff=0))
+    def announce(numbers: list[int], ctx: Context) -> list[int]:
+        ctx.emit(topic, ctx.attempt, key=str(numbers[0]))
+        if ctx.attempt == 1:
+            raise OSError("after emitting")
+        return numbers
+
+    assert cluster.serve(flow).run(flow, [7], timeout=60) == {"announce": [7]}
+    assert [record.value() for record in cluster.records(topic)] == [b"2"]

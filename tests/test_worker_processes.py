@@ -29,13 +29,13 @@ def live_workers(cluster):
 
 def test_an_isolated_crash_or_timeout_ends_that_call_alone(cluster, tmp_path):
     flow = load_workflow(f"{APP}:apart")
-    orders = ["exit", "segfault", str(tmp_path / "pid"), *["fine"] * 20]
+    orders = ["exit", "segfault", "fork and exit", str(tmp_path / "pid"), *["fine"] * 20]
     pids = cluster.serve(flow).run(flow, orders, timeout=90)["act"]
     assert len(pids) == 20
     assert len(set(pids)) <= 2
     assert os.getpid() not in pids
     errors = [row["error"] for row in cluster.sql("SELECT error FROM ns.letters ORDER BY index")]
-    assert [error.partition(":")[0] for error in errors] == ["Crash", "Crash", "Timeout"]
+    assert [error.partition(":")[0] for error in errors] == ["Crash", "Crash", "Crash", "Timeout"]
     assert "status 3" in errors[0]
     assert "signal 11" in errors[1]
     until(lambda: not alive((tmp_path / "pid").read_text()))

@@ -41,7 +41,7 @@ class Execution:
     """For a batch, `ids` and `key` are those of its first step."""
 
     __slots__ = (
-        "_stopped_at", "_stops", "deadline", "facts", "fenced", "finishers", "finishers_block",
+        "_stopped_at", "_stops", "deadline", "facts", "failed", "fenced", "finishers", "finishers_block",
         "handler", "ids", "local", "protections",
         "replay", "services", "work",
     )  # fmt: skip
@@ -63,6 +63,8 @@ class Execution:
         """State of effects, model calls and the like, each under its own name."""
         self.finishers: list[Callable[[BaseException | None], None]] = []
         """Called once the output is encoded or the call has failed, before the result is sent."""
+        self.failed = False
+        """For them: the whole call has failed, and not only some items of a batch."""
         self.finishers_block = False
         """Set if one has I/O to do even after a success. Otherwise a success needs no thread for them."""
         self._stops = 0

@@ -295,6 +295,7 @@ def _finish(execution: Execution, produced: Produced | BaseException) -> Produce
     execution.protections += 1
     try:
         for finisher in execution.finishers:
+            execution.failed = isinstance(produced, BaseException)
             try:
                 finisher(error)
             except BaseException as raised:

@@ -89,7 +89,7 @@ class Children:
         with suppress(EOFError, OSError):
             header = json.dumps([execution.ids, execution.replay]).encode()
             child.connection.send_bytes(b"%b\n%b" % (header, WORK.encode(execution.work)))
-            if (answer := self._follow(child.connection, invocation, execution)) is not None:
+            if (answer := self._follow(child, invocation, execution)) is not None:
                 self._idle.append(child)
                 invocation.record(RESULT.decode(answer)["outcomes"])
                 return
@@ -104,9 +104,9 @@ class Children:
         elif not invocation.split(steps):
             invocation.fail(steps, "crash", f"Crash: The handler's process {how}.")
 
-    def _follow(self, connection: Connection, invocation: Invocation, execution: Execution) -> bytes | None:
+    def _follow(self, child: _Child, invocation: Invocation, execution: Execution) -> bytes | None:
         """Mirror the child's clock for the watchdog. Returns its result, or None when it is to be killed."""
-        fenced_at, protected = 0.0, False
+        connection, fenced_at, protected = child.connection, 0.0, False
         while True:
             if connection.poll(_TICK):
                 message = connection.recv_bytes()
@@ -116,6 +116,8 @@ class Children:
                 deadline, protected = json.loads(message)
                 invocation.start_clock(execution)  # for the result's times; the child knows the real deadline
                 execution.deadline = deadline
+            elif child.process.poll() is not None and not connection.poll():
+                return None  # it has died, and a process that it forked holds the pipe open
             if execution.fenced and not fenced_at:
                 fenced_at = time.monotonic()
                 connection.send_bytes(b"")

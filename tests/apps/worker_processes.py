@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import signal
 import time
 from pathlib import Path
 
@@ -18,6 +19,10 @@ apart = Workflow("apart", input=list[str], **OWNED)
 def act(order: str) -> int:
     if order == "exit":
         os._exit(3)
+    if order == "fork and exit":
+        if os.fork() == 0:
+            signal.pause()  # keeps the pipe to the worker open
+        os._exit(4)
     if order == "segfault":
         ctypes.string_at(0)
     if order.startswith("/"):

@@ -73,8 +73,8 @@ class Producer:
     ) -> list[int]:
         """Send `records` and wait until Kafka has them all. Returns their `offsets`, or raises `Unavailable`."""
         answers: dict[int, Message] = {}
-        # A partition's records are acknowledged in order, so the last of each speaks for those before it.
-        last = {(record[0], record[4], record[4] < 0 and record[1]): place for place, record in enumerate(records)}
+        # Work names its partition, and is sent again if it is lost, so only the last for each is awaited.
+        last = {(record[0], record[4]) if record[4] >= 0 else place: place for place, record in enumerate(records)}
         awaited = range(len(records)) if offsets else set(last.values())
 
         def on_delivery_of(position: int) -> OnDelivery:

@@ -141,7 +141,7 @@ class Outgoing:
         execution = self._execution
         services = execution.services
         # In a batch the error may be one item's, while the others succeed.
-        if execution.shadow or (error and not execution.handler.batch):
+        if execution.shadow or execution.failed or (error and not execution.handler.batch):
             return
         execution.check_fence()
         if services.producer is None:
