@@ -65,7 +65,7 @@ class Settings(BaseSettings):
     """Of the orchestrator's DLQ."""
     respond_within: Seconds | None = None
 
-    partitions: Annotated[int, Field(ge=1, le=10_000)] = 6
+    partitions: Annotated[int, Field(ge=1, le=10_000)] = 8
     replication: Annotated[int, Field(ge=1)] | None = None
     """By default 3, or the number of brokers if there are fewer."""
     topic_retention: Seconds = 30 * 86400.0
