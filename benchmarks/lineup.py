@@ -40,7 +40,7 @@ def _once(*workloads: str) -> list[Trial]:
 LINEUP = {
     "fanfold": Contender(
         "Fanfold",
-        "Each outcome is committed to Postgres, with fsync. Kafka has acks=all.",
+        "Each outcome is synced to Postgres. Kafka has acks=all, on one broker that does not sync each write.",
         [
             *_thrice("fanout", "fanout_batch", "fanout_io", "runs", "latency", "model_effect"),
             Trial("million", 1),
@@ -51,7 +51,7 @@ LINEUP = {
     "celery": Contender(
         "Celery",
         "Late acknowledgement. Redis syncs once a second, so it can lose that much.",
-        [*_thrice("fanout", "runs", "latency"), *_once("fanout_io", "model_effect")],
+        [*_thrice("fanout", "runs", "latency", "model_effect"), *_once("fanout_io")],
         "celery",
         "task",
         server=partial(redis, "everysec"),
@@ -108,7 +108,7 @@ LINEUP = {
     "dbos": Contender(
         "DBOS in process",
         "Each step is committed to Postgres.",
-        [*_thrice("fanout", "latency", "model_effect"), *_once("runs", "fanout_io")],
+        [*_thrice("fanout", "runs", "latency", "model_effect"), *_once("fanout_io")],
         "dbos",
         "direct",
         uses_queue=False,
@@ -117,7 +117,7 @@ LINEUP = {
     "langgraph": Contender(
         "LangGraph",
         "A checkpoint in Postgres between supersteps. Items' results lag behind, and the caller resumes a crashed run.",
-        [*_once("fanout", "fanout_io", "runs", "model_effect"), Trial("latency")],
+        [*_once("fanout", "fanout_io", "runs"), *_thrice("latency", "model_effect")],
         "langgraph",
         uses_queue=False,
         server=postgres,

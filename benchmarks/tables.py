@@ -84,6 +84,7 @@ TARGETS = [
     Target("fanout", "Rate, to the fastest peer", _against(PEERS), None, 10),
     Target("fanout", "Rate, to the bare pipeline", _against(["bare"]), None, 0.5),
     Target("fanout_batch", "Rate, to Celery chunks", _against(["celery_chunks"]), 1, 2),
+    Target("fanout_batch", "Rate, to Celery chunks with fsync", _against(["celery_chunks_always"]), 1, 2),
     Target("fanout_io", f"Time, to the ideal {IDEAL_IO_SECONDS} s", _IO, 1.2, 1.05, at_most=True),
     Target("runs", "Rate, to the fastest peer", _against(PEERS), 3, 5),
     Target("latency", "p50, to the quicker of Temporal and DBOS queues", _QUEUED_LATENCY, 0.5, None, at_most=True),
