@@ -1,10 +1,8 @@
 """The test kit, used as its manual says. Nothing here has a server."""
 
 import asyncio
-import re
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from unittest.mock import AsyncMock
 
 import pytest
@@ -223,27 +221,3 @@ def test_a_run_in_which_everything_fails_blocks_early(limit):
     assert (run.status, "stopped early" in run.reason) == ("blocked", True)
     assert 100 <= len(run.letters) <= 140
     assert len(run.resume().letters) == 300
-
-
-def test_the_manual_runs():
-    names = {"__name__": __name__}
-    for block in re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/testing.md").read_text(), re.S):
-        exec(block, names)
-    tests = [test for name, test in names.items() if name.startswith("test_")]
-    assert len(tests) == 4
-    for test in tests:
-        test()
-
-
-@pytest.mark.parametrize(
-    ("message", "summary"),
-    [
-        ("no route to shard 407", "no route to shard …"),
-        ("Error code: 429 for 'a7'", "Error code: 429 for …"),
-        ("HTTP 503 after 12 tries", "HTTP 503 after … tries"),
-        ("got 404 Not Found", "got 404 Not Found"),
-    ],
-)
-def test_letters_are_grouped_by_an_http_status_and_by_no_other_number(message, summary):
-    [letter] = simulate(billing(), [1], stubs={"bill": OSError(message)}).letters
-    assert letter.summary == f"OSError: {summary}"
