@@ -106,7 +106,7 @@ def _succeed(world: World, generation: Generation) -> None:
     stopped = [visit for visit in current.values() if visit.state == "unevaluated"]
     failed = next((visit for visit in stopped if visit.failed), None)
     if failed:
-        generation.reason = f"{failed.node!r} failed: {(failed.error or '').partition(chr(10))[0]}"
+        generation.reason = visits.cause_of_failure(failed)
     else:
         generation.reason = f"Not evaluated: {', '.join(visit.node for visit in stopped)}." if stopped else ""
     _finish(world, generation, "failed" if failed else "succeeded")

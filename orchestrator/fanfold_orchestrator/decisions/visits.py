@@ -94,7 +94,7 @@ def settle(world: World, visit: Visit) -> str | None:
         return None
     if upstream and visit.streaming and upstream.state != "open" and visit.cursor >= upstream.succeeded:
         feeding.finish(world, visit)
-    finished = (visit.drained and not visit.live) or (is_stalled(visit) and not visit.live)
+    finished = not visit.live and (visit.drained or is_stalled(visit))
     if is_past_tolerance(visit):
         return _settle_failure(world, visit, finished)
     if not finished:
@@ -112,10 +112,15 @@ def settle(world: World, visit: Visit) -> str | None:
     return None
 
 
+def cause_of_failure(visit: Visit) -> str:
+    summary = (visit.error or "").partition("\n")[0]
+    return f"{visit.node!r} failed: {summary}"
+
+
 def _settle_failure(world: World, visit: Visit, finished: bool) -> str | None:
     on_error = visit.spec.on_error
     if on_error == FAIL and not visit.owner.shadow:
-        return f"{visit.node!r} failed: {(visit.error or '').partition(chr(10))[0]}"
+        return cause_of_failure(visit)
     if on_error is None and fails_in_lanes(visit):
         visit.owner.halt, visit.press_on = f"Resume it to go on: {failure_report(visit, early=True)}", True
         stand_still(world, visit.owner)

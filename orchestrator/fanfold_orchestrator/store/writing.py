@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
-from fanfold_foundation.postgres import Session, qualified
+from fanfold_foundation.postgres import Session, int_array, qualified
 from fanfold_orchestrator.state import Generation, Item
 from fanfold_orchestrator.store import tables
 from fanfold_orchestrator.store.tables import ITEMS, Table, as_json, selecting
@@ -154,4 +154,4 @@ def _differs_from_its_row(generation: Generation) -> bool:
 
 def _stat_values(stats: NodeStats) -> list[object]:
     found = [getattr(stats, name) for name in _STAT_NAMES]
-    return [f"{{{str(value)[1:-1]}}}" if isinstance(value, list) else value for value in found]
+    return [int_array(value) if isinstance(value, list) else value for value in found]
