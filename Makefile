@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: test browser soak fuzz test-deployment chaos demo bench clean
+.PHONY: test unit browser soak fuzz test-deployment chaos demo bench clean
 
 test: $(INSTALLED) browser
 	$(BIN)/ruff check .
@@ -11,6 +11,10 @@ test: $(INSTALLED) browser
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 3
 
+# The rules, with no servers.
+unit: $(INSTALLED)
+	$(BIN)/pytest tests/unit
+
 # The console's tests drive the Chromium on PATH, or else Playwright's. Root gets Debian's, with its libraries.
 browser: $(INSTALLED)
 	@if command -v chromium >/dev/null; then :; \
@@ -18,10 +22,10 @@ browser: $(INSTALLED)
 	else $(BIN)/playwright install chromium; fi
 
 soak: $(INSTALLED)
-	FANFOLD_TEST_SEEDS=$${SEEDS:-0:1000} $(BIN)/pytest tests/test_model_based.py --timeout 0
+	FANFOLD_TEST_SEEDS=$${SEEDS:-0:1000} $(BIN)/pytest tests/integration/test_model_based.py --timeout 0
 
 fuzz: $(INSTALLED)
-	FUZZ_SCALE=20 FUZZ_SEED=$${FUZZ_SEED:-$$(date +%s)} $(BIN)/pytest -l --timeout 3600 tests/test_fuzz.py
+	FUZZ_SCALE=20 FUZZ_SEED=$${FUZZ_SEED:-$$(date +%s)} $(BIN)/pytest -l --timeout 3600 tests/integration/test_fuzz.py
 
 test-deployment: $(INSTALLED)
 	$(BIN)/pytest --timeout 900 tests/deployment/slow_*.py

@@ -21,8 +21,8 @@ from fanfold_foundation.postgres import Database, Session, int_array
 from fanfold_schemas.envelopes import RESULT, WORK
 from fanfold_topics.admin import Topic
 from fanfold_topics.names import Names
-from fanfold_topics.producing import Producer, Record
-from fanfold_topics.reading import Reader
+from fanfold_topics.producer import Producer, Record
+from fanfold_topics.reader import Reader
 
 BATCH = 1000
 IN_FLIGHT = 4000

@@ -15,7 +15,7 @@ from typing import Any
 from confluent_kafka import ConsumerGroupState
 
 from fanfold import Client, Settings
-from fanfold.operations.environment import names_servers, on_local_servers, set_up
+from fanfold.environment import names_servers, on_local_servers, set_up
 from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import load_settings
 from fanfold_topics.admin import Admin

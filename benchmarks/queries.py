@@ -24,8 +24,8 @@ import httpx2
 
 from benchmarks.deployment import FANFOLD, Deployment, namespace
 from fanfold import END, Client, Context, NotFound, Retry, Settings, Workflow, effect
-from fanfold.console.access import Access
 from fanfold.console.server import serving
+from fanfold.http_api.access import Access
 from fanfold_foundation.postgres import Database, Session
 
 LIMIT_MS = 300

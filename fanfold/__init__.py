@@ -4,17 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fanfold.client import AsyncClient, Client, RunFailed, WaitTimeout
+    from fanfold.client.clients import AsyncClient, Client, RunFailed, WaitTimeout
     from fanfold.workflow.declaration import Workflow
     from fanfold.workflow.options import Consumer, Redrive, Retry
     from fanfold.workflow.scope import resource
     from fanfold.workflow.sources import events
-    from fanfold_consumers.context import Context
+    from fanfold_consumers.api.context import Context
+    from fanfold_consumers.api.event import Event
+    from fanfold_consumers.api.outputs import History, Outputs
     from fanfold_consumers.effects import EffectConflict, effect
-    from fanfold_consumers.interrupts import Reject
+    from fanfold_consumers.errors import Reject
     from fanfold_consumers.models import Price, Quota, http_client
-    from fanfold_consumers.outputs import History, Outputs
-    from fanfold_consumers.subscribing.event import Event
     from fanfold_foundation.settings import Settings
     from fanfold_schemas.commands import Budget
     from fanfold_schemas.errors import FanfoldError, NotFound, Refused, Unavailable, WorkflowError
@@ -28,17 +28,17 @@ __all__ = [
 ]  # fmt: skip
 
 _HOMES = {
-    "fanfold.client": ("AsyncClient", "Client", "RunFailed", "WaitTimeout"),
+    "fanfold.client.clients": ("AsyncClient", "Client", "RunFailed", "WaitTimeout"),
     "fanfold.workflow.declaration": ("Workflow",),
     "fanfold.workflow.options": ("Consumer", "Redrive", "Retry"),
     "fanfold.workflow.scope": ("resource",),
     "fanfold.workflow.sources": ("events",),
-    "fanfold_consumers.context": ("Context",),
+    "fanfold_consumers.api.context": ("Context",),
     "fanfold_consumers.effects": ("EffectConflict", "effect"),
-    "fanfold_consumers.interrupts": ("Reject",),
+    "fanfold_consumers.errors": ("Reject",),
     "fanfold_consumers.models": ("Price", "Quota", "http_client"),
-    "fanfold_consumers.outputs": ("History", "Outputs"),
-    "fanfold_consumers.subscribing.event": ("Event",),
+    "fanfold_consumers.api.outputs": ("History", "Outputs"),
+    "fanfold_consumers.api.event": ("Event",),
     "fanfold_foundation.settings": ("Settings",),
     "fanfold_schemas.commands": ("Budget",),
     "fanfold_schemas.errors": ("FanfoldError", "NotFound", "Refused", "Unavailable", "WorkflowError"),

@@ -17,7 +17,7 @@ from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import Settings
 from fanfold_topics.admin import Admin, consumer_topics
 from fanfold_topics.names import ORCHESTRATOR, Names
-from fanfold_topics.producing import Producer, Record
+from fanfold_topics.producer import Producer, Record
 
 
 def until(condition, timeout=60):
@@ -107,13 +107,13 @@ class Cluster(contextlib.ExitStack):
         return self.client
 
     def orchestrator(self):
-        from fanfold_orchestrator.service import Orchestrator
+        from fanfold_orchestrator.runtime.service import Orchestrator
 
         return self._start(Orchestrator(self.settings))
 
     def worker(self, *flows, consumers=None):
-        from fanfold.workflow.loading import app_of
-        from fanfold_consumers.worker import Worker
+        from fanfold.workflow.loader import app_of
+        from fanfold_consumers.worker.service import Worker
 
         running = self._start(Worker(app_of(*flows), self.settings, consumers))
         until(lambda: running.service.ready.is_set() or running.error)

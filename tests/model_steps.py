@@ -9,8 +9,8 @@ import openai
 from pydantic import TypeAdapter
 
 from fanfold import http_client
-from fanfold_consumers.execution import Execution, Services, current_execution
-from fanfold_consumers.handlers import App, Handler
+from fanfold_consumers.app import App, Handler
+from fanfold_consumers.step.execution import Execution, Services, current_execution
 from fanfold_schemas.ids import Ids, new_id
 
 KEY = "sk-test-0123456789abcdefghijklmnop"

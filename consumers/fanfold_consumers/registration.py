@@ -2,7 +2,7 @@
 
 from dataclasses import astuple
 
-from fanfold_consumers.handlers import App, ConsumerSpec, Subscription
+from fanfold_consumers.app import App, ConsumerSpec, Subscription
 from fanfold_foundation.postgres import Database, Session
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.errors import FanfoldError

@@ -5,12 +5,12 @@ import sys
 
 from cyclopts import App, Group, Parameter
 
-from fanfold.cli.printing import say
+from fanfold.cli.terminal import say
 from fanfold_schemas.errors import FanfoldError
 
 COMMANDS = {
     "Run": (
-        ("run", "running:run", "Run a workflow to its end: progress on stderr, output JSON on stdout."),
+        ("run", "run:run", "Run a workflow to its end: progress on stderr, output JSON on stdout."),
         ("dev", "console:dev", "Run an app with its console, reloading workers on change."),
         ("orchestrator", "services:orchestrator", "Serve as an orchestrator."),
         ("worker", "services:worker", "Serve an app's consumers."),
@@ -22,27 +22,27 @@ COMMANDS = {
         ("local env", "local:env", "Print the local servers' settings, for a shell to eval."),
     ),
     "Describe": (
-        ("check", "describing:check", "Load an app, and say who decides each next step."),
-        ("graph", "describing:graph", "Draw a workflow, in Mermaid."),
-        ("runbook", "describing:runbook", "Write the dead-letter runbook, in Markdown."),
-        ("topics", "describing:topics", "List the topics that an app needs, to make them in advance."),
+        ("check", "app_reports:check", "Load an app, and say who decides each next step."),
+        ("graph", "app_reports:graph", "Draw a workflow, in Mermaid."),
+        ("runbook", "app_reports:runbook", "Write the dead-letter runbook, in Markdown."),
+        ("topics", "app_reports:topics", "List the topics that an app needs, to make them in advance."),
     ),
     "Drive": (
-        ("trigger", "driving:trigger", "Start a run, and print its id."),
-        ("signal", "driving:signal", "Answer a wait."),
-        ("pause", "driving:pause", "Pause a run or a consumer."),
-        ("resume", "driving:resume", "Resume a run or a consumer."),
-        ("cancel", "driving:cancel", "End a run and its children."),
-        ("tune", "driving:tune", "Change a live run's concurrency or priority."),
+        ("trigger", "control:trigger", "Start a run, and print its id."),
+        ("signal", "control:signal", "Answer a wait."),
+        ("pause", "control:pause", "Pause a run or a consumer."),
+        ("resume", "control:resume", "Resume a run or a consumer."),
+        ("cancel", "control:cancel", "End a run and its children."),
+        ("tune", "control:tune", "Change a live run's concurrency or priority."),
     ),
     "Look": (
         ("runs list", "runs:list_runs", "List runs, newest first."),
         ("runs show", "runs:show", "Show a run's progress, and why it is not moving."),
         ("runs output", "runs:output", "Print the output of a run or a node, as JSON."),
         ("runs items", "runs:items", "List a node's items, or show one in full."),
-        ("runs delete", "deleting:delete", "Delete ended runs for good, by id or by filter."),
-        ("waits list", "looking:waits", "List open waits, and how to answer them."),
-        ("stats", "looking:stats", "Show success rates, latency, cost, backlog and DLQ lag."),
+        ("runs delete", "deletion:delete", "Delete ended runs for good, by id or by filter."),
+        ("waits list", "overview:waits", "List open waits, and how to answer them."),
+        ("stats", "overview:stats", "Show success rates, latency, cost, backlog and DLQ lag."),
         ("doctor", "doctor:doctor", "Check the servers, grants, topics and services, and give each remedy."),
     ),
     "Triage": (
@@ -56,9 +56,9 @@ COMMANDS = {
         ("effects resolve", "effects:resolve", "Settle an effect in doubt, or a manual undo."),
     ),
     "Run again": (
-        ("rerun", "again:rerun", "Start a new generation of a run, paying only for what changed."),
-        ("diff", "again:diff", "Compare two generations of a run, item by item."),
-        ("replay", "again:replay", "Have a consumer read its records again."),
+        ("rerun", "reruns:rerun", "Start a new generation of a run, paying only for what changed."),
+        ("diff", "reruns:diff", "Compare two generations of a run, item by item."),
+        ("replay", "reruns:replay", "Have a consumer read its records again."),
     ),
 }
 """By section of the help: the command's words, its function in this package, and its summary."""

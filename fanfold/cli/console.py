@@ -10,11 +10,11 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from fanfold.cli.options import AppName
-from fanfold.cli.printing import say
 from fanfold.cli.services import production
-from fanfold.console.access import access_for
+from fanfold.cli.terminal import say
 from fanfold.console.server import serving
-from fanfold.operations.environment import names_servers, owned_locally, set_up, with_servers
+from fanfold.environment import names_servers, owned_locally, set_up, with_servers
+from fanfold.http_api.access import access_for
 from fanfold.services.stack import Stack
 from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import Settings, load_settings

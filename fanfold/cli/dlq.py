@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from fanfold.cli.connecting import Driver, driving
+from fanfold.cli.connection import Driver, driving
 from fanfold.cli.options import By, DryRun, Everything, Json, JsonText, Limit, Since, Why, read_json
-from fanfold.cli.printing import (
+from fanfold.cli.terminal import (
     ago,
     compact,
     lasting,
@@ -20,8 +20,8 @@ from fanfold.cli.printing import (
     write_json,
     write_table,
 )
-from fanfold.client import Client
-from fanfold.operations.triage import TriageReport
+from fanfold.client.clients import Client
+from fanfold.client.triage import TriageReport
 from fanfold.queries.common import counted
 from fanfold.queries.letters import LetterFilters
 from fanfold_schemas.errors import FanfoldError

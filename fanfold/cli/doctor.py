@@ -3,8 +3,8 @@
 import sys
 
 from fanfold.cli.options import Json
-from fanfold.cli.printing import write, write_json
-from fanfold.operations.doctor import examine
+from fanfold.cli.terminal import write, write_json
+from fanfold.doctor.checks import examine
 from fanfold.queries.common import counted
 
 

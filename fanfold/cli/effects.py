@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from fanfold.cli.connecting import driving
+from fanfold.cli.connection import driving
 from fanfold.cli.options import By, Json, JsonText, Limit, Since, Why, read_json
-from fanfold.cli.printing import ago, compact, say_if_more, write, write_json, write_table
-from fanfold.client import Client
+from fanfold.cli.terminal import ago, compact, say_if_more, write, write_json, write_table
+from fanfold.client.clients import Client
 
 
 def list_effects(

@@ -3,7 +3,7 @@
 import shlex
 
 from fanfold.cli.options import Json
-from fanfold.cli.printing import write, write_facts, write_json
+from fanfold.cli.terminal import write, write_facts, write_json
 from fanfold.local import LocalServers
 
 

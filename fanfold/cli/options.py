@@ -12,7 +12,7 @@ from cyclopts import Parameter
 from fanfold_schemas.errors import Refused
 
 if TYPE_CHECKING:
-    from fanfold_consumers.handlers import App
+    from fanfold_consumers.app import App
 
 
 def _help(text: str, **options: Any) -> Parameter:
@@ -86,7 +86,7 @@ def effect_policy(keep: bool, redo: bool) -> Any:
 
 def load(app: str) -> "App":
     """What the app prints on import goes to stderr, which keeps stdout parseable."""
-    from fanfold.workflow.loading import load_app
+    from fanfold.workflow.loader import load_app
 
     with redirect_stdout(sys.stderr):
         return load_app(app)

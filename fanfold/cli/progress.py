@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from fanfold.cli.printing import harmless, lasting, say, spent, table
-from fanfold.operations.waiting import SETTLED
+from fanfold.cli.terminal import harmless, lasting, say, spent, table
+from fanfold.client.completion import SETTLED
 from fanfold.queries.runs import RunView
 from fanfold.queries.visits import ITEM_STATES, VisitView
 

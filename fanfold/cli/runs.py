@@ -5,7 +5,8 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from fanfold.cli.options import Generation, Json, Labels, Limit, Since, pairs
-from fanfold.cli.printing import (
+from fanfold.cli.progress import node_table
+from fanfold.cli.terminal import (
     ago,
     compact,
     dollars,
@@ -21,9 +22,8 @@ from fanfold.cli.printing import (
     write_json,
     write_table,
 )
-from fanfold.cli.progress import node_table
-from fanfold.client import Client
-from fanfold.operations.steps import finish
+from fanfold.client.clients import Client
+from fanfold.client.steps import finish
 from fanfold.queries.generations import stored_output
 from fanfold.queries.items import ItemDetail
 from fanfold.queries.runs import RunFilters

@@ -4,8 +4,8 @@ import sys
 from contextlib import closing
 
 from fanfold.cli.options import AppName, Json, load
-from fanfold.cli.printing import write, write_json
-from fanfold.operations.environment import local_user, names_servers, on_local_servers, set_up
+from fanfold.cli.terminal import write, write_json
+from fanfold.environment import local_user, names_servers, on_local_servers, set_up
 from fanfold.services.supervisor import serve_orchestrator, serve_worker
 from fanfold_foundation.logs import configure_logging
 from fanfold_foundation.postgres import Database

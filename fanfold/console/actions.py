@@ -5,10 +5,10 @@ from typing import Any, Literal, TypeVar
 from fastapi import APIRouter
 from pydantic import BaseModel, Json
 
-from fanfold.cli.printing import spent
-from fanfold.console.desk import Desk, Form, Id, Number, Text, link
+from fanfold.cli.terminal import spent
+from fanfold.client.reruns import RerunOptions
 from fanfold.console.forms import changes_to, json_of, payload_of, with_defaults
-from fanfold.operations.rerunning import RerunOptions
+from fanfold.http_api.request_scope import Desk, Form, Id, Number, Text, link
 from fanfold.queries.common import counted
 from fanfold.queries.generations import find_generation
 from fanfold.queries.letter_sets import Selection, selected_ids

@@ -13,15 +13,16 @@ from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse, Response
 from starlette.staticfiles import StaticFiles
 
-from fanfold.client import Client
-from fanfold.console import actions, api_operations, api_queries, run_pages, signing_in, team_pages
-from fanfold.console.access import Access
-from fanfold.console.comparisons import Comparisons
-from fanfold.console.desk import Desk
-from fanfold.console.guard import HEADERS, Guard, problem
-from fanfold.console.rendering import render
+from fanfold.client.clients import Client
+from fanfold.client.steps import finish
+from fanfold.console import actions, run_pages, sign_in, team_pages
+from fanfold.console.renderer import render
+from fanfold.http_api import operations, queries
+from fanfold.http_api.access import Access
+from fanfold.http_api.comparisons import Comparisons
+from fanfold.http_api.guard import HEADERS, Guard, problem
+from fanfold.http_api.request_scope import Desk
 from fanfold.monitoring.prometheus import CONTENT_TYPE, scrape
-from fanfold.operations.steps import finish
 from fanfold_foundation.postgres import is_outage
 from fanfold_schemas.errors import FanfoldError, NotFound, Unavailable
 
@@ -51,9 +52,9 @@ def build_app(client: Client, access: Access) -> FastAPI:
     )
     app.state.client, app.state.access, app.state.comparisons = client, access, Comparisons(client)
     app.add_middleware(Guard, access=access)
-    for api in (api_queries, api_operations):
+    for api in (queries, operations):
         app.include_router(api.router, responses=_PROBLEMS)
-    for pages in (run_pages, team_pages, actions, signing_in):
+    for pages in (run_pages, team_pages, actions, sign_in):
         app.include_router(pages.router, include_in_schema=False)
     app.get("/healthz", tags=["health"], openapi_extra={"security": []})(healthz)
     app.get("/metrics", tags=["health"], response_class=PlainTextResponse)(metrics)

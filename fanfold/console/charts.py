@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fanfold.cli.printing import dollars, lasting
-from fanfold.console.drawing import state_of
+from fanfold.cli.terminal import dollars, lasting
+from fanfold.console.graph_layout import state_of
 from fanfold.queries.history import Timing
 from fanfold.queries.series import NodeSeries, Point
 from fanfold.queries.visits import VisitView

@@ -5,11 +5,11 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from starlette.responses import Response
 
-from fanfold.console import charts, drawing, forms
-from fanfold.console.api_queries import WhichRuns
-from fanfold.console.comparisons import RETRY_AFTER
-from fanfold.console.desk import Desk, Number, Text, paged
-from fanfold.console.rendering import page
+from fanfold.console import charts, forms, graph_layout
+from fanfold.console.renderer import page
+from fanfold.http_api.comparisons import RETRY_AFTER
+from fanfold.http_api.queries import WhichRuns
+from fanfold.http_api.request_scope import Desk, Number, Text, paged
 from fanfold.queries import fleet, history
 from fanfold.queries.generations import find_generation
 from fanfold.queries.items import ItemView
@@ -54,7 +54,7 @@ def run(desk: Desk, id: str, generation: Number | None = None) -> Response:
         run=view,
         ended=view.status in ENDED,
         has_effects=graph.has_effects,
-        drawing=drawing.draw(graph, view.nodes),
+        drawing=graph_layout.draw(graph, view.nodes),
         timeline=charts.timeline(visits, desk.read(lambda session: history.timings(session, visits)), view.ended_at),
         fanouts=[
             (visit, _trouble(desk, view, visit, _FIRST_FEW)) for visit in sorted(wide, key=lambda v: not v.failed)

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from fanfold.client import Client
-from fanfold.console.access import Access
+from fanfold.client.clients import Client
 from fanfold.console.app import build_app
+from fanfold.http_api.access import Access
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.errors import FanfoldError
 

@@ -6,10 +6,10 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from fanfold.console import charts, forms
-from fanfold.console.api_queries import WhichLetters
-from fanfold.console.desk import Desk, Id, Text, paged
-from fanfold.console.rendering import page
+from fanfold.console.renderer import page
 from fanfold.console.run_pages import PAGE
+from fanfold.http_api.queries import WhichLetters
+from fanfold.http_api.request_scope import Desk, Id, Text, paged
 from fanfold.queries import fleet, history, letter_sets, series, stats
 from fanfold.queries.letters import CLASSES, LetterGroup
 from fanfold_topics.names import ORCHESTRATOR

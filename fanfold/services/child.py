@@ -56,7 +56,7 @@ def exit_now(status: int) -> NoReturn:
 
 
 def _orchestrator(_order: dict[str, Any], settings: Settings, _report: Report) -> None:
-    from fanfold.services.orchestrating import orchestrate
+    from fanfold.services.orchestrator import orchestrate
 
     # Ctrl-C reaches the whole process group, and the command that started this has a last word for it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -65,8 +65,8 @@ def _orchestrator(_order: dict[str, Any], settings: Settings, _report: Report) -
 
 def _worker(order: dict[str, Any], settings: Settings, report: Report) -> None:
     from fanfold.services.exclusion import sole_version
-    from fanfold.workflow.loading import load_app
-    from fanfold_consumers.worker import Recycle, Worker
+    from fanfold.workflow.loader import load_app
+    from fanfold_consumers.worker.service import Recycle, Worker
 
     app = load_app(order["locator"])
     worker = Worker(app, settings, order["consumers"], order["default_owner"])
@@ -89,7 +89,7 @@ def _worker(order: dict[str, Any], settings: Settings, report: Report) -> None:
 
 
 def main(order: dict[str, Any]) -> int:
-    from fanfold_consumers.processes import die_with
+    from fanfold_consumers.worker.processes import die_with
 
     def report(kind: str, text: str) -> None:
         with suppress(BrokenPipeError):

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from fanfold.environment import is_local
 from fanfold.local import default_home
-from fanfold.operations.environment import is_local
-from fanfold_consumers.handlers import App
+from fanfold_consumers.app import App
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.errors import FanfoldError
 from fanfold_schemas.graph import RECONCILE, UNDO

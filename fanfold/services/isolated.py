@@ -3,9 +3,9 @@
 import sys
 
 from fanfold.services.child import exit_now
-from fanfold.workflow.loading import load_app
-from fanfold_consumers.handlers import App
-from fanfold_consumers.isolation import serve
+from fanfold.workflow.loader import load_app
+from fanfold_consumers.app import App
+from fanfold_consumers.worker.isolation import serve
 from fanfold_foundation.logs import configure_logging
 from fanfold_foundation.telemetry import configure_tracing
 

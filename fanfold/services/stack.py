@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable
 from typing import Self
 
-from fanfold.operations.environment import local_user
+from fanfold.environment import local_user
 from fanfold.services.supervisor import Child, Supervisor
-from fanfold_consumers.processes import environment
 from fanfold_consumers.registration import DEFAULT_RESPOND_WITHIN
+from fanfold_consumers.worker.processes import environment
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.errors import FanfoldError
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import psycopg
 
-from fanfold_consumers.processes import ending, handler_environment
+from fanfold_consumers.worker.processes import ending, handler_environment
 from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.errors import FanfoldError, Unavailable
@@ -142,7 +142,7 @@ class Supervisor:
 
     def _mark_stopped(self, worker_id: str) -> None:
         """So that its steps are dispatched again at once. In an outage its heartbeat's expiry does the same."""
-        from fanfold_consumers.heartbeat import mark_stopped
+        from fanfold_consumers.worker.heartbeat import mark_stopped
 
         with (
             suppress(Unavailable, psycopg.OperationalError),
@@ -164,7 +164,7 @@ def serve_worker(
 
 
 def serve_orchestrator(settings: Settings) -> int:
-    from fanfold.services.orchestrating import orchestrate
+    from fanfold.services.orchestrator import orchestrate
 
     orchestrate(settings)
     return 0

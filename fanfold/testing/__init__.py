@@ -3,6 +3,6 @@
 from fanfold.testing.contexts import context
 from fanfold.testing.simulation import Simulation, simulate
 from fanfold.testing.stubs import TimedOut, in_turn
-from fanfold_consumers.outputs import History, Outputs
+from fanfold_consumers.api.outputs import History, Outputs
 
 __all__ = ["History", "Outputs", "Simulation", "TimedOut", "context", "in_turn", "simulate"]

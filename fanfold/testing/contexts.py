@@ -2,11 +2,11 @@
 
 from pydantic import TypeAdapter
 
-from fanfold.testing.memory import MemoryValues
-from fanfold_consumers.context import Context
-from fanfold_consumers.execution import Execution, Services
-from fanfold_consumers.handlers import App, Handler
+from fanfold_consumers.api.context import Context
+from fanfold_consumers.app import App, Handler
+from fanfold_consumers.step.execution import Execution, Services
 from fanfold_foundation.settings import Settings
+from fanfold_orchestrator.store.memory import MemoryValues
 from fanfold_schemas.envelopes import RunFacts, Work
 from fanfold_schemas.ids import Ids, complete, digest, step_id
 from fanfold_schemas.tokens import Grant, mint_token

@@ -7,23 +7,23 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from fanfold.testing.memory import MemoryStore, MemoryValues
 from fanfold.testing.stubs import Stubs
 from fanfold_consumers.effects import SimulatedEffect
-from fanfold_consumers.execution import Services
-from fanfold_consumers.executors import start_thread
-from fanfold_consumers.invoking import Invocation, Invoker
+from fanfold_consumers.handler.invocation import Invocation, Invoker
+from fanfold_consumers.step.execution import Services
+from fanfold_consumers.step.pools import start_thread
 from fanfold_foundation.settings import Settings
-from fanfold_orchestrator import engine
-from fanfold_orchestrator.messages import Finding, Message, interpret
-from fanfold_orchestrator.world import ConsumerPolicy, Registry, Seat, World
+from fanfold_orchestrator.core.messages import Finding, Message, interpret
+from fanfold_orchestrator.core.unit_of_work import ConsumerPolicy, Registry, Seat, World
+from fanfold_orchestrator.engine import transaction
+from fanfold_orchestrator.store.memory import MemoryStore, MemoryValues
 from fanfold_schemas.commands import Body, Command
 from fanfold_schemas.durations import spoken
 from fanfold_schemas.envelopes import RESULT, WORK, Result
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import Ids, complete
 from fanfold_topics.names import Names
-from fanfold_topics.producing import Record, command_record
+from fanfold_topics.producer import Record, command_record
 
 _NAMES = Names("simulation")
 _SLOTS = 256
@@ -101,7 +101,7 @@ class Driver:
         while self._inbox or more_to_do:
             messages, self._inbox = self._inbox, []
             world = World(self.now, self._ids, _NAMES, self._registry, self.values)
-            engine.process(self.store, world, messages)
+            transaction.process(self.store, world, messages)
             more_to_do = world.more_to_do
             for work in world.work:
                 self._receive(work._replace(topic=_NAMES.results, value=RESULT.encode(self._run(work))))

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
-from fanfold.operations.backend import encode
+from fanfold.client.backend import encode
 from fanfold.queries.common import not_found
 from fanfold.testing.driver import Driver
 from fanfold.testing.stubs import Answers, Stubs, is_function
 from fanfold.workflow.declaration import Workflow
-from fanfold.workflow.loading import app_of
+from fanfold.workflow.loader import app_of
+from fanfold_consumers.app import App
 from fanfold_consumers.effects import SimulatedEffect
-from fanfold_consumers.handlers import App
-from fanfold_orchestrator.decisions.children import child_id
-from fanfold_orchestrator.state import Generation, Letter, Visit
+from fanfold_orchestrator.core.model import Generation, Letter, Visit
+from fanfold_orchestrator.core.rules.children import child_id
 from fanfold_schemas import values
 from fanfold_schemas.commands import build
 from fanfold_schemas.durations import Duration, seconds

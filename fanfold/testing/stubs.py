@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fanfold.queries.common import not_found
+from fanfold_consumers.app import RESOURCE_MARK, App, Binding, Handler, Resource
 from fanfold_consumers.effects import Effect
-from fanfold_consumers.execution import Execution, current_execution
-from fanfold_consumers.handlers import RESOURCE_MARK, App, Binding, Handler, Resource
-from fanfold_consumers.interrupts import Interrupt
-from fanfold_consumers.invoking import Invoker
+from fanfold_consumers.errors import Interrupt
+from fanfold_consumers.handler.invocation import Invoker
+from fanfold_consumers.step.execution import Execution, current_execution
 from fanfold_schemas.errors import FanfoldError
 
 

@@ -8,7 +8,7 @@ from fanfold.workflow.options import Consumer, Redrive, checked, pause, period
 from fanfold.workflow.schedules import check_input
 from fanfold.workflow.sources import Events
 from fanfold.workflow.subscribers import compile_subscriber
-from fanfold_consumers.handlers import App, ConsumerSpec
+from fanfold_consumers.app import App, ConsumerSpec
 from fanfold_schemas.errors import WorkflowError
 from fanfold_topics.names import Names
 

@@ -10,8 +10,8 @@ from fanfold.workflow.reachability import check_reachability
 from fanfold.workflow.refusals import about, check_name, listed, suggest
 from fanfold.workflow.signatures import Signature, read_signature
 from fanfold.workflow.topology import arrange
+from fanfold_consumers.app import Handler
 from fanfold_consumers.effects import Effect, builtin_handlers
-from fanfold_consumers.handlers import Handler
 from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.graph import END, FAIL, INPUT, GraphSpec, NodeSpec
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Unpack, overload
 
-from fanfold.operations.budgets import BudgetLike
+from fanfold.client.budgets import BudgetLike
 from fanfold.workflow.options import (
     ChildOptions,
     DecisionOptions,
@@ -26,7 +26,7 @@ from fanfold.workflow.refusals import about, check_name
 from fanfold.workflow.schedules import schedule_of
 from fanfold.workflow.scope import F, Scope
 from fanfold.workflow.sources import Events, events
-from fanfold_consumers.handlers import Schedule
+from fanfold_consumers.app import Schedule
 from fanfold_schemas.durations import Duration
 from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.graph import FAIL, INPUT, Kind

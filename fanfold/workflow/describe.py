@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from fanfold_consumers.handlers import App, ConsumerSpec
+from fanfold_consumers.app import App, ConsumerSpec
 from fanfold_schemas.durations import spoken
 from fanfold_schemas.graph import END, FAIL, INPUT, GraphSpec, NodeSpec
 from fanfold_topics.names import ORCHESTRATOR, Names

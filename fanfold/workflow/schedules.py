@@ -10,12 +10,12 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 from cronsim import CronSim, CronSimError
 from pydantic import TypeAdapter
 
-from fanfold.operations.budgets import BudgetLike, budget_of
+from fanfold.client.budgets import BudgetLike, budget_of
 from fanfold.workflow.options import checked, flag, one_of, text
 from fanfold.workflow.refusals import about, suggest
-from fanfold_consumers.coding import encode
-from fanfold_consumers.handlers import Schedule
-from fanfold_consumers.interrupts import Invalid
+from fanfold_consumers.app import Schedule
+from fanfold_consumers.errors import Invalid
+from fanfold_consumers.step.codec import encode
 from fanfold_schemas import limits
 from fanfold_schemas.commands import build
 from fanfold_schemas.errors import WorkflowError

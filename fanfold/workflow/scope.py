@@ -6,7 +6,7 @@ from types import FrameType, SimpleNamespace
 from typing import Any, TypeVar, get_type_hints
 
 from fanfold.workflow.refusals import listed
-from fanfold_consumers.handlers import RESOURCE_MARK, Resource
+from fanfold_consumers.app import RESOURCE_MARK, Resource
 from fanfold_schemas.errors import WorkflowError
 
 F = TypeVar("F", bound=Callable[..., Any])

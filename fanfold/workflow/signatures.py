@@ -10,8 +10,8 @@ from fanfold.workflow import shapes
 from fanfold.workflow.declaration import CONTEXT, Node
 from fanfold.workflow.refusals import about, suggest
 from fanfold.workflow.scope import Scope, resource_elsewhere
-from fanfold_consumers.handlers import Binding
-from fanfold_consumers.outputs import History, Outputs
+from fanfold_consumers.api.outputs import History, Outputs
+from fanfold_consumers.app import Binding
 from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.graph import INPUT, Parameter
 

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from fanfold.workflow.refusals import check_name, suggest
-from fanfold_consumers.subscribing.sending import TOPIC_PATTERN
+from fanfold_consumers.subscribers.outgoing import TOPIC_PATTERN
 from fanfold_schemas.errors import WorkflowError
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from fanfold.workflow.declaration import CONTEXT, Node, Workflow
 from fanfold.workflow.options import Consumer, Subscriber
 from fanfold.workflow.refusals import about
 from fanfold.workflow.sources import Events
-from fanfold_consumers.handlers import Handler, Subscription
-from fanfold_consumers.outputs import Outputs
-from fanfold_consumers.subscribing.event import Event, event_of
+from fanfold_consumers.api.event import Event, event_of
+from fanfold_consumers.api.outputs import Outputs
+from fanfold_consumers.app import Handler, Subscription
 from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.graph import INPUT, GraphSpec
 

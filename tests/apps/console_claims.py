@@ -10,8 +10,8 @@ from harness import Cluster, namespace_on
 from pydantic import BaseModel, Field
 
 from fanfold import END, Consumer, Context, Outputs, Reject, Retry, Workflow, effect
-from fanfold.console.access import Access
 from fanfold.console.server import serving
+from fanfold.http_api.access import Access
 
 DOWN: set[str] = set()
 """Documents for which the model does not answer."""

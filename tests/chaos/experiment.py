@@ -21,7 +21,7 @@ from chaos.oncall import Operator
 from chaos.outside import Outside
 from chaos.servers import Servers
 from fanfold import Client
-from fanfold.operations.environment import set_up
+from fanfold.environment import set_up
 from fanfold_foundation.settings import Settings
 
 RECOVERY_LIMIT = 20

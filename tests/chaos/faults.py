@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from chaos.jobs import SLOTS
-from fanfold.operations.backend import new_command
+from fanfold.client.backend import new_command
 from fanfold_schemas.commands import ControlConsumer
 from fanfold_schemas.errors import Unavailable
 from fanfold_schemas.ids import Ids, complete
 from fanfold_topics.names import ORCHESTRATOR
-from fanfold_topics.producing import command_record
+from fanfold_topics.producer import command_record
 
 _STOP_SECONDS = 90
 

@@ -15,7 +15,7 @@ SQL = {
 def weaken_worker():
     """Without fencing, it lets superseded steps go on."""
     if os.environ["CHAOS_WITHOUT"] == "fencing":
-        from fanfold_consumers import claims
+        from fanfold_consumers.worker import claims
 
         claims.superseded = lambda _session, _steps: set()
 
@@ -24,7 +24,7 @@ def weaken_orchestrator():
     """Without fencing, it takes the result of any attempt for that of the current one."""
     if os.environ["CHAOS_WITHOUT"] != "fencing":
         return
-    from fanfold_orchestrator.decisions import results
+    from fanfold_orchestrator.core.rules import results
 
     apply_result = results.apply_result
 

@@ -5,13 +5,13 @@ from collections import defaultdict
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 
-from fanfold.testing.memory import MemoryStore, MemoryValues
 from fanfold_foundation.postgres import Database
-from fanfold_orchestrator import engine
+from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_orchestrator.engine import transaction
 from fanfold_orchestrator.store import outbox
+from fanfold_orchestrator.store.memory import MemoryStore, MemoryValues
 from fanfold_orchestrator.store.postgres import PostgresStore
 from fanfold_orchestrator.store.tables import GENERATIONS, ITEMS, LETTERS, RUNS, VISITS
-from fanfold_orchestrator.world import World
 from fanfold_topics.names import Names
 
 NAMES = Names("model")
@@ -46,7 +46,7 @@ class InMemory:
 
     def transact(self, rng, now, registry, messages):
         world = World(now, self._ids, NAMES, registry, self._values)
-        engine.process(self._store, world, messages)
+        transaction.process(self._store, world, messages)
         return world
 
     def publish(self, world, network):
@@ -100,7 +100,7 @@ class OnPostgres(ExitStack):
             store = self._last = rng.choice(self._stores)
             world = World(now, store.ids, NAMES, registry, store.values)
             with suppress(_RollBack), store.transaction(world):
-                engine.process(store, world, messages)
+                transaction.process(store, world, messages)
                 if rng.random() < 0.05:
                     raise _RollBack
                 return world

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import get_args
 
-from fanfold_orchestrator.messages import Finding, ResultMessage
-from fanfold_orchestrator.state import LIVE_STATES, ItemState
+from fanfold_orchestrator.core.messages import Finding, ResultMessage
+from fanfold_orchestrator.core.model import LIVE_STATES, ItemState
 from fanfold_schemas.graph import END
 from fanfold_schemas.ids import child_run_id, step_id
 

@@ -5,14 +5,14 @@ import random
 from contextlib import ExitStack
 from unittest.mock import patch
 
-from fanfold_orchestrator import dispatch
-from fanfold_orchestrator.decisions import status
-from fanfold_orchestrator.messages import Finding, interpret
-from fanfold_orchestrator.world import ConsumerPolicy, Registry, Seat
+from fanfold_orchestrator.core.messages import Finding, interpret
+from fanfold_orchestrator.core.rules import status
+from fanfold_orchestrator.core.unit_of_work import ConsumerPolicy, Registry, Seat
+from fanfold_orchestrator.engine import dispatcher
 from fanfold_schemas import commands
 from fanfold_schemas.envelopes import RESULT, WORK
 from fanfold_schemas.ids import Ids, complete, parse_step_id
-from fanfold_topics.producing import Record, command_record
+from fanfold_topics.producer import Record, command_record
 from model_based import actors, rules
 from model_based.backends import NAMES
 from model_based.graphs import TOP, random_graphs
@@ -23,8 +23,8 @@ _SMALL_LIMITS = [
     (status, "_EARLY_FAILURES", 2),
     (status, "_FAILING_STREAK", 3),
     (status, "CHILDREN_AT_A_TIME", 3),
-    (dispatch, "_ITEMS_AT_A_TIME", 2),
-    (dispatch, "_VISITS_AT_A_TIME", 2),
+    (dispatcher, "_ITEMS_AT_A_TIME", 2),
+    (dispatcher, "_VISITS_AT_A_TIME", 2),
 ]
 
 

@@ -11,9 +11,9 @@ from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec  # type: ign
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.errors import FanfoldError, Unavailable
 from fanfold_topics.config import make_client, require_login
+from fanfold_topics.group_offsets import Onlooker, through_elections
+from fanfold_topics.group_offsets import Place as Place
 from fanfold_topics.names import ORCHESTRATOR, Names
-from fanfold_topics.onlooker import Onlooker, through_elections
-from fanfold_topics.onlooker import Place as Place
 
 _ONLOOKERS = 16
 

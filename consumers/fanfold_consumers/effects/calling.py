@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from fanfold_consumers.effects.errors import summary
 from fanfold_consumers.effects.functions import CONTEXT, Function
-from fanfold_consumers.execution import Execution
+from fanfold_consumers.step.execution import Execution
 from fanfold_schemas.errors import FanfoldError, WorkflowError
 from fanfold_schemas.ids import digest, new_id
 
 if TYPE_CHECKING:
-    from fanfold_consumers.invoking import Invoker
+    from fanfold_consumers.handler.invocation import Invoker
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ def supplies(execution: Execution, function: Function) -> dict[str, Any]:
     """What Fanfold passes to `function`, but for a connection. This blocks while `lacks_resources`."""
     found: dict[str, Any] = {}
     if CONTEXT in function.supplied:
-        from fanfold_consumers.context import Context  # which is built on this package
+        from fanfold_consumers.api.context import Context  # which is built on this package
 
         found[CONTEXT] = Context(execution)
     for name, resource in function.resources.items():

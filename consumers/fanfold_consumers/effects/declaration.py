@@ -11,7 +11,7 @@ from fanfold_consumers.effects.definition import Definition
 from fanfold_consumers.effects.functions import Function
 from fanfold_consumers.effects.intents import Intent
 from fanfold_consumers.effects.making import make, make_async
-from fanfold_consumers.execution import current_execution
+from fanfold_consumers.step.execution import current_execution
 from fanfold_schemas.errors import WorkflowError
 
 R = TypeVar("R")

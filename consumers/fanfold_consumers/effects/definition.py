@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from fanfold_consumers.app import Resource
 from fanfold_consumers.effects.functions import Function
-from fanfold_consumers.handlers import Resource
 from fanfold_schemas.errors import WorkflowError
 
 

@@ -4,7 +4,7 @@ import re
 
 import psycopg
 
-from fanfold_consumers.interrupts import Reject
+from fanfold_consumers.errors import Reject
 from fanfold_schemas import limits
 from fanfold_schemas.errors import FanfoldError, WorkflowError
 

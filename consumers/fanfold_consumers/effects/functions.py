@@ -10,9 +10,9 @@ import psycopg
 from pydantic import PydanticUserError, TypeAdapter
 from pydantic_core import from_json, to_json
 
-from fanfold_consumers import coding
-from fanfold_consumers.handlers import RESOURCE_MARK, Resource
-from fanfold_consumers.interrupts import Invalid
+from fanfold_consumers.app import RESOURCE_MARK, Resource
+from fanfold_consumers.errors import Invalid
+from fanfold_consumers.step import codec
 from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.tokens import TOKEN_PATTERN
 from fanfold_schemas.values import NULL, object_of
@@ -97,7 +97,7 @@ class Function:
         members = {}
         for name, adapter in self.adapters.items():
             try:
-                members[name] = coding.encode(adapter, arguments[name], f"The argument {name!r}")
+                members[name] = codec.encode(adapter, arguments[name], f"The argument {name!r}")
             except Invalid as error:
                 raise ValueError(str(error)) from None
             _read(adapter, f"The argument {name!r}", members[name])
@@ -139,6 +139,6 @@ class Function:
 
 def _read(adapter: TypeAdapter[Any], subject: str, data: bytes) -> Any:
     try:
-        return coding.decode(adapter, subject, data)
+        return codec.decode(adapter, subject, data)
     except Invalid as error:
         raise ValueError(str(error).partition("\n")[0]) from None

@@ -7,7 +7,7 @@ from typing import Any
 from fanfold_consumers.effects.calling import current_key
 from fanfold_consumers.effects.definition import Definition
 from fanfold_consumers.effects.errors import EffectConflict, EffectRefused
-from fanfold_consumers.execution import Execution
+from fanfold_consumers.step.execution import Execution
 from fanfold_schemas import limits
 from fanfold_schemas.ids import digest
 

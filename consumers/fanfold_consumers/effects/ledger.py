@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
-from fanfold_consumers.execution import Execution, Services
-from fanfold_consumers.grouping import Grouper
+from fanfold_consumers.step.execution import Execution, Services
+from fanfold_consumers.step.group_commit import Grouper
 from fanfold_foundation.postgres import Session
 from fanfold_schemas.graph import RECONCILE, UNDO
 

@@ -12,7 +12,7 @@ from fanfold_consumers.effects.intents import Intent
 from fanfold_consumers.effects.ledger import Entry
 from fanfold_consumers.effects.runners import BlockingRunner, Claim, Runner, protected
 from fanfold_consumers.effects.transactions import Uncommitted
-from fanfold_consumers.interrupts import Fenced, Held, Interrupt, Stopped
+from fanfold_consumers.errors import Fenced, Held, Interrupt, Stopped
 from fanfold_schemas.values import NULL
 
 log = logging.getLogger("fanfold.effects")

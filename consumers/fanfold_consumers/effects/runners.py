@@ -13,8 +13,8 @@ from fanfold_consumers.effects.errors import leaves_doubt, summary
 from fanfold_consumers.effects.functions import Function
 from fanfold_consumers.effects.ledger import Entry, Request, ledger_of, step_fields
 from fanfold_consumers.effects.transactions import transactions_of
-from fanfold_consumers.execution import Execution
-from fanfold_consumers.tracing import effect_span
+from fanfold_consumers.step.execution import Execution
+from fanfold_consumers.step.tracing import effect_span
 from fanfold_schemas import values
 from fanfold_schemas.ids import digest, new_id
 

@@ -9,7 +9,7 @@ from fanfold_consumers.effects.definition import Definition
 from fanfold_consumers.effects.errors import EffectConflict, EffectRefused
 from fanfold_consumers.effects.functions import Function
 from fanfold_consumers.effects.intents import Intent
-from fanfold_consumers.execution import Execution
+from fanfold_consumers.step.execution import Execution
 from fanfold_schemas.values import NULL
 
 

@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 from fanfold_consumers.effects.functions import Function
 from fanfold_consumers.effects.ledger import Request
-from fanfold_consumers.execution import Execution, Services
+from fanfold_consumers.step.execution import Execution, Services
 from fanfold_foundation.postgres import Database, qualified
 
 _CONNECTIONS = 4

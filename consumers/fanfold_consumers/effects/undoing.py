@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
+from fanfold_consumers.app import Handler
 from fanfold_consumers.effects import queries, simulated
 from fanfold_consumers.effects.calling import shielded
 from fanfold_consumers.effects.definition import Definition
@@ -15,9 +16,8 @@ from fanfold_consumers.effects.intents import describe
 from fanfold_consumers.effects.ledger import Entry
 from fanfold_consumers.effects.making import call_again, can_call_again
 from fanfold_consumers.effects.runners import Runner, protected
-from fanfold_consumers.execution import Execution, current_execution
-from fanfold_consumers.handlers import Handler
-from fanfold_consumers.interrupts import Fenced, Held, Reject
+from fanfold_consumers.errors import Fenced, Held, Reject
+from fanfold_consumers.step.execution import Execution, current_execution
 from fanfold_schemas.errors import FanfoldError
 from fanfold_schemas.graph import RECONCILE, UNDO, GraphSpec
 

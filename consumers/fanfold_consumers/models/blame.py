@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fanfold_consumers.interrupts import Invalid
+from fanfold_consumers.errors import Invalid
 
 # By name, anywhere among an exception's classes, since most of these libraries may not be installed.
 _ELSEWHERE = {

@@ -9,14 +9,14 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from fanfold_consumers.execution import Execution
-from fanfold_consumers.interrupts import Halted, Interrupt, Stopped
+from fanfold_consumers.errors import Halted, Interrupt, Stopped
 from fanfold_consumers.models.blame import Answered, blamed
 from fanfold_consumers.models.prices import Price, Usage, cost_of
 from fanfold_consumers.models.quotas import Quota, Size, Ticket
 from fanfold_consumers.models.store import Facts, Question, Record, Recorded, Slowdown, Standing, Store, reject
 from fanfold_consumers.models.tracing import report_span
 from fanfold_consumers.models.waiting import Waits
+from fanfold_consumers.step.execution import Execution
 from fanfold_schemas.ids import digest
 from fanfold_schemas.limits import bounded
 

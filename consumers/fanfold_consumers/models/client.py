@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import httpx2
 
-from fanfold_consumers.execution import Execution, current_execution
 from fanfold_consumers.models.calls import Call
 from fanfold_consumers.models.exchange import Exchange
 from fanfold_consumers.models.pools import Pools, request_options
@@ -14,6 +13,7 @@ from fanfold_consumers.models.prices import Price
 from fanfold_consumers.models.quotas import Quota
 from fanfold_consumers.models.requests import ModelRequest, is_model_call
 from fanfold_consumers.models.waiting import AWAITING, BLOCKING, in_event_loop, run_blocking
+from fanfold_consumers.step.execution import Execution, current_execution
 from fanfold_schemas.errors import FanfoldError
 
 _SDK_DEFAULTS = {"timeout": httpx2.Timeout(600, connect=5), "follow_redirects": True}

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
-from fanfold_consumers.execution import Execution
-from fanfold_consumers.interrupts import Halted
+from fanfold_consumers.errors import Halted
 from fanfold_consumers.models.calls import Call, Subject
 from fanfold_consumers.models.prices import Usage, check_amount, cost_of
 from fanfold_consumers.models.waiting import AWAITING, BLOCKING, Waits, in_event_loop, run_blocking
+from fanfold_consumers.step.execution import Execution
 from fanfold_schemas.errors import FanfoldError
 from fanfold_schemas.values import content_digest
 

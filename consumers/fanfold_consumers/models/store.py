@@ -6,9 +6,9 @@ from typing import NamedTuple, TypedDict
 
 from pydantic_core import to_json
 
-from fanfold_consumers.execution import Services
-from fanfold_consumers.grouping import Grouper
 from fanfold_consumers.models.quotas import Pacer, Quota
+from fanfold_consumers.step.execution import Services
+from fanfold_consumers.step.group_commit import Grouper
 from fanfold_foundation.postgres import Database, Session
 
 _TRUST_SECONDS = 0.25

@@ -6,7 +6,7 @@ import time
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from fanfold_consumers.grouping import Grouper
+from fanfold_consumers.step.group_commit import Grouper
 
 T = TypeVar("T")
 Request = TypeVar("Request")

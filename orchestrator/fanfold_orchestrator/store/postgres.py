@@ -11,12 +11,12 @@ import psycopg
 
 from fanfold_foundation.blobs import PostgresValues
 from fanfold_foundation.postgres import Session, int_array
-from fanfold_orchestrator.state import LANE_HOLDING_STATES, Item, ItemState, Letter, Run, Visit
-from fanfold_orchestrator.storage import LaneHead
-from fanfold_orchestrator.store import deletion, outbox, writing
+from fanfold_orchestrator.core.model import LANE_HOLDING_STATES, Item, ItemState, Letter, Run, Visit
+from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_orchestrator.store import deletion, outbox, writer
+from fanfold_orchestrator.store.protocol import LaneHead
 from fanfold_orchestrator.store.registry import RegistryReader
 from fanfold_orchestrator.store.tables import GENERATIONS, ITEMS, LETTERS, RUNS, VISITS, as_json, selecting
-from fanfold_orchestrator.world import World
 from fanfold_schemas import commands
 from fanfold_schemas.errors import Refused
 
@@ -229,8 +229,8 @@ class PostgresStore:
         )
 
     def _save_items(self, world: World) -> None:
-        statement = writing.Statement()
-        writing.add_items(self.session, statement, world.changes)
+        statement = writer.Statement()
+        writer.add_items(self.session, statement, world.changes)
         statement.run(self.session)
 
     def items_in(self, world: World, visit: Visit, states: Sequence[ItemState], after: int, limit: int) -> list[Item]:
@@ -269,7 +269,7 @@ class PostgresStore:
 
     def lane_heads(self, world: World) -> list[LaneHead]:
         self._save_items(world)
-        statement = writing.Statement()
+        statement = writer.Statement()
         statement.add_table(VISITS, [visit for visit in world.changes.visits if not visit.stored])
         statement.run(self.session)
         # Only the holder of this lock lets items into lanes, which is what makes their limits exact.
@@ -278,9 +278,9 @@ class PostgresStore:
         return [LaneHead(*row) for row in self.session.rows(_LANE_HEADS)]
 
     def save(self, world: World) -> None:
-        statement = writing.Statement()
+        statement = writer.Statement()
         self._written += len(world.changes.items) + len(world.changes.visits)
         if world.records or world.work:
             self.outbox_id = next(self.ids)
             statement.add(outbox.INSERT, self.outbox_id, world.now, outbox.encode(world.records))
-        writing.save(self.session, statement, world.changes, world.now)
+        writer.save(self.session, statement, world.changes, world.now)

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 
 from fanfold_foundation.postgres import Session
-from fanfold_orchestrator.world import ConsumerPolicy, Registry, Seat
+from fanfold_orchestrator.core.unit_of_work import ConsumerPolicy, Registry, Seat
 from fanfold_schemas.errors import NotFound
 from fanfold_schemas.graph import GraphSpec, parse_graph
 

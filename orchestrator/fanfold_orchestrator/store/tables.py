@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from pydantic_core import to_json
 
-from fanfold_orchestrator.state import Answer, Attempt, Generation, Item, Letter, Run, Visit
+from fanfold_orchestrator.core.model import Answer, Attempt, Generation, Item, Letter, Run, Visit
 
 T = TypeVar("T")
 

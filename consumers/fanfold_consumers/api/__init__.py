@@ -1,0 +1,1 @@
+"""What a handler receives: its context, a fan-out's outputs, and a subscriber's event."""

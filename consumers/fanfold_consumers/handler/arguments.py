@@ -1,0 +1,107 @@
+"""Fills a handler's parameters from a Work record. Every call gets values of its own, which it may change."""
+
+import inspect
+import threading
+from collections import OrderedDict
+from functools import partial
+from typing import Any
+
+from fanfold_consumers.api.context import Context
+from fanfold_consumers.api.outputs import History, stored_outputs
+from fanfold_consumers.app import Binding, Handler
+from fanfold_consumers.errors import Returned
+from fanfold_consumers.step.codec import decode
+from fanfold_consumers.step.execution import Execution
+from fanfold_consumers.step.resources import Resources
+from fanfold_schemas import values
+from fanfold_schemas.envelopes import Step, Work
+from fanfold_schemas.values import ValueStore
+
+_CACHE_BYTES = 64 * 1024 * 1024
+
+
+class Fetcher:
+    """Keeps the latest large arguments, because every item of a fan-out gets the same ones."""
+
+    def __init__(self, store: ValueStore) -> None:
+        self.store = store
+        self._cache: OrderedDict[bytes, bytes] = OrderedDict()
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def fetch(self, value: bytes) -> bytes:
+        if value[:1] != b"@":
+            return value
+        with self._lock:
+            if value in self._cache:
+                self._cache.move_to_end(value)
+                return self._cache[value]
+        data = values.resolve(self.store, value)
+        with self._lock:
+            if value not in self._cache and len(value) + len(data) <= _CACHE_BYTES:
+                self._cache[value] = data
+                self._size += len(value) + len(data)
+                while self._size > _CACHE_BYTES:
+                    self._size -= sum(map(len, self._cache.popitem(last=False)))
+        return data
+
+
+class Binder:
+    """What can be known of a handler's call in advance."""
+
+    def __init__(self, handler: Handler, fetcher: Fetcher, resources: Resources) -> None:
+        self.handler = handler
+        self.is_async = is_async(handler)
+        self.resources = [binding.resource for binding in handler.bindings if binding.resource]
+        self.resources += [resource for effect in handler.effects for resource in effect.resources]
+        self.item = next((binding for binding in handler.bindings if binding.kind == "item"), None)
+        self._others = [binding for binding in handler.bindings if binding.kind != "item"]
+        self._eager = [binding.name for binding in self._others if binding.kind in ("value", "history")]
+        self._fetcher = fetcher
+        self._made = resources.made
+
+    def must_fetch(self, work: Work) -> bool:
+        """Whether binding would read from the store."""
+        for step in work["steps"]:
+            if step["item"][:1] == b"@":
+                return True
+        return bool(self._eager) and any(work["arguments"].get(name, b"")[:1] == b"@" for name in self._eager)
+
+    def item_of(self, step: Step) -> Any:
+        assert self.item and self.item.adapter
+        data = step["item"]
+        if not data:
+            raise Returned(f"This worker's {self.handler.node!r} is a fan-out, and the run's graph gives it no item.")
+        return decode(self.item.adapter, "The item", values.resolve(self._fetcher.store, data))
+
+    def arguments(self, execution: Execution) -> dict[str, Any]:
+        """All but the item."""
+        return {binding.name: self._argument(binding, execution) for binding in self._others} if self._others else {}
+
+    def _argument(self, binding: Binding, execution: Execution) -> Any:
+        if binding.kind == "context":
+            return Context(execution)
+        if binding.resource:
+            return self._made[binding.resource]
+        value = execution.work["arguments"].get(binding.name)
+        if binding.kind == "history" and value in (None, values.NULL):
+            return History()
+        if binding.optional and value in (None, values.NULL):
+            return None
+        if value is None:
+            raise Returned(
+                f"This worker's {self.handler.node!r} takes {binding.name!r}, which the run's graph does not give it. "
+                "Keep a worker on the earlier code until such runs have ended, or rerun them."
+            )
+        assert binding.adapter
+        read = partial(decode, binding.adapter, f"The argument {binding.name!r}")
+        if binding.kind == "value":
+            return read(self._fetcher.fetch(value))
+        if binding.kind == "history":
+            return History(map(read, values.elements(self._fetcher.store, value)))
+        outputs = stored_outputs(self._fetcher.store, value, read)
+        return outputs if binding.kind == "outputs" else iter(outputs)
+
+
+def is_async(handler: Handler) -> bool:
+    return inspect.iscoroutinefunction(handler.function) or inspect.isasyncgenfunction(handler.function)

@@ -1,0 +1,306 @@
+"""Runs one Work record through its handler, and gives an outcome for each step. It needs no servers."""
+
+import asyncio
+import contextvars
+import inspect
+import time
+from collections.abc import Callable, Iterable
+from types import CoroutineType
+from typing import TYPE_CHECKING, Any
+
+from fanfold_consumers.app import Resource
+from fanfold_consumers.errors import Invalid
+from fanfold_consumers.handler.arguments import Binder, Fetcher
+from fanfold_consumers.handler.output_writer import Produced, any_large, outputs_of, store, store_stream
+from fanfold_consumers.step.codec import describe, is_interrupt
+from fanfold_consumers.step.execution import Execution, Services, current_execution
+from fanfold_consumers.step.pools import EventLoop
+from fanfold_consumers.step.resources import Resources
+from fanfold_consumers.step.tracing import make_current
+from fanfold_foundation.logs import current_ids
+from fanfold_schemas import limits, values
+from fanfold_schemas.envelopes import FACTS, Outcome, OutcomeKind, Result, RunFacts, Step, Work
+from fanfold_schemas.errors import FanfoldError
+from fanfold_schemas.ids import Ids
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
+_STEP_OVERHEAD = 64
+
+
+class Invoker:
+    """What the invocations in one process share."""
+
+    def __init__(self, services: Services) -> None:
+        self.services = services
+        self.events = EventLoop()
+        self.resources = Resources(self.events)
+        services.shared["invoker"] = self  # effects use its resources and its loop
+        fetcher = Fetcher(services.values)
+        self.binders = {
+            name: Binder(handler, fetcher, self.resources) for name, handler in services.app.handlers.items()
+        }
+        self.on_start: Callable[[Execution], None] | None = None
+        """Told when a handler's clock has started."""
+
+    def invoke(self, invocation: "Invocation") -> Result:
+        """Run it here, or on the event loop, and wait. The caller enforces `timeout`."""
+        if invocation.binder and invocation.binder.is_async:
+            self.events.wait_for(invocation.run_async())
+        else:
+            invocation.run()
+        return invocation.result()
+
+    def close(self) -> None:
+        self.resources.close()
+        self.events.close()
+
+
+class Invocation:
+    """One Work record. It takes one call of the handler, or several if a batch has to be split."""
+
+    __slots__ = (
+        "_began", "_outcomes", "_pending", "_spare_calls", "binder", "execution", "facts", "fenced", "ids", "invoker",
+        "replay", "span", "started_at", "work",
+    )  # fmt: skip
+
+    def __init__(self, invoker: Invoker, ids: Ids, work: Work, replay: bool = False) -> None:
+        self.invoker = invoker
+        self.ids = ids
+        self.work = work
+        self.replay = replay
+        self.binder = binder = invoker.binders.get((work["workflow"], work["node"]))
+        self.facts: RunFacts = values.parse(work["arguments"][FACTS]) if FACTS in work["arguments"] else {}
+        self.execution: Execution | None = None
+        """The call that is under way."""
+        self.fenced = False
+        self.span: Span | None = None
+        self.started_at = 0.0
+        self._began = 0.0
+        self._outcomes: dict[str, Outcome] = {}
+        steps = work["steps"]
+        self._pending = [steps]
+        self._spare_calls = 0
+        if binder is None:
+            self._pending = []
+            self.fail(steps, "returned", f"This worker has no node {work['node']!r} in {work['workflow']!r}.")
+        elif len(steps) > 1:
+            size = binder.handler.batch or 1  # the deployed code may take smaller batches than the run's graph
+            self._pending = [steps[start : start + size] for start in range(0, len(steps), size)][::-1]
+            self._spare_calls = 4 * len(steps).bit_length()
+
+    def fence(self) -> None:
+        self.fenced = True
+        if execution := self.execution:
+            execution.fenced = True
+
+    def next_call(self) -> Execution | None:
+        if not self._pending or self.binder is None:
+            return None
+        steps, ids, work = self._pending.pop(), self.ids, self.work
+        if len(steps) != len(work["steps"]):
+            ids, work = ids._replace(step_id=steps[0]["step_id"]), {**work, "steps": steps}
+        self.execution = Execution(self.invoker.services, self.binder.handler, ids, work, self.facts, self.replay)
+        return None if self.fenced else self.execution
+
+    def result(self, unfinished: tuple[OutcomeKind, str] = ("returned", "The worker is stopping.")) -> Result:
+        """`unfinished` is the outcome of the call that is under way. Steps behind that call are handed back."""
+        steps = self.work["steps"]
+        if len(self._outcomes) == len(steps) == 1:
+            outcomes = list(self._outcomes.values())
+        else:
+            under_way = {step["step_id"] for step in (self.execution.work["steps"] if self.execution else steps)}
+            untried: tuple[OutcomeKind, str] = ("returned", "Another part of its batch did not finish.")
+            outcomes = [
+                self._outcomes.get(step["step_id"])
+                or self._failure(step, *(unfinished if step["step_id"] in under_way else untried))
+                for step in steps
+            ]
+        now = time.time()
+        return {
+            "worker": self.invoker.services.worker_id,
+            "started_at": self.started_at or now,
+            "seconds": time.monotonic() - self._began if self._began else 0.0,
+            "replay": self.replay,
+            "outcomes": outcomes,
+        }
+
+    def record(self, outcomes: Iterable[Outcome]) -> None:
+        if not self.fenced:
+            self._outcomes.update((outcome["step_id"], outcome) for outcome in outcomes)
+
+    def fail(self, steps: Iterable[Step], kind: OutcomeKind, error: str) -> None:
+        self.record(self._failure(step, kind, error) for step in steps)
+
+    def _failure(self, step: Step, kind: OutcomeKind, error: str) -> Outcome:
+        room = self._room()
+        if len(error.encode(errors="replace")) > room:
+            error = error.encode(errors="replace")[:room].decode(errors="ignore")
+        return {"step_id": step["step_id"], "kind": kind, "output": b"", "error": error}
+
+    def _room(self) -> int:
+        """The bytes that each outcome may take, so that the result fits one record."""
+        count = len(self.work["steps"])
+        return limits.INLINE_BYTES if count <= 2 else limits.RECORD_BYTES // count - _STEP_OVERHEAD
+
+    def split(self, steps: list[Step]) -> bool:
+        """Try a failed batch again in halves, unless so many calls have failed that the items are not the cause."""
+        if len(steps) == 1 or self._spare_calls < 2:
+            return False
+        self._spare_calls -= 2
+        self._pending += [steps[len(steps) // 2 :], steps[: len(steps) // 2]]
+        return True
+
+    def start_clock(self, execution: Execution) -> None:
+        now = time.monotonic()
+        if not self._began:
+            self._began, self.started_at = now, time.time()
+        if execution.handler.timeout is not None:
+            execution.deadline = now + execution.handler.timeout
+        if self.invoker.on_start:
+            self.invoker.on_start(execution)
+
+    def run(self) -> None:
+        """For a `def` handler."""
+        while execution := self.next_call():
+            contextvars.Context().run(self._call, execution)
+
+    def _call(self, execution: Execution) -> None:
+        binder, called = self._enter(execution), False
+        try:
+            for resource in binder.resources:
+                if resource not in self.invoker.resources.made:
+                    _check_made(resource, self.invoker.resources.make(resource).result())
+            arguments = self._bind(binder, execution)
+            if arguments is None:
+                return
+            execution.check_fence()
+            self.start_clock(execution)
+            called = True
+            returned = execution.handler.function(**arguments)
+            if type(returned) is CoroutineType:  # an `async def` behind a plain decorator
+                returned = self.invoker.events.wait_for(returned)
+            produced: Produced | BaseException = store(execution, outputs_of(execution, returned), self._room())
+        except BaseException as error:
+            produced = error
+        execution.deadline = None
+        if execution.finishers:
+            produced = _finish(execution, produced)
+        self._settle(execution, produced, called)
+
+    async def run_async(self) -> None:
+        """For an `async def` handler. The task's context must be its own."""
+        while execution := self.next_call():
+            if execution.work is self.work:
+                await self._call_async(execution)
+            else:
+                await asyncio.create_task(self._call_async(execution), context=contextvars.Context())
+
+    async def _call_async(self, execution: Execution) -> None:
+        binder, called = self._enter(execution), False
+        try:
+            for resource in binder.resources:
+                if resource not in self.invoker.resources.made:
+                    _check_made(resource, await asyncio.wrap_future(self.invoker.resources.make(resource)))
+            if binder.must_fetch(execution.work):
+                arguments = await asyncio.to_thread(self._bind, binder, execution)
+            else:
+                arguments = self._bind(binder, execution)
+            if arguments is None:
+                return
+            execution.check_fence()
+            self.start_clock(execution)
+            called = True
+            returned = execution.handler.function(**arguments)
+            if inspect.isasyncgen(returned):
+                produced: Produced | BaseException = await store_stream(execution, returned, self._room())
+            else:
+                outputs = outputs_of(execution, await returned)
+                if execution.handler.many or any_large(outputs, self._room()):
+                    produced = await asyncio.to_thread(store, execution, outputs, self._room())
+                else:
+                    produced = outputs
+        except BaseException as error:
+            produced = error
+        execution.deadline = None
+        if execution.finishers:
+            blocks = execution.finishers_block or _first_error(produced) is not None
+            produced = await asyncio.to_thread(_finish, execution, produced) if blocks else _finish(execution, produced)
+        self._settle(execution, produced, called)
+
+    def _enter(self, execution: Execution) -> Binder:
+        current_execution.set(execution)
+        ids = execution.ids
+        current_ids.set(ids._replace(run_id=execution.visible_run_id) if self.facts else ids)
+        make_current(self.span, ids)
+        assert self.binder
+        return self.binder
+
+    def _bind(self, binder: Binder, execution: Execution) -> dict[str, Any] | None:
+        """None if items of a batch do not fit. They fail, and the others are called without them."""
+        arguments, steps = binder.arguments(execution), execution.work["steps"]
+        if binder.item is None:
+            return arguments
+        if binder.handler.batch is None:
+            arguments[binder.item.name] = binder.item_of(steps[0])
+            return arguments
+        items, fitting = [], []
+        for step in steps:
+            try:
+                items.append(binder.item_of(step))
+                fitting.append(step)
+            except Invalid as error:
+                self.fail([step], *describe(error))
+        if len(fitting) == len(steps):
+            return {**arguments, binder.item.name: items}
+        if fitting:
+            self._pending.append(fitting)
+        return None
+
+    def _settle(self, execution: Execution, produced: Produced | BaseException, called: bool) -> None:
+        if self.fenced:
+            return
+        steps = execution.work["steps"]
+        if isinstance(produced, BaseException):
+            if not called or is_interrupt(produced) or not self.split(steps):
+                self.fail(steps, *describe(produced))
+            return
+        if self._spare_calls:
+            self._spare_calls += 2 * len(steps).bit_length()  # the handler works, so the search is worth its calls
+        for step, output in zip(steps, produced, strict=True):
+            if isinstance(output, bytes):
+                step_id = step["step_id"]
+                self._outcomes[step_id] = {"step_id": step_id, "kind": "succeeded", "output": output, "error": ""}
+            else:
+                self.fail([step], *describe(output))
+
+
+def _check_made(resource: Resource, error: BaseException | None) -> None:
+    if error is not None:
+        summary = describe(error)[1].partition("\n")[0]
+        raise FanfoldError(f"The resource {resource.name!r} could not be made: {summary}") from error
+
+
+def _first_error(produced: Produced | BaseException) -> BaseException | None:
+    failures = [produced] if isinstance(produced, BaseException) else produced
+    return next((failure for failure in failures if isinstance(failure, BaseException)), None)
+
+
+def _finish(execution: Execution, produced: Produced | BaseException) -> Produced | BaseException:
+    """Run the finishers. The first that raises fails a call which had succeeded."""
+    error = _first_error(produced)
+    if isinstance(error, Invalid):
+        error = error.__cause__ or error  # so that an answer which failed validation is asked afresh
+    execution.protections += 1
+    try:
+        for finisher in execution.finishers:
+            execution.failed = isinstance(produced, BaseException)
+            try:
+                finisher(error)
+            except BaseException as raised:
+                if not isinstance(produced, BaseException):
+                    produced = error = raised
+    finally:
+        execution.protections -= 1
+    return produced

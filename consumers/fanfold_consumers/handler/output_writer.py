@@ -1,0 +1,119 @@
+"""Turns what a handler returned into each step's output. One over `room` bytes is stored, and goes by reference."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from tempfile import SpooledTemporaryFile
+from typing import Any
+
+from pydantic import BaseModel
+
+from fanfold_consumers.errors import Invalid
+from fanfold_consumers.step.codec import encode
+from fanfold_consumers.step.execution import Execution
+from fanfold_schemas import limits, values
+from fanfold_schemas.errors import FanfoldError, Refused
+
+_SPOOL_BYTES = 4 * 1024 * 1024
+
+Produced = Sequence[bytes | BaseException]
+"""For each step of a call: its output's value, or why it has none."""
+
+
+def outputs_of(execution: Execution, returned: Any) -> list[Any]:
+    """For each step: an exception, its JSON, or for a list its elements, which are not yet read."""
+    handler = execution.handler
+    if handler.batch is None:
+        if handler.many:
+            return [returned]
+        execution.deadline = None
+        return [encode(handler.output, returned)]
+    count = len(execution.work["steps"])
+    outputs = list(returned) if _is_listing(returned) else None
+    execution.deadline = None
+    if outputs is None or len(outputs) != count:
+        given = f"a {type(returned).__name__}" if outputs is None else f"{len(outputs)} outputs"
+        raise FanfoldError(
+            f"A batch of {count} items gave {given}. Return a list with an output or an exception for each."
+        )
+    for position, output in enumerate(outputs):
+        if not handler.many and not isinstance(output, BaseException):
+            try:
+                outputs[position] = encode(handler.output, output)
+            except Invalid as error:
+                outputs[position] = error
+    return outputs
+
+
+def any_large(outputs: list[Any], room: int) -> bool:
+    if len(outputs) == 1:
+        return isinstance(outputs[0], bytes) and len(outputs[0]) > room
+    return max(len(output) if isinstance(output, bytes) else 0 for output in outputs) > room
+
+
+def store(execution: Execution, outputs: list[Any], room: int) -> Produced:
+    handler = execution.handler
+    if not handler.many and not any_large(outputs, room):
+        return outputs
+    produced: list[bytes | BaseException] = []
+    for output in outputs:
+        try:
+            if isinstance(output, BaseException):
+                produced.append(output)
+            elif not handler.many:
+                produced.append(_stow(execution, output, room))
+            elif _is_listing(output):
+                produced.append(_stow_list(execution, (encode(handler.output, element) for element in output), room))
+            else:
+                raise Invalid(f"The output must be a list, and is a {type(output).__name__}.")
+        except Invalid as error:
+            produced.append(error)
+    return produced
+
+
+def _stow(execution: Execution, data: bytes, room: int) -> bytes:
+    try:
+        return values.stow(execution.services.values, execution.ids.run_id, data, room)
+    except Refused as error:
+        raise Invalid(str(error)) from None
+
+
+def _stow_list(execution: Execution, elements: Iterable[bytes], room: int) -> bytes:
+    handlers_own: list[Refused] = []
+
+    def watched() -> Iterator[bytes]:
+        try:
+            yield from elements
+        except Refused as error:
+            handlers_own.append(error)
+            raise
+
+    unique = execution.facts.get("unique", ())
+    try:
+        return values.stow_list(execution.services.values, execution.ids.run_id, watched(), unique, room)
+    except Refused as error:
+        if handlers_own:
+            raise
+        raise Invalid(str(error)) from None
+
+
+async def store_stream(execution: Execution, stream: AsyncIterator[Any], room: int) -> Produced:
+    """The generator stays in its task, and what it yields waits in a spool for a thread to store it."""
+    if execution.handler.batch is not None:
+        outputs = outputs_of(execution, [output async for output in stream])
+        return await asyncio.to_thread(store, execution, outputs, room)
+    with SpooledTemporaryFile(_SPOOL_BYTES) as spool:
+        count = 0
+        async for element in stream:
+            spool.write(encode(execution.handler.output, element) + b"\n")
+            count += 1
+            if count > limits.ITEMS:
+                break  # storing it gives the refusal
+            if count % 1000 == 0:
+                await asyncio.sleep(0)
+        execution.deadline = None
+        spool.seek(0)
+        return [await asyncio.to_thread(_stow_list, execution, (line[:-1] for line in spool), room)]
+
+
+def _is_listing(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | BaseModel)

@@ -1,0 +1,1 @@
+"""One running step, as effects and model calls see it, and the loop, threads and resources under it."""

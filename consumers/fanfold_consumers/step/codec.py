@@ -1,0 +1,102 @@
+"""Between Python values and JSON, as a handler's annotations describe them. What does not fit raises `Invalid`."""
+
+import operator
+import traceback
+from functools import lru_cache
+from typing import Any, cast
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import SchemaValidator
+
+from fanfold_consumers.errors import Interrupt, Invalid, Reject
+from fanfold_schemas.envelopes import OutcomeKind
+from fanfold_schemas.fidelity import check_faithful, why_unwritable
+from fanfold_schemas.limits import bounded
+
+_SUMMARY_CHARS = 1000
+
+
+def decode(adapter: TypeAdapter[Any], subject: str, data: bytes) -> Any:
+    try:
+        return _reader(adapter).validate_json(data, by_alias=True, by_name=True)
+    except Exception as error:
+        raise _misfit(subject, error) from error
+
+
+@lru_cache(maxsize=4096)
+def _reader(adapter: TypeAdapter[Any]) -> Any:
+    """A validator that also reads each field under the alias that it is written with."""
+    schema = _with_written_aliases(adapter.core_schema)
+    return adapter.validator if schema is adapter.core_schema else SchemaValidator(schema, _use_prebuilt=False)
+
+
+def _with_written_aliases(schema: Any) -> Any:
+    """`schema` itself if nothing in it needs changing."""
+    if type(schema) in (list, tuple):
+        members = [_with_written_aliases(member) for member in schema]
+        return schema if all(map(operator.is_, members, schema)) else type(schema)(members)
+    if type(schema) is not dict:
+        return schema
+    copy = {name: _with_written_aliases(member) for name, member in schema.items()}
+    written, read = schema.get("serialization_alias"), schema.get("validation_alias") or []
+    if isinstance(written, str) and written != read:
+        paths = [[read]] if isinstance(read, str) else [read] if read and not isinstance(read[0], list) else read
+        return {**copy, "validation_alias": [[written], *paths]}
+    return schema if all(map(operator.is_, copy.values(), schema.values())) else copy
+
+
+def encode(adapter: TypeAdapter[Any], value: Any, subject: str = "The output") -> bytes:
+    try:
+        value = adapter.validator.validate_python(value, by_alias=True, by_name=True)
+        data = adapter.serializer.to_json(value, by_alias=True, warnings="error")
+        check_faithful(data, lambda: adapter.serializer.to_python(value))
+    except Exception as error:
+        raise _misfit(subject, error) from error
+    return data
+
+
+def _misfit(subject: str, error: Exception) -> Invalid:
+    if not isinstance(error, ValidationError):
+        return Invalid(f"{subject} does not fit its annotation: {why_unwritable(_text(error))}")
+    first = error.errors(include_url=False)[0]
+    where = f" at {'.'.join(map(str, first['loc']))}" if first["loc"] else ""
+    return Invalid(f"{subject} does not fit its annotation{where}: {first['msg']}\n{_text(error)}")
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except BaseException:
+        return "(its __str__ raised)"
+
+
+def describe(error: BaseException) -> tuple[OutcomeKind, str]:
+    """The outcome that `error` stands for. The text's first line is `Type: message`."""
+    cause = _decisive(error)
+    text = _text(cause).strip()
+    summary = f"{type(cause).__name__}: {text}" if text else type(cause).__name__
+    if issubclass(kind := type(cause), Interrupt):
+        return cast(Interrupt, cause).kind, bounded(summary)
+    if issubclass(kind, Reject):
+        return "rejected", bounded(summary)
+    try:
+        trace = "".join(traceback.format_exception(error, limit=-30))
+    except BaseException:
+        trace = ""
+    return "error", bounded(f"{bounded(summary, _SUMMARY_CHARS)}\n\n{bounded(trace, 2900)}".rstrip())
+
+
+def _decisive(error: BaseException) -> BaseException:
+    """A task group wraps what its tasks raise. An `Interrupt` in it counts first, and a `Reject` last."""
+    # By type and without recursion: nothing that a handler raises may make this fail.
+    causes, unseen = [], [error]
+    while unseen:
+        if issubclass(type(cause := unseen.pop()), BaseExceptionGroup):
+            unseen += reversed(cast(BaseExceptionGroup[BaseException], cause).exceptions)
+        else:
+            causes.append(cause)
+    return min(causes, key=lambda cause: (not issubclass(type(cause), Interrupt), issubclass(type(cause), Reject)))
+
+
+def is_interrupt(error: BaseException) -> bool:
+    return issubclass(type(_decisive(error)), Interrupt)

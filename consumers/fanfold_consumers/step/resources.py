@@ -1,0 +1,99 @@
+"""Resources: made once per process when a step first needs them, and torn down at its end."""
+
+import asyncio
+import inspect
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextvars import Context
+from typing import Any
+
+from fanfold_consumers.app import Resource
+from fanfold_consumers.step.pools import EventLoop, start_thread
+
+log = logging.getLogger("fanfold.worker")
+
+_TEARDOWN_SECONDS = 10
+
+
+class Resources:
+    def __init__(self, events: EventLoop) -> None:
+        self.made: dict[Resource, Any] = {}
+        self._loop = events.loop
+        self._lock = threading.Lock()
+        self._making: dict[Resource, Future[BaseException | None]] = {}
+        self._teardowns = ExitStack()
+
+    def make(self, resource: Resource) -> Future[BaseException | None]:
+        """Gives None once `resource` is in `made`, or else what went wrong. The next call then tries again.
+
+        It has a thread of its own, so that cancelling the step that asked first does not fail the others.
+        """
+        with self._lock:
+            if resource not in self._making:
+                future: Future[BaseException | None] = Future()
+                self._making[resource] = future
+                future.set_running_or_notify_cancel()
+                start_thread(f"resource {resource.name}", Context().run, self._make, resource, future)
+            return self._making[resource]
+
+    def _make(self, resource: Resource, future: Future[BaseException | None]) -> None:
+        make = resource.make
+        try:
+            if inspect.isasyncgenfunction(make):
+                value = self._enter_on_loop(make)
+            elif inspect.isgeneratorfunction(make):
+                value = self._enter(make)
+            elif inspect.iscoroutine(value := make()):
+                value = asyncio.run_coroutine_threadsafe(value, self._loop).result()
+        except BaseException as error:
+            with self._lock:
+                del self._making[resource]
+            future.set_result(error)
+        else:
+            self.made[resource] = value
+            future.set_result(None)
+
+    def _enter(self, make: Callable[[], Any]) -> Any:
+        manager = contextmanager(make)()
+        value = manager.__enter__()
+        self._on_close(lambda: manager.__exit__(None, None, None))
+        return value
+
+    def _enter_on_loop(self, make: Callable[[], Any]) -> Any:
+        entered: Future[Any] = Future()
+        closing: Future[None] = Future()
+
+        async def keep() -> None:  # one task enters and leaves, as task groups and cancel scopes require
+            try:
+                async with asynccontextmanager(make)() as value:
+                    entered.set_result(value)
+                    await asyncio.wrap_future(closing)
+            except BaseException as error:
+                if entered.done():
+                    raise
+                entered.set_exception(error)
+
+        kept = asyncio.run_coroutine_threadsafe(keep(), self._loop)
+        value = entered.result()
+
+        def leave() -> None:
+            closing.set_result(None)
+            kept.result()
+
+        self._on_close(leave)
+        return value
+
+    def _on_close(self, teardown: Callable[[], object]) -> None:
+        @self._teardowns.callback
+        def logged() -> None:
+            try:
+                teardown()
+            except Exception:
+                log.exception("A resource's teardown failed")
+
+    def close(self) -> None:
+        if self.made:
+            start_thread("teardown", self._teardowns.close).join(_TEARDOWN_SECONDS)

@@ -1,0 +1,73 @@
+"""Turns a subscription's records into the commands that start their deliveries."""
+
+from typing import NamedTuple
+
+from confluent_kafka import Message
+
+from fanfold_consumers.api.event import event_input
+from fanfold_consumers.app import Subscription
+from fanfold_schemas import limits, values
+from fanfold_schemas.commands import Command, Delivery, Trigger
+from fanfold_schemas.envelopes import EVENT, Undecodable
+from fanfold_schemas.errors import Refused
+from fanfold_schemas.ids import Ids, check_run_id, complete, digest, new_id, read_ids
+from fanfold_topics.headers import headers_of
+from fanfold_topics.reader import origin
+
+EVENT_ID = "fanfold_event_id"
+"""The header by which records on one topic are known to be the same event."""
+
+
+class Arrival(NamedTuple):
+    message: Message
+    ids: Ids
+    """Its `run_id` is the delivery's."""
+    cause: str
+    input: bytes
+    error: str = ""
+    """Why it cannot be decoded."""
+
+
+def arrival_of(subscription: Subscription, message: Message) -> Arrival | None:
+    """None if the subscription does not want it."""
+    headers = headers_of(message)
+    # Offsets start again when a topic is made anew, so they alone do not identify a record.
+    identity: object = f"{origin(message)}@{message.timestamp()[1]}"
+    ids = complete(read_ids(headers), str(identity))
+    cause, data, error = ids.run_id, message.value() or b"", ""
+    try:
+        if subscription.workflow:
+            event = EVENT.decode(data)
+            if event["type"] not in subscription.types or subscription.node not in (None, event["node"]):
+                return None
+            cause, data = check_run_id(event["run_id"]), event_input(event)
+            identity = cause, event["id"], event["at"]
+        else:
+            data = values.NULL if message.value() is None else data
+            values.parse(data)
+            if event_id := dict(headers).get(EVENT_ID):
+                identity = message.topic(), event_id
+        values.check_size(len(data))
+    except (Undecodable, Refused) as problem:
+        error = str(problem)
+    except ValueError as problem:
+        error = f"The record does not hold JSON: {problem}"
+    run_id = f"{subscription.name}:{digest(subscription.name, identity)[:24]}"
+    return Arrival(message, ids._replace(run_id=run_id), cause, data, error)
+
+
+def lane_of(message: Message) -> str | None:
+    key = message.key()
+    if key is None:
+        return None
+    text = key.decode(errors="replace")
+    return text if limits.bounded(text, limits.KEY_CHARS).encode() == key else digest(key)
+
+
+def command_for(subscription: Subscription, graph: str, arrival: Arrival, value: bytes) -> Command:
+    """Its id is new each time, because reading a record again is a replay, which the orchestrator must see."""
+    delivery = Delivery(origin=origin(arrival.message), cause=arrival.cause, lane=lane_of(arrival.message))
+    body = Trigger(
+        workflow=subscription.name, run_id=arrival.ids.run_id, input=value.decode(), graph=graph, delivery=delivery
+    )
+    return Command(new_id(), body, subscription.consumer)

@@ -1,0 +1,118 @@
+"""The worker's one heartbeat: it shows that the worker lives, releases claims, and learns what to stop."""
+
+import json
+import os
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from fanfold_consumers.step.execution import Services
+from fanfold_consumers.worker import claims
+from fanfold_consumers.worker.intake import Intake
+from fanfold_consumers.worker.scheduler import Calls
+from fanfold_foundation.postgres import Database, Session
+from fanfold_schemas.ids import StepRef
+
+_BEAT = """
+    WITH beat AS (
+        INSERT INTO ns.workers (id, host, pid, expires_at, serving) VALUES (%s, %s, %s, ns.now() + %s, %s::jsonb)
+        ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at, serving = excluded.serving
+    )
+    SELECT name FROM ns.consumer_controls WHERE paused OR step_out_until > ns.now()"""
+
+_RECOMMIT_SECONDS = 10
+_RELEASE_LIMIT = 100_000
+
+
+def mark_stopped(session: Session, worker_id: str) -> None:
+    session.execute("UPDATE ns.workers SET stopped = true, serving = '{}' WHERE id = %s", [worker_id])
+
+
+class Heartbeat:
+    def __init__(self, services: Services, database: Database, calls: Calls, released: deque[list[StepRef]]) -> None:
+        self.intakes: Sequence[Intake] = ()
+        self.beaten_at = 0.0
+        self.soon = threading.Event()
+        """Set it to have a beat at once."""
+        self._services = services
+        self._database = database
+        self._calls = calls
+        self._released = released
+        self._unsettled: list[StepRef] = []
+        self._ending = False
+        self._give_up_at = float("inf")
+        self._recommit_at = time.monotonic() + _RECOMMIT_SECONDS
+        app = services.app
+        self._nodes: dict[str, list[str]] = {}
+        for consumer in app.consumers:
+            # Whole workflows, because an older graph may have one of their nodes on this consumer.
+            workflows = {handler.workflow for handler in app.handlers.values() if handler.consumer == consumer}
+            self._nodes[consumer] = [f"{workflow}/{node}" for workflow, node in app.handlers if workflow in workflows]
+
+    def run(self) -> None:
+        while not self._ending:
+            self.soon.wait(min(1, self._services.settings.worker_timeout / 10))
+            self.soon.clear()
+            self.beat()
+        self._database.patiently(self._last_beat, self._gives_up)
+
+    def end(self, patience: float) -> None:
+        """Makes `run` release the last claims, mark the worker stopped, and return."""
+        self._give_up_at = time.monotonic() + patience
+        self._ending = True
+        self.soon.set()
+
+    def _gives_up(self) -> bool:
+        return time.monotonic() > self._give_up_at
+
+    def beat(self) -> None:
+        self._database.patiently(self._beat, self._gives_up)
+
+    def _beat(self, session: Session) -> None:
+        services = self._services
+        serving = json.dumps(self._serving())
+        row = [services.worker_id, socket.gethostname(), os.getpid(), services.settings.worker_timeout, serving]
+        out = {name for (name,) in session.rows(_BEAT, row)}
+        self.beaten_at = now = time.monotonic()
+        for intake in self.intakes:
+            intake.out = intake.consumer in out
+        self._fence(session)
+        self._release(session)
+        if now > self._recommit_at:
+            self._recommit_at = now + _RECOMMIT_SECONDS
+            for intake in self.intakes:
+                intake.recommit = True
+
+    def _serving(self) -> dict[str, Any]:
+        return {
+            intake.consumer: {
+                "slots": intake.lane.slots,
+                "partitions": intake.partitions,
+                "nodes": self._nodes[intake.consumer],
+            }
+            for intake in self.intakes
+            if not intake.lane.closed
+        }
+
+    def _fence(self, session: Session) -> None:
+        held = [call for call in list(self._calls.held) if call.claims]
+        if over := claims.superseded(session, [step for call in held for step in call.claims]):
+            # The last first, or each freed slot would start a call that is about to be dropped.
+            for call in reversed(held):
+                if over.issuperset(call.claims):
+                    self._calls.drop(call)
+
+    def _release(self, session: Session) -> None:
+        while self._released and len(self._unsettled) < _RELEASE_LIMIT:
+            self._unsettled += self._released.popleft()
+        self._unsettled = claims.release(session, self._services.worker_id, self._unsettled)
+
+    def _last_beat(self, session: Session) -> None:
+        self._release(session)
+        while self._released:
+            self._unsettled = []
+            self._release(session)
+        mark_stopped(session, self._services.worker_id)

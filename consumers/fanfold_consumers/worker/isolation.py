@@ -1,0 +1,216 @@
+"""Runs calls in child processes, one at a time each, so that a crash or a timeout ends that call alone.
+
+The parent sends a line of JSON with a Work record, or an empty message to fence the call. The child answers with
+its `_Clock` again and again, and then with the Result.
+"""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from fanfold_consumers.app import App
+from fanfold_consumers.effects import abandon_effects
+from fanfold_consumers.handler.invocation import Invocation, Invoker
+from fanfold_consumers.step.codec import describe
+from fanfold_consumers.step.execution import Execution, Services
+from fanfold_consumers.step.pools import start_thread
+from fanfold_consumers.worker.processes import die_with, ending, handler_environment, open_services
+from fanfold_foundation.settings import load_settings
+from fanfold_schemas.envelopes import RESULT, WORK
+from fanfold_schemas.ids import Ids
+
+COMMAND = (sys.executable, "-P", "-m", "fanfold.services.isolated")
+"""Takes a log level, and passes its other arguments to `serve` with the function that loads an app."""
+POOL_SIZE = max(4, os.cpu_count() or 1)
+
+_TICK = 0.05
+_FENCE_SECONDS = 0.2
+"""For the child to hear of a fence, or to report an effect that it has just begun."""
+
+
+class _Clock(NamedTuple):
+    deadline: float | None
+    """On the monotonic clock, which processes share. None while it is stopped."""
+    protected: bool
+
+
+class _Child(NamedTuple):
+    process: subprocess.Popen[bytes]
+    connection: Connection
+
+    def kill(self) -> int:
+        """With any programs that its handler started."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        return self.process.wait()
+
+
+class Children:
+    def __init__(self, services: Services, command: Sequence[str]) -> None:
+        level = str(logging.getLogger().level)
+        self._command = [*command, level, services.app.locator, services.worker_id, str(os.getpid())]
+        self._settings = services.settings
+        # Handlers that ask for isolation are bounded by their consumers' slots. Suspects of a crash are not.
+        self._suspects = threading.Semaphore(POOL_SIZE)
+        self._idle: list[_Child] = []
+        self._alive: set[_Child] = set()
+        # A child dies with the thread that started it, so that thread must last.
+        self._starter = ThreadPoolExecutor(1, "fanfold starter")
+
+    def run(self, invocation: Invocation) -> None:
+        """Blocks until `invocation` has its outcomes, or has been fenced and its process killed."""
+        while execution := invocation.next_call():
+            if execution.handler.isolate:
+                self._call(invocation, execution)
+            else:
+                with self._suspects:
+                    self._call(invocation, execution)
+
+    def _call(self, invocation: Invocation, execution: Execution) -> None:
+        if execution.fenced:
+            return
+        steps = execution.work["steps"]
+        try:
+            child = self._take()
+        except (OSError, RuntimeError) as error:
+            invocation.fail(steps, *describe(error))
+            return
+        with suppress(EOFError, OSError):
+            header = json.dumps([execution.ids, execution.replay]).encode()
+            child.connection.send_bytes(b"%b\n%b" % (header, WORK.encode(execution.work)))
+            if (answer := self._follow(child, invocation, execution)) is not None:
+                self._idle.append(child)
+                invocation.record(RESULT.decode(answer)["outcomes"])
+                return
+        if not execution.fenced:
+            with suppress(subprocess.TimeoutExpired):
+                child.process.wait(1)  # to tell how it ended by itself
+        execution.deadline = None
+        how = ending(self._kill(child))
+        abandon_effects(execution)
+        if not invocation.started_at:
+            invocation.fail(steps, "crash", f"Crash: The process {how} before the handler started. See its log.")
+        elif not invocation.split(steps):
+            invocation.fail(steps, "crash", f"Crash: The handler's process {how}.")
+
+    def _follow(self, child: _Child, invocation: Invocation, execution: Execution) -> bytes | None:
+        """Mirror the child's clock for the watchdog. Returns its result, or None when it is to be killed."""
+        connection, fenced_at, protected = child.connection, 0.0, False
+        while True:
+            if connection.poll(_TICK):
+                message = connection.recv_bytes()
+                if RESULT.holds(message):
+                    execution.deadline = None
+                    return message
+                deadline, protected = json.loads(message)
+                invocation.start_clock(execution)  # for the result's times; the child knows the real deadline
+                execution.deadline = deadline
+            elif child.process.poll() is not None and not connection.poll():
+                return None  # it has died, and a process that it forked holds the pipe open
+            if execution.fenced and not fenced_at:
+                fenced_at = time.monotonic()
+                connection.send_bytes(b"")
+            patience = self._settings.drain_timeout if protected else _FENCE_SECONDS
+            if fenced_at and time.monotonic() > fenced_at + patience:
+                return None
+
+    def _take(self) -> _Child:
+        with suppress(IndexError):
+            while (child := self._idle.pop()).process.poll() is not None:
+                self._kill(child)
+            return child
+        return self._starter.submit(self._start).result()
+
+    def _start(self) -> _Child:
+        ours, theirs = Pipe()
+        with theirs:
+            process = subprocess.Popen(
+                [*self._command, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+                env=handler_environment(self._settings),
+            )
+        child = _Child(process, ours)
+        self._alive.add(child)
+        return child
+
+    def _kill(self, child: _Child) -> int:
+        self._alive.discard(child)
+        returncode = child.kill()
+        child.connection.close()
+        return returncode
+
+    def close(self) -> None:
+        """Idle children tear down their resources and exit. The others are killed."""
+        for child in self._idle:
+            child.connection.close()
+        for child in self._idle:
+            with suppress(subprocess.TimeoutExpired):
+                child.process.wait(5)
+        for child in list(self._alive):
+            child.kill()
+        self._starter.shutdown()
+
+
+class _Server:
+    """The child's side."""
+
+    def __init__(self, invoker: Invoker, connection: Connection) -> None:
+        self._invoker = invoker
+        self._connection = connection
+        self._lock = threading.Lock()
+        self._invocations: SimpleQueue[Invocation | None] = SimpleQueue()
+        self._current: Invocation | None = None
+        invoker.on_start = lambda _execution: self._report()
+
+    def run(self) -> None:
+        start_thread("listener", self._listen)
+        while invocation := self._invocations.get():
+            result = self._invoker.invoke(invocation)
+            with self._lock:
+                if self._current is invocation:
+                    self._current = None
+                self._connection.send_bytes(RESULT.encode(result))
+        self._invoker.close()
+
+    def _listen(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                if not self._connection.poll(_TICK if self._current else None):
+                    self._report()
+                elif message := self._connection.recv_bytes():
+                    header, _, work = message.partition(b"\n")
+                    ids, replay = json.loads(header)
+                    self._current = Invocation(self._invoker, Ids(*ids), WORK.decode(work), replay)
+                    self._invocations.put(self._current)
+                elif invocation := self._current:
+                    invocation.fence()
+                    self._report()
+        self._invocations.put(None)
+
+    def _report(self) -> None:
+        with self._lock:
+            if (invocation := self._current) and invocation.started_at and (execution := invocation.execution):
+                deadline = execution.deadline if execution.is_overdue(float("inf")) else None
+                self._connection.send_bytes(json.dumps(_Clock(deadline, execution.protections > 0)).encode())
+
+
+def serve(load: Callable[[str], App], arguments: Sequence[str]) -> None:
+    locator, worker_id, parent, descriptor = arguments
+    die_with(int(parent))
+    os.set_inheritable(int(descriptor), False)
+    signal.signal(signal.SIGTERM, lambda *_: None)  # systemd sends it to all; the worker decides when this one ends
+    services = open_services(load(locator), load_settings(), worker_id, connections=4)
+    _Server(Invoker(services), Connection(int(descriptor))).run()

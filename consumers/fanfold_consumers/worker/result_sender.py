@@ -1,0 +1,87 @@
+"""Sends results to Kafka from one thread, and tells which steps Kafka has the results of."""
+
+import logging
+import time
+from collections import deque
+from functools import partial
+from queue import Empty, SimpleQueue
+
+from confluent_kafka import KafkaError, KafkaException, Message
+
+from fanfold_foundation.settings import Settings
+from fanfold_schemas.envelopes import RESULT, Result
+from fanfold_schemas.ids import Ids, StepRef
+from fanfold_topics.names import Names
+from fanfold_topics.producer import OnDelivery, Producer, Record
+
+log = logging.getLogger("fanfold.worker")
+
+Entry = tuple[Ids, Result, list[StepRef]]
+"""A result, with the claims to release once Kafka has it."""
+
+_BATCH = 2000
+
+
+class Results:
+    def __init__(self, settings: Settings, released: deque[list[StepRef]]) -> None:
+        self._producer = Producer(settings, linger_ms=5)
+        self._topic = Names(settings.namespace).results
+        self._released = released
+        self._queue: SimpleQueue[Entry | None] = SimpleQueue()
+        self._unanswered = 0
+        self._give_up_at = 0.0
+        self.send = self._queue.put
+
+    def run(self) -> None:
+        closing = False
+        while not closing:
+            entries: list[Entry] = []
+            try:
+                entry = self._queue.get(timeout=0.05 if self._unanswered else 5)
+                while entry is not None:
+                    entries.append(entry)
+                    if len(entries) == _BATCH:
+                        break
+                    entry = self._queue.get_nowait()
+                closing = entry is None
+            except Empty:
+                pass
+            self._produce(entries)
+            # Flushing sends at once, and the next batch gathers meanwhile.
+            self._producer.flush(0.05)
+        if not self._producer.flush(max(0, self._give_up_at - time.monotonic())):
+            log.warning("Kafka did not take the last results. Their steps will be dispatched again.")
+
+    def close(self, patience: float) -> None:
+        """Makes `run` return once Kafka has all that was sent."""
+        self._give_up_at = time.monotonic() + patience
+        self._queue.put(None)
+
+    def _produce(self, entries: list[Entry]) -> None:
+        # Each callback must win the GIL from the handlers. A run's records keep their order, so its last one will do.
+        by_run: dict[str, list[Entry]] = {}
+        for entry in entries:
+            by_run.setdefault(entry[0][0], []).append(entry)
+        for own in by_run.values():
+            for ids, result, _ in own[:-1]:
+                self._send(ids, result, None)
+            self._unanswered += 1
+            ids, result, _ = own[-1]
+            self._send(ids, result, partial(self._delivered, [step for entry in own for step in entry[2]]))
+
+    def _send(self, ids: Ids, result: Result, on_delivery: OnDelivery | None) -> None:
+        try:
+            self._producer.send(Record(self._topic, ids[0], RESULT.encode(result), ids.headers()), on_delivery)
+        except KafkaException as error:
+            if error.args[0].code() != KafkaError.MSG_SIZE_TOO_LARGE:
+                raise
+            for outcome in result["outcomes"]:
+                outcome["kind"], outcome["output"] = "invalid", b""
+                outcome["error"] = "Invalid: The result is over Kafka's limit. Leave message.max.bytes at 1 MB or more."
+            self._producer.send(Record(self._topic, ids[0], RESULT.encode(result), ids.headers()), on_delivery)
+
+    def _delivered(self, steps: list[StepRef], error: KafkaError | None, _message: Message) -> None:
+        if error:
+            log.error("Kafka refused a result, so its step will be dispatched again: %s", error.str())
+        self._unanswered -= 1
+        self._released.append(steps)

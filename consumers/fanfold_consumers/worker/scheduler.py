@@ -1,0 +1,242 @@
+"""The calls that a worker holds: their slots, their timeouts, and fencing them.
+
+There is no lock here, because handlers' threads would queue on it. Whoever takes a call out of `held` answers for
+it, whoever takes it out of `_running` frees its slot, and both are single operations on a dict.
+"""
+
+import asyncio
+import ctypes
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+
+from fanfold_consumers.errors import Fenced
+from fanfold_consumers.handler.invocation import Invocation, Invoker
+from fanfold_consumers.step.pools import Threads
+from fanfold_consumers.step.tracing import begin_step, end_step
+from fanfold_consumers.worker.isolation import Children
+from fanfold_consumers.worker.result_sender import Results
+from fanfold_schemas.durations import spoken
+from fanfold_schemas.envelopes import OutcomeKind, Result, Work
+from fanfold_schemas.ids import Ids, StepRef
+
+ABANDONED_THREADS = 32
+"""More than this many, still alive well after they were interrupted, recycle the process."""
+GRACE_SECONDS = 3.0
+"""For a thread or the event loop to get over a step that has timed out."""
+_CANCELLED_GRACE_SECONDS = 600.0
+
+
+class Lane:
+    """One consumer's share of the worker."""
+
+    def __init__(self, consumer: str, slots: int) -> None:
+        self.consumer = consumer
+        self.slots = slots
+        self.free = deque([None] * slots)
+        self.queue: deque[Call] = deque()
+        self.closed = False
+
+
+class Call(Invocation):
+    __slots__ = ("claims", "isolated", "lane", "on_loop", "size", "task", "thread")
+
+    def __init__(
+        self, invoker: Invoker, ids: Ids, work: Work, replay: bool, lane: Lane, claims: list[StepRef], size: int
+    ) -> None:
+        super().__init__(invoker, ids, work, replay)
+        self.lane = lane
+        self.claims = claims
+        self.size = size
+        binder = self.binder
+        self.isolated = binder is not None and (work["isolated"] or binder.handler.isolate)
+        self.on_loop = binder is not None and binder.is_async and not self.isolated
+        self.task: asyncio.Task[None] | None = None
+        self.thread: threading.Thread | None = None
+
+    def answer(self, *unfinished: tuple[OutcomeKind, str]) -> Result:
+        """Its one result."""
+        result = self.result(*unfinished)
+        if self.span:
+            end_step(self.span, result)
+        return result
+
+
+@dataclass
+class _Abandoned:
+    call: Call
+    counts_from: float
+    interrupted: bool = False
+
+    @property
+    def alive(self) -> bool:
+        call = self.call
+        return bool(call.thread and call.thread.is_alive()) or bool(call.task and not call.task.done())
+
+
+class Calls:
+    def __init__(self, invoker: Invoker, children: Children, results: Results, released: deque[list[StepRef]]) -> None:
+        self.held: dict[Call, bool] = {}
+        """Every call that has not been answered, started or not."""
+        self._running: dict[Call, bool] = {}
+        self._abandoned: dict[int, _Abandoned] = {}
+        self._loop_lost = False
+        self._events = invoker.events
+        self._children = children
+        self._send = results.send
+        self._released = released
+        self._threads = Threads(self._run_in_thread)
+
+    def submit(self, lane: Lane, calls: list[Call]) -> None:
+        self.held.update(dict.fromkeys(calls, True))
+        lane.queue.extend(calls)
+        self._fill(lane)
+
+    def _fill(self, lane: Lane) -> None:
+        queue, free = lane.queue, lane.free
+        while queue and free and not lane.closed:
+            try:
+                free.pop()
+            except IndexError:
+                return
+            try:
+                call = queue.popleft()
+            except IndexError:
+                free.append(None)
+                continue
+            begin_step(call, lane.consumer)
+            self._running[call] = True
+            if call.on_loop:
+                self._events.submit(self._run_on_loop, call)
+            else:
+                self._threads.submit(call)
+
+    def _free_slot(self, call: Call) -> None:
+        call.lane.free.append(None)
+        self._fill(call.lane)
+
+    def _run_in_thread(self, call: Call) -> bool:
+        try:
+            call.thread = threading.current_thread()
+            if call.isolated:
+                self._children.run(call)
+            else:
+                call.run()
+            if not self._running.pop(call, False):
+                return False  # abandoned, and an interrupt may still be on its way to this thread
+        except Fenced:
+            return False
+        self._finish(call)
+        return True
+
+    async def _run_on_loop(self, call: Call) -> None:
+        call.task = asyncio.current_task(self._events.loop)  # finding the loop would cost a system call
+        # The handler may have cancelled its own task. Its steps are then handed back.
+        with suppress(asyncio.CancelledError):
+            await call.run_async()
+        if self._running.pop(call, False):
+            call.task = None
+            self._finish(call)
+
+    def _finish(self, call: Call) -> None:
+        if self.held.pop(call, False):
+            self._send((call.ids, call.answer(), call.claims))
+        self._free_slot(call)
+
+    def _take_over(self, call: Call, grace: float) -> bool:
+        """Make sure that `call` gives no result of its own, and stop it. False if it has already given one."""
+        if not self.held.pop(call, False):
+            return False
+        call.fence()
+        if self._running.pop(call, False):
+            self._abandoned[id(call)] = _Abandoned(call, time.monotonic() + grace)
+            self._free_slot(call)
+        return True
+
+    def drop(self, call: Call) -> None:
+        """Its steps are no longer current."""
+        if self._take_over(call, _CANCELLED_GRACE_SECONDS):
+            self._released.append(call.claims)
+            if call.span:
+                end_step(call.span, None)
+
+    def take_back(self, call: Call) -> Result | None:
+        """The result that hands `call` back, unless it has ended."""
+        return call.answer() if self._take_over(call, _CANCELLED_GRACE_SECONDS) else None
+
+    def unstarted(self) -> list[Call]:
+        return [call for call in list(self.held) if call not in self._running]
+
+    def watch(self) -> str | None:
+        """Enforce timeouts, and interrupt what is fenced. Call it often. Returns a reason to recycle the process."""
+        if not self._running and not self._abandoned:
+            return None
+        now = time.monotonic()
+        running, abandoned = list(self._running), list(self._abandoned.values())
+        blocker = None
+        if (stuck := self._events.stuck_for(now)) > 0.2 and (task := asyncio.current_task(self._events.loop)):
+            blocker = next((call for call in (*running, *(one.call for one in abandoned)) if call.task is task), None)
+        # A handler that blocks the loop must not use up the attempts of those that wait for it.
+        spare_others = blocker is not None and (blocker.fenced or _timeout_of(blocker) is not None)
+        for call in running:
+            execution = call.execution
+            if execution and execution.is_overdue(now) and not (spare_others and call.on_loop and call is not blocker):
+                self._time_out(call)
+        lingering = [one for one in abandoned if self._interrupt(one) and now > one.counts_from]
+        self._loop_lost = stuck > GRACE_SECONDS and any(one.call.on_loop for one in lingering)
+        if self._loop_lost:
+            return "an `async def` handler blocks the event loop past its timeout. Make it a plain `def`."
+        if sum(one.call.thread is not None for one in lingering) > ABANDONED_THREADS:
+            return f'over {ABANDONED_THREADS} abandoned threads are still running. Consider isolate="process".'
+        return None
+
+    def _time_out(self, call: Call) -> None:
+        if self._take_over(call, GRACE_SECONDS):
+            error = f"Timeout: The handler ran for over {spoken(_timeout_of(call) or 0)}."
+            self._send((call.ids, call.answer(("timeout", error)), call.claims))
+
+    def _interrupt(self, abandoned: _Abandoned) -> bool:
+        """Returns whether it is still running."""
+        call = abandoned.call
+        if not abandoned.alive:
+            del self._abandoned[id(call)]
+            return False
+        if not abandoned.interrupted and not call.isolated and not _is_protected(call):
+            abandoned.interrupted = True
+            if call.thread:
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(call.thread.ident or 0), ctypes.py_object(Fenced)
+                )
+            else:
+                self._events.loop.call_soon_threadsafe(_cancel, abandoned)
+        return True
+
+    @property
+    def all_stuck(self) -> bool:
+        """Whether all that is held waits for an event loop which a timed-out handler blocks."""
+        return self._loop_lost and all(call.on_loop for call in list(self.held))
+
+    @property
+    def protected(self) -> bool:
+        """Whether an abandoned call is in the middle of an effect, or still being stopped."""
+        return any(_is_protected(one.call) or one.call.isolated for one in list(self._abandoned.values()))
+
+    def close(self) -> None:
+        self._threads.close()
+
+
+def _timeout_of(call: Call) -> float | None:
+    return call.binder.handler.timeout if call.binder else None
+
+
+def _is_protected(call: Call) -> bool:
+    return call.execution is not None and call.execution.protections > 0
+
+
+def _cancel(abandoned: _Abandoned) -> None:
+    if _is_protected(abandoned.call):
+        abandoned.interrupted = False
+    elif abandoned.call.task:
+        abandoned.call.task.cancel()

@@ -1,0 +1,206 @@
+"""A worker: one process that serves some of an app's consumers."""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+
+from fanfold_consumers.app import App, Handler
+from fanfold_consumers.handler.arguments import is_async
+from fanfold_consumers.handler.invocation import Invoker
+from fanfold_consumers.registration import register, register_schedules
+from fanfold_consumers.step.pools import start_thread
+from fanfold_consumers.subscribers.feed import Feed
+from fanfold_consumers.worker import isolation
+from fanfold_consumers.worker.heartbeat import Heartbeat
+from fanfold_consumers.worker.intake import Intake, Shared
+from fanfold_consumers.worker.processes import open_services
+from fanfold_consumers.worker.result_sender import Results
+from fanfold_consumers.worker.scheduler import Call, Calls
+from fanfold_foundation.migrator import require_current
+from fanfold_foundation.postgres import Database
+from fanfold_foundation.settings import Settings
+from fanfold_schemas.envelopes import WORK
+from fanfold_schemas.errors import FanfoldError, Unavailable
+from fanfold_schemas.ids import StepRef, new_id
+from fanfold_topics.admin import Admin
+from fanfold_topics.names import Names
+from fanfold_topics.producer import Record
+
+log = logging.getLogger("fanfold.worker")
+
+_TICK = 0.05
+_PATIENCE = 10.0
+"""How long each part of a stop waits for Kafka or Postgres."""
+
+
+class Recycle(Exception):
+    """The worker has stopped because only a new process can get rid of what its handlers left running."""
+
+
+class Worker:
+    def __init__(
+        self,
+        app: App,
+        settings: Settings,
+        consumers: Sequence[str] | None = None,
+        default_owner: str | None = None,
+        isolation_command: Sequence[str] = isolation.COMMAND,
+    ) -> None:
+        self.id = f"{socket.gethostname()[:40]}-{os.getpid()}-{new_id()[:6]}"
+        self.ready = threading.Event()
+        """Set once it has registered and is heartbeating."""
+        self._app = app
+        self._settings = settings
+        self._consumers = _chosen(app, consumers)
+        self._default_owner = default_owner
+        self._isolation_command = isolation_command
+        self._stop_asked = False
+        self._stopping = threading.Event()
+        self._failure: BaseException | None = None
+
+    def stop(self) -> None:
+        """Makes `run` drain and return. It takes no lock, so a signal handler may call it."""
+        self._stop_asked = True
+
+    def healthy(self) -> bool:
+        if not self.ready.is_set() or self._stop_asked:
+            return False
+        return time.monotonic() - self._heartbeat.beaten_at < self._settings.worker_timeout
+
+    def run(self) -> None:
+        with ExitStack() as stack:
+            self._open(stack)
+            self._heartbeat.beat()
+            beating = self._start("heartbeat", self._heartbeat.run)
+            sending = self._start("results", self._results.run)
+            readers = [self._start(f"reader {intake.consumer}", intake.run) for intake in self._intakes]
+            readers += [self._start(f"subscription {feed.name}", feed.run) for feed in self._feeds]
+            self.ready.set()
+            log.info("Worker %s serves %s", self.id, ", ".join(self._consumers) or "no consumer")
+            try:
+                while not self._stop_asked:
+                    self._tick(_TICK)
+            finally:
+                self._drain(readers)
+                self._results.close(_PATIENCE)
+                sending.join(_PATIENCE + 1)
+                self._heartbeat.end(_PATIENCE)
+                beating.join(_PATIENCE + 1)
+        if self._failure:
+            raise self._failure
+
+    def _open(self, stack: ExitStack) -> None:
+        app, settings = self._app, self._settings
+        # Claims and heartbeats have a pool of their own, which no handler can exhaust.
+        database = stack.enter_context(closing(Database(settings, "worker", size=4)))
+        require_current(database)
+        register(app, settings, database, self._default_owner)
+        if settings.schedules:
+            register_schedules(app, database)
+        services = open_services(app, settings, self.id, connections=12)
+        assert services.database and services.producer
+        stack.enter_context(closing(services.database))
+        invoker = stack.enter_context(closing(Invoker(services)))
+        children = stack.enter_context(closing(isolation.Children(services, self._isolation_command)))
+        released: deque[list[StepRef]] = deque()
+        self._producer = services.producer
+        self._results = Results(settings, released)
+        self._calls = stack.enter_context(closing(Calls(invoker, children, self._results, released)))
+        self._heartbeat = Heartbeat(services, database, self._calls, released)
+        admin = Admin(settings, timeout=2)
+        shared = Shared(
+            invoker,
+            self._calls,
+            database,
+            self._producer,
+            admin,
+            self._stopping,
+            self._heartbeat.soon.set,
+            len(self._consumers),
+        )
+        self._heartbeat.intakes = self._intakes = [Intake(name, _slots(app, name), shared) for name in self._consumers]
+        self._feeds = [
+            Feed(subscription, intake, shared)
+            for intake in self._intakes
+            for subscription in app.subscriptions.values()
+            if subscription.consumer == intake.consumer
+        ]
+
+    def _start(self, name: str, part: Callable[[], None]) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                part()
+            except BaseException as error:
+                if isinstance(error, Unavailable) and self._stopping.is_set():
+                    log.warning("Stopping in an outage: %s", error)
+                else:
+                    self._fail(error)
+
+        return start_thread(name, guarded)
+
+    def _fail(self, error: BaseException) -> None:
+        self._failure = self._failure or error
+        self.stop()
+
+    def _tick(self, seconds: float) -> None:
+        time.sleep(seconds)
+        if reason := self._calls.watch():
+            self._fail(Recycle(reason))
+
+    def _wait(self, done: Callable[[], bool], deadline: float) -> None:
+        while not done() and time.monotonic() < deadline:
+            self._tick(0.01)
+
+    def _drain(self, readers: list[threading.Thread]) -> None:
+        calls, began = self._calls, time.monotonic()
+        self.stop()
+        for intake in self._intakes:
+            intake.lane.closed = True
+        self._heartbeat.soon.set()
+        self._stopping.set()
+        self._wait(lambda: not any(reader.is_alive() for reader in readers), began + _PATIENCE)
+        self._hand_back(calls.unstarted())
+        deadline = began + self._settings.drain_timeout
+        self._wait(lambda: not calls.held or calls.all_stuck, deadline)
+        self._hand_back(list(calls.held))
+        self._tick(0)
+        self._wait(lambda: not calls.protected, time.monotonic() + _PATIENCE)
+
+    def _hand_back(self, held: list[Call]) -> None:
+        replays = []
+        for call in held:
+            if result := self._calls.take_back(call):
+                if not call.replay:
+                    self._results.send((call.ids, result, call.claims))
+                    continue
+                # Its offset is committed and nobody would dispatch it again, so it goes back on its topic.
+                topic = Names(self._settings.namespace).work(call.lane.consumer)
+                replays.append(Record(topic, None, WORK.encode(call.work), call.ids.headers()))
+        with suppress(Unavailable):
+            self._producer.deliver(replays, _PATIENCE)
+            return
+        log.warning("%d replayed records were left undone. Replay again.", len(replays))
+
+
+def _chosen(app: App, names: Sequence[str] | None) -> list[str]:
+    served = [name for name, spec in app.consumers.items() if not spec.external]
+    for name in names or ():
+        if name not in served:
+            problem = "is external, so no worker serves it" if name in app.consumers else "is not in this app"
+            raise FanfoldError(f"The consumer {name!r} {problem}. Choose from: {', '.join(served)}.")
+    return list(dict.fromkeys(names)) if names else served
+
+
+def _slots(app: App, consumer: str) -> int:
+    def wanted(handler: Handler) -> int:
+        if handler.isolate:  # each slot is a process
+            return handler.concurrency or isolation.POOL_SIZE
+        return max(handler.concurrency or 0, 256 if is_async(handler) else 32)
+
+    own = [handler for handler in app.handlers.values() if handler.consumer == consumer]
+    return app.consumers[consumer].slots or max(map(wanted, own), default=32)

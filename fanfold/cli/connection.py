@@ -1,0 +1,106 @@
+"""A client for the commands that need an orchestrator's answer, even where nobody runs one."""
+
+import json
+import shlex
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fanfold.cli.terminal import say
+from fanfold.client.clients import Client
+from fanfold.environment import is_local, owned_locally
+from fanfold.local import default_home
+from fanfold.queries.common import command
+from fanfold_foundation.settings import Settings
+from fanfold_schemas.errors import FanfoldError, Unavailable
+from fanfold_schemas.ids import digest
+from fanfold_schemas.statuses import ENDED
+from fanfold_topics.names import ORCHESTRATOR
+
+if TYPE_CHECKING:
+    from fanfold_orchestrator.runtime.service import Orchestrator
+
+
+def _note_of(settings: Settings, workflow: str) -> Path:
+    return default_home() / "apps" / f"{digest(settings.namespace, workflow)}.json"
+
+
+def remember_app(settings: Settings, workflow: str, app: str) -> None:
+    """On the local servers, so that later commands can say how to continue a run."""
+    if is_local(settings):
+        note = _note_of(settings, workflow)
+        with suppress(OSError):  # it only improves advice
+            note.parent.mkdir(exist_ok=True)
+            note.write_text(json.dumps([str(Path.cwd()), app]))
+
+
+def _how_to_continue(settings: Settings, workflow: str, run_id: str) -> str:
+    try:
+        folder, app = json.loads(_note_of(settings, workflow).read_text())
+    except (OSError, ValueError):
+        return f"{command('run', 'APP', id=run_id)} (APP is the file or module that declares {workflow})"
+    move = "" if folder == str(Path.cwd()) else f"cd {shlex.quote(folder)} && "
+    return move + command("run", app, id=run_id)
+
+
+class Driver(Client):
+    """On the local servers, it runs an orchestrator of its own once it finds their group empty."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        settings = self.backend.settings
+        self.is_local = is_local(settings)
+        self._closing = threading.Event()
+        self._orchestrator: Orchestrator | None = None
+        self._thread = threading.Thread(target=self._stand_in, args=(settings,), daemon=True)
+
+    def start(self) -> None:
+        if self.is_local:
+            self._thread.start()
+
+    def _stand_in(self, settings: Settings) -> None:
+        # A killed orchestrator stays in the group for some seconds, so one look is not enough.
+        while not self._group_is_empty():
+            if self._closing.wait(0.5):
+                return
+        from fanfold_orchestrator.runtime.service import Orchestrator
+
+        try:
+            self._orchestrator = Orchestrator(owned_locally(settings, self.backend.database))
+            if not self._closing.is_set():
+                self._orchestrator.run()
+        except FanfoldError as error:
+            say(f"Cannot run a temporary orchestrator: {error}")
+
+    def _group_is_empty(self) -> bool:
+        with suppress(Unavailable):
+            return not self.backend.admin.member_count(self.backend.names.group(ORCHESTRATOR))
+        return False
+
+    def advise(self, run_ids: Sequence[str]) -> None:
+        """Say how to go on with these runs, if nothing is left to serve them."""
+        if self._orchestrator is None:
+            return
+        views = [self.get(run_id) for run_id in run_ids[:5]]
+        live = [view for view in views if any(each.status not in ENDED for each in view.generations)]
+        for top in dict.fromkeys(view.root or view.id for view in live):
+            how = _how_to_continue(self.backend.settings, self.get(top).workflow, top)
+            say(f"No services are running here. To continue the run: {how}")
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._orchestrator:
+            self._orchestrator.stop()
+        if self._thread.is_alive():
+            self._thread.join(10)
+        super().close()
+
+
+@contextmanager
+def driving(acts: bool = True) -> Iterator[Driver]:
+    with Driver() as driver:
+        if acts:
+            driver.start()
+        yield driver

@@ -1,0 +1,224 @@
+"""Commands that run things again, and compare the outcomes."""
+
+import sys
+from collections import Counter
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from fanfold.cli.connection import driving
+from fanfold.cli.options import (
+    By,
+    DryRun,
+    Everything,
+    Json,
+    KeepEffects,
+    Labels,
+    Limit,
+    RedoEffects,
+    Since,
+    Why,
+    effect_policy,
+    pairs,
+    read_text,
+)
+from fanfold.cli.terminal import compact, dollars, say, shortened, spent, table, write, write_json
+from fanfold.client.clients import Client
+from fanfold.client.input_edits import Typed
+from fanfold.client.rerun_plans import RerunPlan
+from fanfold.client.reruns import RerunOptions
+from fanfold.queries.common import command, counted
+from fanfold.queries.diffs import Diff, FieldChange
+from fanfold.queries.runs import RunFilters
+from fanfold.queries.usage import total
+from fanfold_schemas.errors import FanfoldError, NotFound, Refused
+
+_KINDS = ("changed", "same", "added", "removed", "not_evaluated", "replay_differs")
+_FEW_ELEMENTS = 3
+
+
+def _repeated(text: str) -> Parameter:
+    return Parameter(help=f"{text} May be repeated.", show_default=False)
+
+
+def rerun(
+    *runs: str,
+    start: Annotated[str | None, Parameter(name="--from", help="NODE, or NODE.CHILD_NODE. By default, all.")] = None,
+    item: Annotated[tuple[str, ...], _repeated("Only the item with this key.")] = (),
+    set: Annotated[tuple[str, ...], _repeated("PATH=VALUE or PATH=@FILE: a change to the input.")] = (),
+    reuse: Annotated[tuple[str, ...], _repeated("A node that keeps its output although the input changes.")] = (),
+    shadow: Annotated[bool, Parameter(help="Make no effects, and leave the run's outcome alone.")] = False,
+    keep_effects: KeepEffects = False,
+    redo_effects: RedoEffects = False,
+    workflow: str | None = None,
+    status: list[str] | None = None,
+    since: Since = None,
+    label: Labels = (),
+    all: Everything = False,
+    dry_run: DryRun = False,
+    by: By = None,
+    why: Why = "",
+    json: Json = False,
+) -> None:
+    filters = RunFilters(workflow=workflow, status=status, since=since, labels=pairs(label, "--label"))
+    if bool(runs) == (all or any(filters.values())):
+        raise Refused("Say which runs: either their ids, or filters such as --workflow, or --all.")
+    changes = {path: Typed(read_text(v[1:]) if v.startswith("@") else v) for path, v in pairs(set, "--set").items()}
+    effects = effect_policy(keep_effects, redo_effects)
+    options = RerunOptions(
+        start=start, items=item, set=changes, reuse=reuse, shadow=shadow, effects=effects, by=by, why=why
+    )
+    with driving(not dry_run) as client:
+        chosen = list(runs) or client.run_ids(**filters)
+        if dry_run:
+            refused = _plan(client, chosen, options, json)
+        else:
+            report = client.rerun_many(chosen, **options)
+            refused = report.refused
+            write_json(report) if json else _write_started(report.started, shadow)
+            client.advise(list(report.started))
+    if refused:
+        lines = [reason if len(chosen) == 1 else f"{run_id}: {reason}" for run_id, reason in refused.items()]
+        raise FanfoldError("\n".join(lines[:10] + ([f"{len(lines):,} runs were refused."] if len(lines) > 10 else [])))
+
+
+def _write_started(started: dict[str, int], shadow: bool) -> None:
+    for run_id, generation in started.items():
+        write(f"{run_id}: started generation {generation}{' in shadow' * shadow}.")
+    if len(started) == 1:
+        say(f"When it has ended, compare with: {command('diff', *started)}")
+    elif started:
+        say(f"{counted(len(started), 'run')} started again.")
+
+
+def _plan(client: Client, run_ids: list[str], options: RerunOptions, json: bool) -> dict[str, str]:
+    plans: list[RerunPlan] = []
+    refused = {}
+    for run_id in run_ids:
+        try:
+            plans.append(client.plan_rerun(run_id, **options))
+        except (Refused, NotFound) as error:
+            refused[run_id] = str(error)
+    usage = total(plan.usage for plan in plans)
+    if json:
+        write_json({"plans": plans, "usage": usage, "refused": refused})
+    elif plans or not refused:
+        rows = [(p.run_id, n.node, n.items, n.usage.tokens, dollars(n.usage.cost)) for p in plans for n in p.nodes]
+        write(table(("run", "would run", "items", "tokens last time", "cost last time"), rows))
+        write(f"{counted(len(plans), 'run')}. Last time: {spent(usage)}. Requests that have not changed are free.")
+    return refused
+
+
+def diff(
+    run: str,
+    a: Annotated[int | None, Parameter(help="By default, the generation that B ran again.")] = None,
+    b: Annotated[int | None, Parameter(help="By default, the latest generation.")] = None,
+    /,
+    *,
+    node: str | None = None,
+    export: Annotated[
+        str | None, Parameter(help="Write every change to this file, or -, as JSON Lines.", allow_leading_hyphen=True)
+    ] = None,
+    limit: Limit = 20,
+    json: Json = False,
+) -> None:
+    with Client() as client:
+        found = client.diff(run, a, b, node=node, limit=limit)
+        if export == "-":
+            client.export_diff(run, sys.stdout.buffer, found.a, found.b, node=node)
+            return
+        if export is not None:
+            try:
+                with Path(export).open("wb") as file:
+                    written = client.export_diff(run, file, found.a, found.b, node=node)
+            except OSError as error:
+                raise Refused(f"Cannot write {export}: {error.strerror}.") from None
+            say(f"Wrote {counted(written, 'change')} to {export}")
+    write_json(found) if json else _write_diff(found)
+
+
+def _write_diff(found: Diff) -> None:
+    write(f"{found.run_id}: generation {found.a} -> {found.b}")
+    if found.input:
+        write("input")
+        _write_fields(found.input)
+    for change in found.changes:
+        place = [change.run_id] * (change.run_id != found.run_id) + [change.node] + [change.key] * bool(change.key)
+        states = f" ({change.before_state or 'absent'} -> {change.after_state or 'absent'})"
+        write(f"{' '.join(place)}: {change.kind.replace('_', ' ')}{states * (not change.fields)}")
+        _write_fields(change.fields)
+    if (more := found.differences - len(found.changes)) > 0:
+        write(f"... and {more:,} more: see --export")
+    kinds = _KINDS if found.replay_differs else _KINDS[:-1]
+    rows = [
+        (
+            name,
+            *(getattr(tally, kind) for kind in kinds),
+            f"{tally.usage_a.tokens:,} -> {tally.usage_b.tokens:,}",
+            f"{dollars(tally.usage_a.cost)} -> {dollars(tally.usage_b.cost)}",
+        )
+        for name, tally in (*found.nodes.items(), ("(total)", found))
+    ]
+    write("\n" + table(("node", *(kind.replace("_", " ") for kind in kinds), "tokens", "cost"), rows))
+
+
+def _write_fields(fields: list[FieldChange]) -> None:
+    lines: list[list[FieldChange]] = []
+    for path, group in groupby(fields, _list_of):
+        alike = list(group)
+        lines += [alike] if path is not None and len(alike) > _FEW_ELEMENTS else [[field] for field in alike]
+    for line in lines[:10]:
+        write(f"  {_summary(line) if len(line) > 1 else _field(line[0])}")
+    if len(lines) > 10:
+        write(f"  ... and {counted(sum(map(len, lines[10:])), 'more field')}")
+
+
+def _list_of(field: FieldChange) -> str | None:
+    """The path of the list in which this is a scalar."""
+    path, _, last = field.path.rpartition(".")
+    is_scalar = not any(isinstance(side, list | dict) for side in (field.before, field.after))
+    return path if is_scalar and last.isdecimal() else None
+
+
+def _summary(elements: list[FieldChange]) -> str:
+    path, kinds = _list_of(elements[0]), Counter(field.kind for field in elements)
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
+    return f"{path}{': ' * bool(path)}{len(elements):,} values differ ({counts}), first {_field(elements[0])}"
+
+
+def _field(field: FieldChange) -> str:
+    before, after = _excerpts(
+        "(absent)" if field.kind == "added" else compact(field.before),
+        "(absent)" if field.kind == "removed" else compact(field.after),
+    )
+    return f"{field.path}{': ' * bool(field.path)}{before} -> {after}"
+
+
+def _excerpts(before: str, after: str) -> list[str]:
+    """Each one from a little before where they first differ."""
+    shared = next((n for n, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), 0)
+    return [shortened(f"...{text[shared - 20 :]}" if shared > 50 else text, 80) for text in (before, after)]
+
+
+def replay(
+    consumer: str,
+    /,
+    *,
+    to: Annotated[str, Parameter(help="earliest, an offset, how long ago (2h), or an ISO 8601 time.")],
+    dry_run: DryRun = False,
+    by: By = None,
+    why: Why = "",
+    json: Json = False,
+) -> None:
+    with driving(not dry_run) as client:
+        report = client.replay(consumer, to, dry_run=dry_run, by=by, why=why)
+    if json:
+        return write_json(report)
+    rows = [(move.topic, move.partition, move.position, move.target, move.expired) for move in report.partitions]
+    write(table(("topic", "partition", "from", "to", "expired"), rows))
+    lost = (
+        f" Up to {counted(report.expired, 'earlier record')} had expired: rerun those runs." if report.expired else ""
+    )
+    return write(f"{counted(report.records, 'record')} {'would' if dry_run else 'will'} be read again.{lost}")

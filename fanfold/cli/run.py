@@ -1,0 +1,159 @@
+"""`fanfold run`: the whole job in one command."""
+
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
+from dataclasses import replace
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from fanfold.cli.connection import remember_app
+from fanfold.cli.options import AppName, Budget, JsonText, Labels, pairs, read_json
+from fanfold.cli.progress import progress
+from fanfold.cli.runs import write_output
+from fanfold.cli.terminal import lasting, say, spent, write_json
+from fanfold.client import completion, triggers
+from fanfold.client.budgets import budget_of
+from fanfold.client.clients import Client, RunFailed
+from fanfold.client.steps import Steps, finish
+from fanfold.environment import is_local, names_servers, owned_locally, set_up, with_servers
+from fanfold.queries.common import command, counted
+from fanfold.queries.runs import RunView
+from fanfold.services.stack import Stack
+from fanfold.workflow.loader import load_workflow
+from fanfold_foundation.settings import Settings, load_settings
+from fanfold_schemas.errors import FanfoldError, NotFound, Refused, Unavailable
+from fanfold_schemas.ids import check_run_id, new_id
+from fanfold_schemas.statuses import ENDED
+
+_REDRAW_SECONDS = 0.25
+
+
+def run(
+    app: AppName,
+    /,
+    *,
+    input: JsonText = None,
+    id: Annotated[
+        str | None, Parameter(help="Names the run. If it exists, it is continued, and needs no input.")
+    ] = None,
+    budget: Budget = None,
+    label: Labels = (),
+    priority: Annotated[int, Parameter(help="Higher goes first.")] = 0,
+    json: Annotated[bool, Parameter(help="If the run does not succeed, print its state as JSON.")] = False,
+) -> None:
+    value, run_id = None if input is None else read_json(input, "--input"), check_run_id(new_id() if id is None else id)
+    options = triggers.TriggerOptions(priority=priority, labels=pairs(label, "--label"), budget=budget_of(budget))
+    with redirect_stdout(sys.stderr):
+        workflow = load_workflow(app).name
+    given = load_settings()
+    settings = with_servers(given)
+    if names_servers(given) and settings.database_url:
+        set_up(settings)
+    resume, began, started = command("run", app, id=run_id), time.monotonic(), False
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with Client(settings) as client:
+            existing = _existing(client, run_id, workflow)
+            with Stack(app, owned_locally(settings, client.backend.database)) as stack:
+                if existing is None or input is not None:
+                    _start(client, workflow, run_id, value, input is not None, options)
+                started = True
+                remember_app(settings, workflow, app)
+                if existing and existing.status not in ENDED and (budget or existing.status == "paused"):
+                    client.resume(run_id, budget=budget)
+                say(f"{'Continuing' if existing else 'Started'} the run {run_id} of {workflow}.")
+                try:
+                    view = _follow(client, stack, app, run_id, existing)
+                except KeyboardInterrupt:
+                    if is_local(settings):
+                        _set_aside(settings, run_id)
+                    raise
+            if view.status == "succeeded":
+                write_output(client, run_id, None, view.generation)
+                return _sum_up(view, time.monotonic() - began)
+    except KeyboardInterrupt:
+        say(f"Stopped. Nothing is lost. To continue: {resume}" if started else "Stopped.")
+        sys.exit(130)
+    if json:
+        write_json(view)
+    raise FanfoldError(f"{RunFailed(view)}" + (f"\nThen continue with: {resume}" if view.next_commands else ""))
+
+
+def _set_aside(settings: Settings, run_id: str) -> None:
+    """Or the next `fanfold run` of this workflow would go on with it unasked, and pay for that."""
+    with suppress(FanfoldError), Client(settings, patience=5) as client:
+        if client.get(run_id).status == "running":
+            client.pause(run_id, why="Its command was interrupted.")
+
+
+def _existing(client: Client, run_id: str, workflow: str) -> RunView | None:
+    try:
+        view = client.get(run_id)
+    except NotFound:
+        return None
+    if view.workflow != workflow:
+        raise Refused(f"The run {run_id!r} is of the workflow {view.workflow!r}, not {workflow!r}. Choose another id.")
+    return view
+
+
+def _start(
+    client: Client, workflow: str, run_id: str, value: Any, has_input: bool, options: triggers.TriggerOptions
+) -> None:
+    try:
+        finish(triggers.start(client.backend, workflow, [value], [run_id], options, awaited=True))
+    except Refused as error:
+        if has_input:
+            raise
+        raise Refused(f"{error}\nGive the input with --input JSON or --input @FILE.") from None
+
+
+def _follow(client: Client, stack: Stack, app: str, run_id: str, existing: RunView | None) -> RunView:
+    """Any shadows that are under way, and then the run itself."""
+    shadows = [g.number for g in existing.generations if g.shadow and g.status not in ENDED] if existing else []
+    for generation in shadows:
+        view = _watch(client, stack, app, run_id, generation)
+        if view.status != "succeeded":
+            return view
+        say(f"The shadow generation {generation} has ended. Compare it with: {command('diff', run_id)}")
+    return _watch(client, stack, app, run_id, None)
+
+
+def _watch(client: Client, stack: Stack, app: str, run_id: str, generation: int | None) -> RunView:
+    with progress() as show:
+
+        def redraw() -> None:
+            stack.check()
+            with suppress(NotFound, Unavailable):
+                show(_naming(app, client.get(run_id, generation)))
+
+        return finish(_meanwhile(completion.wait(client.backend, run_id, generation=generation), redraw))
+
+
+def _naming(app: str, view: RunView) -> RunView:
+    """A query's advice cannot know the app."""
+    unknown, known = (f"{command('worker', name)} " for name in ("APP", app))
+    lines = [known + line.removeprefix(unknown) if line.startswith(unknown) else line for line in view.next_commands]
+    return replace(view, next_commands=lines)
+
+
+def _meanwhile(steps: Steps[RunView], redraw: Callable[[], None]) -> Steps[RunView]:
+    due = time.monotonic() + _REDRAW_SECONDS
+    while True:
+        try:
+            yield next(steps)
+        except StopIteration as end:
+            view: RunView = end.value
+            return view
+        if time.monotonic() >= due:
+            redraw()
+            due = time.monotonic() + _REDRAW_SECONDS
+
+
+def _sum_up(view: RunView, seconds: float) -> None:
+    say(f"Succeeded in {lasting(seconds)}{f': {spent(view.usage)}' if view.usage.calls else ''}.")
+    if view.open_letters:
+        say(f"{counted(view.open_letters, 'dead letter')} left open. See: {command('dlq', 'list', run=view.id)}")

@@ -1,0 +1,210 @@
+"""A client's connections, and the two things that every operation does: read Postgres and send commands."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import psycopg
+from confluent_kafka import KafkaError
+from pydantic_core import PydanticSerializationError, to_json
+
+from fanfold.client.steps import Steps, pauses
+from fanfold.environment import local_user, with_servers
+from fanfold.queries.common import store_of
+from fanfold_foundation.logs import current_ids
+from fanfold_foundation.migrator import require_current
+from fanfold_foundation.postgres import Database, Session, is_outage
+from fanfold_foundation.settings import Settings
+from fanfold_foundation.telemetry import traced_send
+from fanfold_schemas import limits, values
+from fanfold_schemas.commands import Body, Command
+from fanfold_schemas.errors import Refused, Unavailable
+from fanfold_schemas.fidelity import check_faithful, why_unwritable
+from fanfold_schemas.ids import Ids, complete, new_id
+from fanfold_topics.admin import Admin
+from fanfold_topics.names import Names
+from fanfold_topics.producer import Producer, Record, command_record
+
+log = logging.getLogger("fanfold.client")
+T = TypeVar("T")
+
+CONNECTIONS = 8
+_REMEMBERED_TRIGGERS = 100_000
+
+
+class Answer(NamedTuple):
+    refusal: str | None
+    fields: dict[str, Any]
+
+
+class Backend:
+    """Thread-safe. It connects when it is first used."""
+
+    def __init__(self, settings: Settings | None, patience: float) -> None:
+        self.patience = patience
+        self.waiting: set[object] = set()
+        self._given = settings
+        self._parts: dict[str, Any] = {}
+        self._lock = threading.RLock()
+        self._triggers: dict[str, str] = {}
+
+    def _once(self, name: str, make: Callable[[], T]) -> T:
+        if name not in self._parts:
+            with self._lock:
+                if name not in self._parts:
+                    self._parts[name] = make()
+        part: T = self._parts[name]
+        return part
+
+    @property
+    def settings(self) -> Settings:
+        return self._once("settings", lambda: with_servers(self._given))
+
+    @property
+    def names(self) -> Names:
+        return self._once("names", lambda: Names(self.settings.namespace))
+
+    @property
+    def database(self) -> Database:
+        return self._once("database", self._connect)
+
+    @property
+    def producer(self) -> Producer:
+        return self._once("producer", lambda: Producer(self.settings, linger_ms=0))
+
+    @property
+    def admin(self) -> Admin:
+        return self._once("admin", lambda: Admin(self.settings))
+
+    def _connect(self) -> Database:
+        database = Database(self.settings, "worker", CONNECTIONS)
+        try:
+            require_current(database)
+        except BaseException:
+            database.close()
+            raise
+        return database
+
+    def close(self) -> None:
+        with self._lock:
+            if database := self._parts.get("database"):
+                database.close()
+            self._parts.clear()
+
+    def remember_trigger(self, run_id: str, command_id: str) -> None:
+        """So that `wait` reads the answer to this trigger, and not to an earlier one."""
+        with self._lock:
+            self._triggers[run_id] = command_id
+            if len(self._triggers) > _REMEMBERED_TRIGGERS:
+                self._triggers = dict(list(self._triggers.items())[_REMEMBERED_TRIGGERS // 2 :])
+
+    def trigger_of(self, run_id: str) -> str | None:
+        return self._triggers.get(run_id)
+
+    def read(self, action: Callable[[Session], T], deadline: float | None = None) -> Steps[T]:
+        """Do `action`, again and again through an outage: until `deadline`, or else for `patience` seconds."""
+        deadline = time.monotonic() + self.patience if deadline is None else deadline
+        pause = 0.0
+        while True:
+            try:
+                with self.database.session() as session:
+                    # A prepared statement's generic plan suits either a small run or a huge one, never both.
+                    session.connection.prepare_threshold = None
+                    return action(session)
+            except (psycopg.DataError, UnicodeEncodeError) as error:
+                raise Refused(f"Postgres cannot take one of the values given: {error}") from None
+            except psycopg.Error as error:
+                if not is_outage(error):
+                    raise
+                cause = " ".join(str(error).split())
+                if time.monotonic() > deadline:
+                    raise Unavailable(f"Postgres did not answer: {cause}") from None
+                if pause == 0.05:
+                    log.warning("Waiting for Postgres: %s", cause)
+            yield (pause := min(max(pause * 2, 0.05), 1.0))
+
+    def stow(self, run_id: str, data: bytes) -> Steps[str]:
+        """The text of a value to put in a command."""
+        if len(data) > limits.INLINE_BYTES:
+            data = yield from self.read(lambda session: values.stow(store_of(session), run_id, data))
+        return data.decode()
+
+    def record(self, command: Command, run_id: str = "") -> Record:
+        cause = current_ids.get()
+        ids = Ids(getattr(command.body, "run_id", None) or run_id, "", cause.traceparent if cause else "")
+        kind = command.body.kind
+        ids = traced_send(complete(ids, command.id), cause, self.names.for_command(kind), {"fanfold.command": kind})
+        return command_record(self.names, command, ids, getattr(command.body, "consumer", None))
+
+    def send(self, commands: Sequence[Command], run_id: str = "") -> Steps[None]:
+        """Returns once Kafka has them all."""
+        errors: list[KafkaError | None] = []
+        for command in commands:
+            self.producer.send(self.record(command, run_id), lambda error, _: errors.append(error))
+        deadline = time.monotonic() + self.patience
+        for pause in pauses():
+            self.producer.poll(0.002)
+            if len(errors) == len(commands):
+                break
+            if time.monotonic() > deadline:
+                raise Unavailable(
+                    f"Kafka at {self.settings.kafka} has not taken the {commands[0].body.kind} in {self.patience:g} s; "
+                    "it still may, while this client is open. "
+                    "Check FANFOLD_KAFKA, and that `fanfold migrate` has made the topics."
+                )
+            yield pause - 0.001
+        if failure := next(filter(None, errors), None):
+            raise Unavailable(f"Kafka refused the {commands[0].body.kind}: {failure.str()}")
+
+    def answers(self, command_ids: Sequence[str], kind: str) -> Steps[list[Answer]]:
+        sql = "SELECT id, refusal, answer FROM ns.commands WHERE id = ANY(%s)"
+        found: dict[str, Answer] = {}
+        pending, waited, schedule = list(command_ids), 0.0, pauses()
+        while pending:
+            rows = yield from self.read(lambda session: session.rows(sql, [pending[:1000]]))
+            found.update({row[0]: Answer(*row[1:]) for row in rows})
+            pending[:1000] = [each for each in pending[:1000] if each not in found]
+            if rows:
+                waited = 0.0
+            elif waited > self.patience:
+                raise self.still_queued(kind, waited)
+            else:
+                yield (pause := next(schedule))
+                waited += pause
+        return [found[each] for each in command_ids]
+
+    def still_queued(self, kind: str, waited: float) -> Unavailable:
+        return Unavailable(
+            f"No orchestrator has answered in {waited:.1f} s. The {kind} is still queued in Kafka, and takes "
+            "effect when one runs, so do not send it again. Start one with: fanfold orchestrator"
+        )
+
+    def ask_all(self, bodies: Sequence[Body], by: str | None, why: str) -> Steps[list[Answer]]:
+        commands = [new_command(body, by, why) for body in bodies]
+        yield from self.send(commands)
+        return (yield from self.answers([command.id for command in commands], bodies[0].kind if bodies else ""))
+
+    def ask(self, command: Command, run_id: str = "") -> Steps[dict[str, Any]]:
+        """Send a command and return the orchestrator's answer. Raises `Refused`."""
+        yield from self.send([command], run_id)
+        (answer,) = yield from self.answers([command.id], command.body.kind)
+        if answer.refusal is not None:
+            raise Refused(answer.refusal)
+        return answer.fields
+
+
+def new_command(body: Body, by: str | None, why: str = "", awaited: bool = True, id: str | None = None) -> Command:
+    sender = limits.bounded(local_user() if by is None else by, 200)
+    return Command(id or new_id(), body, sender, limits.bounded(why, 1000), awaited)
+
+
+def encode(value: object, what: str) -> bytes:
+    """The JSON of a plain value, a pydantic model or a dataclass."""
+    try:
+        data = to_json(value, by_alias=True)
+        check_faithful(data, lambda: value)
+    except (PydanticSerializationError, ValueError) as error:
+        raise Refused(f"The {what} cannot be written as JSON: {why_unwritable(str(error))}") from None
+    return data

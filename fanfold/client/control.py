@@ -1,0 +1,117 @@
+"""Driving a run or a consumer. Each operation returns once the orchestrator has done it, or raises `Refused`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fanfold.client.backend import Backend, encode, new_command
+from fanfold.client.budgets import BudgetLike, budget_of
+from fanfold.client.steps import Steps
+from fanfold.queries.common import not_found
+from fanfold_foundation.postgres import Session
+from fanfold_schemas.commands import EffectPolicy, build
+from fanfold_schemas.errors import Refused
+from fanfold_schemas.ids import check_run_id, digest
+from fanfold_schemas.tokens import read_token
+from fanfold_topics.names import ORCHESTRATOR
+
+
+def act(backend: Backend, kind: str, by: str | None, why: str, **fields: object) -> Steps[dict[str, Any]]:
+    body = build(kind, **fields)
+    # Triggers have a topic of their own, so a command could overtake the one that starts its run.
+    if trigger := backend.trigger_of(getattr(body, "run_id", "")):
+        yield from backend.answers([trigger], "trigger")
+    return (yield from backend.ask(new_command(body, by, why)))
+
+
+def signal(
+    backend: Backend,
+    run_id: str | None = None,
+    node: str | None = None,
+    payload: object = None,
+    *,
+    token: str | None = None,
+    visit: int = 1,
+    generation: int | None = None,
+    id: str | None = None,
+    by: str | None = None,
+    why: str = "",
+) -> Steps[str]:
+    """Answer a wait, named by run and node or by token, and return the run's id. The same `id` twice is one signal."""
+    if token is not None and run_id is None and node is None:
+        sql = "SELECT value FROM ns.secrets WHERE name = 'signal_tokens'"
+        run_id = read_token((yield from backend.read(lambda session: session.value(sql))), token).run_id
+        target: dict[str, object] = {"token": token}
+    elif token is None and run_id is not None and node is not None:
+        target = {"run_id": check_run_id(run_id), "node": node, "visit": visit, "generation": generation}
+    else:
+        raise Refused("A signal needs either a run and a node, or a token.")
+    if trigger := backend.trigger_of(run_id):
+        yield from backend.answers([trigger], "trigger")
+    body = build("signal", payload=(yield from backend.stow(run_id, encode(payload, "payload"))), **target)
+    command_id = None if id is None else f"signal:{digest(target, id)}"
+    yield from backend.ask(new_command(body, by, why, id=command_id), run_id)
+    return run_id
+
+
+def pause(backend: Backend, run_id: str, *, by: str | None = None, why: str = "") -> Steps[None]:
+    """Dispatch nothing more for a run and its children. Steps in flight finish."""
+    yield from act(backend, "pause", by, why, run_id=run_id)
+
+
+def resume(
+    backend: Backend,
+    run_id: str,
+    *,
+    budget: BudgetLike | None = None,
+    effects: EffectPolicy | None = None,
+    by: str | None = None,
+    why: str = "",
+) -> Steps[None]:
+    """End a pause, a halt or an early block. `budget` is the new total."""
+    yield from act(backend, "resume", by, why, run_id=run_id, budget=budget_of(budget), effects=effects)
+
+
+def cancel(
+    backend: Backend,
+    run_id: str,
+    undo: bool | None = None,
+    *,
+    generation: int | None = None,
+    by: str | None = None,
+    why: str = "",
+) -> Steps[None]:
+    """End a run and its children. `undo` must be given when there are effects to undo."""
+    yield from act(backend, "cancel", by, why, run_id=run_id, undo=undo, generation=generation)
+
+
+def tune(
+    backend: Backend,
+    run_id: str,
+    *,
+    concurrency: Mapping[str, int] | None = None,
+    priority: int | None = None,
+    by: str | None = None,
+    why: str = "",
+) -> Steps[None]:
+    """Change a live run's priority, or the concurrency of its nodes."""
+    if not concurrency and priority is None:
+        raise Refused("Nothing to tune. Give a priority, or a concurrency for a node.")
+    yield from act(backend, "tune", by, why, run_id=run_id, concurrency=dict(concurrency or {}), priority=priority)
+
+
+def pause_consumer(backend: Backend, name: str, *, by: str | None = None, why: str = "") -> Steps[None]:
+    """Give a consumer no more work, in any run."""
+    yield from backend.read(lambda session: require_consumer(session, name))
+    yield from act(backend, "control_consumer", by, why, consumer=name, paused=True)
+
+
+def resume_consumer(backend: Backend, name: str, *, by: str | None = None, why: str = "") -> Steps[None]:
+    """Give a paused consumer work again."""
+    yield from backend.read(lambda session: require_consumer(session, name))
+    yield from act(backend, "control_consumer", by, why, consumer=name, paused=False)
+
+
+def require_consumer(session: Session, name: str) -> None:
+    known = [row[0] for row in session.rows("SELECT name FROM ns.consumers WHERE name <> %s", [ORCHESTRATOR])]
+    if name not in known:
+        raise not_found("consumer", name, known)

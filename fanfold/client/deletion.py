@@ -1,0 +1,86 @@
+"""Deleting ended runs, by id or by filter."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Unpack
+
+from fanfold.client.backend import Backend
+from fanfold.client.steps import Steps
+from fanfold.queries import runs as run_queries
+from fanfold.queries.common import Moment, epoch
+from fanfold.queries.generations import missing
+from fanfold_foundation.postgres import Session
+from fanfold_schemas.commands import Delete
+from fanfold_schemas.errors import Refused
+from fanfold_schemas.ids import check_run_id
+
+_AT_A_TIME = 1000
+_JUDGED = """
+    SELECT id, (SELECT true FROM ns.runs r WHERE r.id = w.id), ns.reason_to_keep(id)
+    FROM unnest(%s::text[]) w (id) WHERE NOT ns.is_deleted(id)"""
+
+
+@dataclass(frozen=True)
+class DeletionReport:
+    dry_run: bool
+    deleted: list[str]
+    """In a dry run, those that would be."""
+    kept: dict[str, str]
+    """Why each of the others must stay."""
+
+
+def delete(
+    backend: Backend,
+    run_ids: str | Iterable[str] | None = None,
+    *,
+    before: Moment | None = None,
+    all: bool = False,
+    dry_run: bool = False,
+    by: str | None = None,
+    why: str = "",
+    **filters: Unpack[run_queries.RunFilters],
+) -> Steps[DeletionReport]:
+    """Delete runs with their children, for good. `before` matches those that ended before that time.
+
+    They are gone from view when this returns, and their rows soon after. Raises `Refused` if all must stay.
+    """
+    is_filtered = before is not None or any(filters.values())
+    if (run_ids is not None) + (is_filtered or all) != 1:
+        raise Refused("Say which runs to delete: give either their ids, or filters, or ask for all.")
+    if run_ids is None:
+        chosen = yield from backend.read(partial(_matching, epoch(before), filters))
+    else:
+        chosen = list(dict.fromkeys(map(check_run_id, [run_ids] if isinstance(run_ids, str) else run_ids)))
+    reasons: dict[str, str | None] = {}
+    for start in range(0, len(chosen), _AT_A_TIME):
+        reasons |= yield from backend.read(partial(_judged, chosen[start : start + _AT_A_TIME]))
+    if not dry_run:
+        free = [run_id for run_id, reason in reasons.items() if reason is None]
+        for start in range(0, len(free), _AT_A_TIME):
+            some = free[start : start + _AT_A_TIME]
+            answers = yield from backend.ask_all([Delete(run_id=run_id) for run_id in some], by, why)
+            reasons.update(zip(some, (answer.refusal for answer in answers), strict=True))
+    kept = {run_id: reason for run_id, reason in reasons.items() if reason}
+    if kept and len(kept) == len(reasons) and not dry_run:
+        run_id, reason = next(iter(kept.items()))
+        others = f" Nor can the other {len(kept) - 1:,}." if len(kept) > 1 else ""
+        raise Refused(f"The run {run_id!r} cannot be deleted. {reason}{others}")
+    return DeletionReport(dry_run, [run_id for run_id in reasons if run_id not in kept], kept)
+
+
+def _matching(before: float | None, filters: run_queries.RunFilters, session: Session) -> list[str]:
+    found = run_queries.run_ids(session, **filters)
+    if before is None:
+        return found
+    sql = "SELECT id FROM ns.runs WHERE id = ANY (%s::text[]) AND ended_at < %s ORDER BY created_at"
+    return [run_id for (run_id,) in session.rows(sql, [found, before])]
+
+
+def _judged(run_ids: list[str], session: Session) -> dict[str, str | None]:
+    """Leaves out those that are already deleted."""
+    rows = session.rows(_JUDGED, [run_ids])
+    for run_id, exists, _ in rows:
+        if not exists:
+            raise missing(session, run_id)
+    return {run_id: reason for run_id, _, reason in rows}

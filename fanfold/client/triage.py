@@ -1,0 +1,149 @@
+"""Dealing with dead letters, one or many at a time, and with effects that await a person."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import EllipsisType
+from typing import Literal, Unpack
+
+from fanfold.client.backend import Backend, encode
+from fanfold.client.control import act
+from fanfold.client.steps import Steps
+from fanfold.queries.common import command, counted
+from fanfold.queries.letters import LetterFilters, triage_facts
+from fanfold_schemas.commands import build
+from fanfold_schemas.errors import NotFound, Refused
+from fanfold_schemas.limits import LETTERS_PER_COMMAND
+
+Letters = int | Iterable[int] | None
+
+
+@dataclass(frozen=True)
+class TriageReport:
+    action: str
+    dry_run: bool
+    done: list[int]
+    """In a dry run, the letters that would be sent."""
+    refused: dict[int, str]
+    runs: list[str]
+    """The top-level runs of the letters that were done."""
+
+
+def redrive(
+    backend: Backend,
+    ids: Letters = None,
+    *,
+    all: bool = False,
+    dry_run: bool = False,
+    by: str | None = None,
+    why: str = "",
+    **filters: Unpack[LetterFilters],
+) -> Steps[TriageReport]:
+    """Give exhausted items new attempts. Raises `Refused` if letters matched and every one was refused."""
+    return (yield from _triage(backend, "redrive", None, ids, filters, all, dry_run, by, why))
+
+
+def resolve(
+    backend: Backend,
+    ids: Letters = None,
+    *,
+    retry: bool = False,
+    input: object = ...,
+    output: object = ...,
+    all: bool = False,
+    dry_run: bool = False,
+    by: str | None = None,
+    why: str = "",
+    **filters: Unpack[LetterFilters],
+) -> Steps[TriageReport]:
+    """Close letters by trying again after a fix, by giving a corrected input, or by giving the output."""
+    ways = {"retry": None if retry else ..., "input": input, "output": output}
+    chosen = [(action, value) for action, value in ways.items() if not isinstance(value, EllipsisType)]
+    if len(chosen) != 1:
+        raise Refused("Resolve a letter in exactly one way: retry, input or output.")
+    action, value = chosen[0]
+    data = None if retry else encode(value, action)
+    return (yield from _triage(backend, action, data, ids, filters, all, dry_run, by, why))
+
+
+def discard(
+    backend: Backend,
+    ids: Letters = None,
+    *,
+    all: bool = False,
+    dry_run: bool = False,
+    by: str | None = None,
+    why: str = "",
+    **filters: Unpack[LetterFilters],
+) -> Steps[TriageReport]:
+    """Accept the loss of letters, and let their runs go on."""
+    return (yield from _triage(backend, "discard", None, ids, filters, all, dry_run, by, why))
+
+
+def resolve_effect(
+    backend: Backend,
+    id: int,
+    verdict: Literal["made", "not_made", "undone", "kept"],
+    result: object = None,
+    *,
+    by: str | None = None,
+    why: str = "",
+) -> Steps[str]:
+    """Say whether an effect in doubt was made, or a manual undo done. Returns the id of its run."""
+    sql = "SELECT run_id FROM ns.effects WHERE id = %s"
+    run_id: str | None = yield from backend.read(lambda session: session.value(sql, [id]))
+    if run_id is None:
+        raise NotFound(f"There is no effect {id}. See: {command('effects', 'list')}")
+    value = None if result is None else (yield from backend.stow(run_id, encode(result, "result")))
+    yield from act(backend, "resolve_effect", by, why, run_id=run_id, effect=id, verdict=verdict, result=value)
+    return run_id
+
+
+def _triage(
+    backend: Backend,
+    action: str,
+    data: bytes | None,
+    ids: Letters,
+    filters: LetterFilters,
+    everything: bool,
+    dry_run: bool,
+    by: str | None,
+    why: str,
+) -> Steps[TriageReport]:
+    named = None if ids is None else [ids] if isinstance(ids, int) else list(ids)
+    if named is None and not everything and not any(filters.values()):
+        raise Refused("Say which dead letters: give their ids or a filter, or ask for all of them (--all).")
+    facts = [] if named == [] else (yield from backend.read(lambda session: triage_facts(session, named, filters)))
+    run_of = {letter: run_id for letter, _, run_id, _, _ in facts}
+    among = " that the filters match" if any(filters.values()) else ""
+    refused = {letter: f"There is no letter {letter}{among}." for letter in named or () if letter not in run_of}
+    if dry_run:
+        refused |= {fact[0]: reason for fact in facts if (reason := _objection(action, *fact))}
+        done = [letter for letter in run_of if letter not in refused]
+    else:
+        value = (yield from backend.stow(facts[0][2], data)) if data and facts else None
+        found, done = list(run_of), []
+        chunks = [found[first : first + LETTERS_PER_COMMAND] for first in range(0, len(found), LETTERS_PER_COMMAND)]
+        bodies = [build("triage", letters=chunk, action=action, value=value) for chunk in chunks]
+        for chunk, (refusal, answer) in zip(chunks, (yield from backend.ask_all(bodies, by, why)), strict=True):
+            done += answer.get("done", ())
+            refused |= {int(letter): reason for letter, reason in answer.get("refused", {}).items()}
+            if refusal is not None:
+                refused |= dict.fromkeys(chunk, refusal)
+        if refused and not done:
+            others = f"\n{counted(len(refused) - 1, 'other')} refused too." if len(refused) > 1 else ""
+            raise Refused(f"{refused[min(refused)]}{others}")
+    return TriageReport(action, dry_run, done, refused, sorted({run_of[letter] for letter in done}))
+
+
+def _objection(
+    action: str, letter: int, letter_class: str, _run_id: str, is_open: bool, redrives_left: int | None
+) -> str | None:
+    """The orchestrator's usual reasons to refuse, for a dry run."""
+    instead = f"For its other ways out: {command('dlq', 'show', letter)}"
+    if not is_open:
+        return f"Letter {letter} is already closed."
+    if action == "redrive" and letter_class != "exhausted":
+        return f"Letter {letter} is {letter_class}, and only exhausted letters can be redriven. {instead}"
+    if action == "redrive" and redrives_left is not None and redrives_left <= 0:
+        return f"Letter {letter} has had all its redrives. {instead}"
+    return None

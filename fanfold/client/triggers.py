@@ -1,0 +1,139 @@
+"""Starting runs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
+
+from fanfold.client.backend import Backend, encode, new_command
+from fanfold.client.budgets import BudgetLike, budget_of
+from fanfold.client.steps import Steps
+from fanfold.environment import local_user
+from fanfold.queries.common import command, graph_of, loaded, not_found, store_of
+from fanfold.queries.generations import is_deleted
+from fanfold_foundation.postgres import Session
+from fanfold_schemas import values
+from fanfold_schemas.commands import build
+from fanfold_schemas.errors import Refused
+from fanfold_schemas.graph import INPUT, GraphSpec, parse_graph
+from fanfold_schemas.ids import check_run_id, new_id
+from fanfold_schemas.validation import Check
+
+if TYPE_CHECKING:
+    from fanfold import Workflow
+
+WorkflowLike: TypeAlias = "str | Workflow"
+
+
+class TriggerOptions(TypedDict, total=False):
+    priority: int
+    labels: Mapping[str, str] | None
+    budget: BudgetLike | None
+    by: str | None
+    why: str
+
+
+def trigger(
+    backend: Backend,
+    workflow: WorkflowLike,
+    input: object = None,
+    *,
+    run_id: str | None = None,
+    **options: Unpack[TriggerOptions],
+) -> Steps[str]:
+    """Start a run, and return its id once Kafka has the trigger. The same id and input again start nothing."""
+    return (yield from start(backend, workflow, [input], None if run_id is None else [run_id], options, False))[0]
+
+
+def trigger_many(
+    backend: Backend,
+    workflow: WorkflowLike,
+    inputs: Iterable[object],
+    *,
+    run_ids: Sequence[str] | None = None,
+    **options: Unpack[TriggerOptions],
+) -> Steps[list[str]]:
+    """Start a run for each input. If any input does not fit, none starts."""
+    return (yield from start(backend, workflow, list(inputs), run_ids, options, False))
+
+
+def start(
+    backend: Backend,
+    workflow: WorkflowLike,
+    inputs: Sequence[object],
+    run_ids: Sequence[str] | None,
+    options: TriggerOptions,
+    awaited: bool,
+) -> Steps[list[str]]:
+    if unknown := options.keys() - TriggerOptions.__annotations__.keys():
+        raise TypeError(f"{min(unknown)!r} is not an option of a trigger")
+    if run_ids is not None and not len(inputs) == len(run_ids) == len(set(run_ids)):
+        raise Refused("Give one run id for each input, and none twice.")
+    ids = [new_id() for _ in inputs] if run_ids is None else [check_run_id(run_id) for run_id in run_ids]
+    encoded = [encode(each, "input") for each in inputs]
+
+    def check(session: Session) -> GraphSpec:
+        graph = _registered(backend, session, workflow)
+        fresh = dict(zip(ids, encoded, strict=True))
+        if run_ids is not None:
+            _drop_repeats(session, graph.workflow, fresh)
+        for data in fresh.values():
+            check_input(session, graph, data)
+        return graph
+
+    graph = yield from backend.read(check)
+    shared: dict[str, Any] = {
+        "workflow": graph.workflow,
+        "graph": graph.hash,
+        "priority": options.get("priority", 0),
+        "labels": dict(options.get("labels") or {}),
+        "budget": budget_of(options.get("budget")),
+    }
+    commands = []
+    for run_id, data in zip(ids, encoded, strict=True):
+        body = build("trigger", run_id=run_id, input=(yield from backend.stow(run_id, data)), **shared)
+        commands.append(new_command(body, options.get("by"), options.get("why", ""), awaited))
+        backend.remember_trigger(run_id, commands[-1].id)
+    yield from backend.send(commands)
+    return ids
+
+
+def check_input(session: Session, graph: GraphSpec, data: bytes) -> None:
+    _input_check(graph.json)(store_of(session), data)
+
+
+@lru_cache(maxsize=256)
+def _input_check(spec: bytes) -> Check:
+    return Check(parse_graph(spec), INPUT)
+
+
+def _registered(backend: Backend, session: Session, workflow: WorkflowLike) -> GraphSpec:
+    if isinstance(workflow, str):
+        if graph_hash := session.value("SELECT graph FROM ns.workflows WHERE name = %s", [workflow]):
+            return graph_of(session, graph_hash)
+        known = [name for (name,) in session.rows("SELECT name FROM ns.workflows")]
+        raise not_found("workflow", workflow, known, "`fanfold worker APP` or `fanfold migrate APP` registers one.")
+    from fanfold.workflow.loader import app_of
+    from fanfold_consumers.registration import register
+
+    app = app_of(workflow)
+    graph = app.graphs[workflow.name]
+    if not session.value("SELECT 1 FROM ns.graphs WHERE hash = %s", [graph.hash]):
+        register(app, backend.settings, backend.database, local_user())
+    return graph
+
+
+def _drop_repeats(session: Session, workflow: str, inputs: dict[str, bytes]) -> None:
+    """Remove the runs that exist with that input. Refuses an id that was used for anything else."""
+    sql = """SELECT r.id, r.workflow, g.input FROM ns.runs r JOIN ns.generations g ON g.run_id = r.id AND g.number = 1
+             WHERE r.id = ANY(%(ids)s)
+             UNION ALL SELECT run_id, NULL, NULL FROM ns.tombstones WHERE run_id = ANY(%(ids)s)"""
+    for run_id, its_workflow, stored in session.rows(sql, {"ids": list(inputs)}):
+        if is_deleted(session, run_id):
+            raise Refused(f"The run {run_id!r} was deleted, and its id cannot be used again. Choose another.")
+        if its_workflow != workflow:
+            raise Refused(f"The run {run_id!r} already exists, of the workflow {its_workflow!r}. Choose another id.")
+        if loaded(session, stored) != values.parse(inputs.pop(run_id)):
+            raise Refused(
+                f"The run {run_id!r} already exists with a different input. Choose another id, "
+                f"or change its input with: {command('rerun', run_id, set='FIELD=VALUE')}"
+            )

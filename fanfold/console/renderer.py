@@ -1,0 +1,87 @@
+"""The templates, and how they write values."""
+
+import json
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from starlette.requests import Request
+from starlette.responses import HTMLResponse
+
+from fanfold.cli.terminal import compact, dollars, lasting, shortened
+from fanfold.http_api.request_scope import Desk, link
+from fanfold.queries.common import counted
+from fanfold.queries.fleet import attention
+from fanfold_schemas.durations import spoken
+
+SHOWN_CHARS = 50_000
+
+
+def _pretty(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+    return (
+        text if len(text) <= SHOWN_CHARS else f"{text[:SHOWN_CHARS]}\n… and {len(text) - SHOWN_CHARS:,} more characters"
+    )
+
+
+def _parsed(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return text
+
+
+def _relative(moment: float) -> str:
+    gap = time.time() - moment
+    if abs(gap) < 1:
+        return "just now"
+    rounded = spoken(round(abs(gap)) if abs(gap) < 60 else abs(gap) // 60 * 60)
+    return f"{rounded} ago" if gap > 0 else f"in {rounded}"
+
+
+_templates = Environment(
+    loader=PackageLoader("fanfold.console"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.globals.update(link=link, now=time.time)
+_templates.filters.update(
+    pretty=_pretty,
+    json_text=lambda value: json.dumps(value, indent=2, ensure_ascii=False),
+    parsed=_parsed,
+    compact=compact,
+    shortened=shortened,
+    dollars=dollars,
+    counted=counted,
+    relative=_relative,
+    lasting=lambda seconds: lasting(seconds and max(0, seconds)) or "\N{EN DASH}",
+    number="{:,}".format,
+    utc=lambda moment: datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%d %H:%M:%SZ"),
+)
+
+
+def render(request: Request, template: str, /, **context: Any) -> HTMLResponse:
+    def here(**changes: object) -> str:
+        """This page with other parameters, from its first row."""
+        query = {name: request.query_params.getlist(name) for name in request.query_params if name != "after"}
+        return link(request.scope["path"], **query | changes)
+
+    visitor = request.state.visitor
+    html = _templates.get_template(f"{template}.html").render(
+        {"attention": None, "live": False} | context,
+        visitor=visitor,
+        operates=bool(visitor and visitor.operates),
+        signs_in=not request.app.state.access.is_open,
+        namespace_name=request.app.state.client.backend.settings.namespace,
+        query=request.query_params,
+        here=here,
+    )
+    return HTMLResponse(html.encode(errors="replace"))
+
+
+def page(desk: Desk, template: str, /, live: bool = True, **context: Any) -> HTMLResponse:
+    return render(desk.request, template, attention=desk.read(attention), live=live, **context)

@@ -1,0 +1,1 @@
+"""Checks an installation, and gives the remedy for whatever is wrong."""

@@ -1,0 +1,131 @@
+"""Whether Kafka answers, and whether its topics exist, are replicated and keep their records for long enough."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from confluent_kafka import KafkaException
+from confluent_kafka.admin import ConfigResource, ResourceType  # type: ignore[attr-defined]
+
+from fanfold.doctor.findings import Finding, failure, good, problem, warning
+from fanfold.queries.common import counted, graph_of
+from fanfold_foundation.postgres import Session
+from fanfold_foundation.settings import Settings
+from fanfold_schemas.durations import spoken
+from fanfold_schemas.errors import FanfoldError
+from fanfold_topics.admin import Admin, consumer_topics
+from fanfold_topics.config import require_login
+from fanfold_topics.names import ORCHESTRATOR, Names
+
+
+class _Need(NamedTuple):
+    """How long a topic must keep its records, and for what."""
+
+    seconds: float = 0.0
+    reason: str = ""
+    is_dlq: bool = False
+    is_ours: bool = True
+
+
+def reach_kafka(settings: Settings, patience: float, found: list[Finding]) -> Admin | None:
+    try:
+        require_login(settings, patience)
+        admin = Admin(settings, patience)
+        with admin.asking():
+            brokers = len(admin.client.list_topics(timeout=patience).brokers)
+    except FanfoldError as error:
+        found.append(failure("kafka", error, "Check that Kafka is running, and FANFOLD_KAFKA."))
+        return None
+    found.append(good("kafka", f"{counted(brokers, 'broker')} at {settings.kafka}."))
+    return admin
+
+
+def check_topics(settings: Settings, admin: Admin, session: Session | None) -> Iterator[Finding]:
+    """Without a `session`, only the orchestrator's topics are known."""
+    needs = _needs(settings, session)
+    with admin.asking():
+        cluster = admin.client.list_topics(timeout=admin.timeout)
+    present = {name: cluster.topics[name] for name in needs if name in cluster.topics}
+    found = []
+    if missing := sorted(needs.keys() - present.keys()):
+        remedy = "Check this user's ACLs, or make them: fanfold migrate APP"
+        found.append(problem("topics", f"Missing: {', '.join(missing)}.", remedy))
+    found += _check_replication(settings, present, len(cluster.brokers))
+    asked = [ConfigResource(ResourceType.TOPIC, name) for name in present]
+    unread = []
+    for topic, answer in (admin.client.describe_configs(asked, request_timeout=admin.timeout) if asked else {}).items():
+        try:
+            config = {name: entry.value for name, entry in answer.result().items()}
+        except KafkaException as error:
+            unread.append(f"{topic.name} ({error.args[0].name()})")
+        else:
+            found += _check_retention(topic.name, config, needs[topic.name])
+    if unread:
+        text = f"The retention of {counted(len(unread), 'topic')} cannot be read, such as {unread[0]}."
+        found.append(warning("retention", text, "Give this user the DescribeConfigs ACL on them."))
+    yield from found or [good("topics", f"All {len(needs)} exist, with their replicas and enough retention.")]
+
+
+def _needs(settings: Settings, session: Session | None) -> dict[str, _Need]:
+    names = Names(settings.namespace)
+    consumers = {ORCHESTRATOR: settings.respond_within or 0.0}
+    consumers |= dict(session.rows("SELECT name, respond_within FROM ns.consumers") if session else ())
+    needs = {}
+    for consumer, seconds in consumers.items():
+        for topic in consumer_topics(settings, consumer):
+            needs[topic.name] = _Need(seconds, f"the response time of {consumer}", topic.name == names.dlq(consumer))
+    for workflow, graph_hash in session.rows("SELECT name, graph FROM ns.workflows") if session else ():
+        assert session
+        graph = graph_of(session, graph_hash)
+        nodes, events = graph.nodes, names.events(workflow)
+        waits = (_Need(node.timeout or 0.0, f"the timeout of {workflow}.{node.name}") for node in nodes)
+        longest = max(waits, default=_Need())
+        if workflow != f"{graph.consumer}.{nodes[0].name}":  # a subscriber, even a removed one, has no events
+            needs[events] = _Need()
+        for name in needs.keys() & {events, *(names.work(node.consumer) for node in nodes)}:
+            needs[name] = max(needs[name], longest)
+    sql = "SELECT s.topic, c.name, c.respond_within FROM ns.subscriptions s JOIN ns.consumers c ON c.name = s.consumer"
+    for source, consumer, seconds in session.rows(sql) if session else ():
+        need = _Need(seconds, f"the response time of {consumer}", is_ours=source in needs and needs[source].is_ours)
+        needs[source] = max(needs.get(source, need), need)
+    return needs
+
+
+def _check_replication(settings: Settings, topics: Mapping[str, Any], brokers: int) -> Iterator[Finding]:
+    wanted = settings.replication or min(3, brokers)
+    partitions = [(name, partition) for name, topic in topics.items() for partition in topic.partitions.values()]
+
+    def listed(names: set[str]) -> str:
+        return ", ".join(sorted(names))
+
+    if leaderless := {name for name, partition in partitions if partition.leader < 0}:
+        yield problem("replication", f"A partition has no leader in: {listed(leaderless)}.", "Start its brokers.")
+    if lagging := {name for name, partition in partitions if len(partition.isrs) < len(partition.replicas)}:
+        text = f"A replica is out of sync in: {listed(lagging)}."
+        yield warning("replication", text, "Start the broker that is down, or let it catch up.")
+    if thin := {name for name, partition in partitions if len(partition.replicas) < wanted}:
+        text = f"Losing a broker can lose records. There are fewer than {wanted} replicas of: {listed(thin)}."
+        yield problem(
+            "replication", text, "Add replicas with kafka-reassign-partitions.sh, or set FANFOLD_REPLICATION."
+        )
+
+
+def _check_retention(topic: str, config: Mapping[str, str | None], need: _Need) -> Iterator[Finding]:
+    def alter(setting: str) -> str:
+        return f"Run: kafka-configs.sh --bootstrap-server BROKER --alter --topic {topic} --add-config {setting}"
+
+    if need.is_ours and "compact" in (config.get("cleanup.policy") or ""):
+        text = f"{topic} is compacted, which drops all but the last record of a run."
+        yield problem("retention", text, alter("cleanup.policy=delete"))
+    milliseconds = int(config.get("retention.ms") or -1)
+    kept = math.inf if milliseconds < 0 else milliseconds / 1000
+    if kept < need.seconds:
+        text = f"{topic} keeps records for {spoken(kept)}, and {need.reason} is {spoken(need.seconds)}."
+        if need.is_dlq:
+            yield problem("retention", text, alter("retention.ms=-1"))
+        else:
+            text += " A replay within that time would miss records."
+            yield warning("retention", text, alter(f"retention.ms={round(2000 * need.seconds)}"))
+    elif need.is_dlq and (kept < math.inf or int(config.get("retention.bytes") or -1) >= 0):
+        text = f"{topic} can drop a letter that is still open."
+        yield warning("retention", text, alter("retention.ms=-1,retention.bytes=-1"))

@@ -1,1 +1,0 @@
-"""What can be done to runs, letters and consumers. `Client`, `AsyncClient` and the CLI are faces on these."""

@@ -1,0 +1,37 @@
+"""An orchestrator with its telemetry. It also reports the metrics of the whole namespace."""
+
+from contextlib import ExitStack, closing
+
+from fanfold.monitoring.metrics import Metric, measure, orchestrator_up
+from fanfold.monitoring.prometheus import CONTENT_TYPE, scrape
+from fanfold.services.child import serve
+from fanfold.services.health import Page
+from fanfold_foundation import telemetry
+from fanfold_foundation.migrator import require_current
+from fanfold_foundation.postgres import Database
+from fanfold_foundation.settings import Settings
+from fanfold_orchestrator.runtime.service import Orchestrator
+
+
+def orchestrate(settings: Settings) -> None:
+    orchestrator = Orchestrator(settings)
+    telemetry.configure_tracing("fanfold-orchestrator")
+    exporters = telemetry.exporters("metrics")
+    if settings.health_port is None and not exporters:
+        return serve(orchestrator, settings)
+
+    def own() -> list[Metric]:
+        return [orchestrator_up(settings.owner or "", orchestrator.healthy())]
+
+    with ExitStack() as stack:
+        # A connection of their own, so that a scrape never holds up a run.
+        database = stack.enter_context(closing(Database(settings, "orchestrator", size=1)))
+        if exporters:
+            from fanfold.monitoring.otlp import pushing
+
+            require_current(database)
+            since = database.patiently(
+                lambda session: session.value("SELECT date_part('epoch', min(at)) FROM ns.migrations")
+            )
+            stack.enter_context(pushing(exporters, lambda: measure(database, own()), since))
+        return serve(orchestrator, settings, {"/metrics": lambda: Page(200, scrape(database, own()), CONTENT_TYPE)})

@@ -1,0 +1,102 @@
+"""Writing dead letters."""
+
+import re
+
+from fanfold_orchestrator.core.messages import Received, RefusalMessage
+from fanfold_orchestrator.core.model import Item, Letter, Visit
+from fanfold_orchestrator.core.rules.work import step_ids, work_for
+from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_schemas import limits
+from fanfold_schemas.envelopes import LETTER, LetterClass
+from fanfold_schemas.errors import NotFound
+from fanfold_schemas.ids import Ids
+from fanfold_topics.names import ORCHESTRATOR
+from fanfold_topics.producer import Record
+
+_CLASSES: dict[str, LetterClass] = {
+    "undecodable": "poison",
+    "error": "exhausted",
+    "timeout": "exhausted",
+    "crash": "exhausted",
+    "deadline": "exhausted",
+    "child": "exhausted",
+}
+# What differs between letters of one cause: quotations, and words with digits other than an HTTP status.
+_PARTICULARS = re.compile(
+    r"""(?P<status>(?i:code|status|http|error)\W{1,3}[45]\d\d\b|\b[45]\d\d [A-Z])"""
+    r"""|(?<!\w)(?:'[^']*'|"[^"]*")|\b[\w.-]*\d[\w-]*"""
+)
+
+
+def _write(world: World, consumer: str, reason: str, error: str, ids: Ids, origin: str, record: bytes) -> Letter:
+    error, record = limits.bounded(error), record[: limits.LETTER_BYTES]
+    summary = _PARTICULARS.sub(lambda found: found["status"] or "…", error.partition("\n")[0][:300])
+    letter_class = _CLASSES.get(reason, "invalid")
+    letter = Letter(next(world.ids), consumer, letter_class, reason, summary, error, *ids, origin, record, world.now)
+    world.changes.letters.append(letter)
+    return letter
+
+
+def describe(letter: Letter, visit: Visit, item: Item) -> None:
+    run = visit.owner.run
+    letter.workflow, letter.root, letter.node, letter.key = run.workflow, run.root, visit.node, item.key
+
+
+def for_item(world: World, visit: Visit, item: Item) -> Letter:
+    ids = step_ids(visit, item)
+    if item.partition >= 0:
+        origin = f"{world.names.work(visit.consumer)}:{item.partition}:{ids.step_id}"
+    else:
+        origin = f"{visit.kind}:{item.heard or 0}:{ids.step_id}"
+    record = work_for(visit, [item])
+    letter = _write(world, visit.consumer, item.reason or "error", item.error or "", ids, origin, record)
+    letter.visit, letter.index, letter.redrives = visit.id, item.index, item.redrives
+    describe(letter, visit, item)
+    return letter
+
+
+def for_message(world: World, message: Received, reason: str, error: str, closed_as: str | None = None) -> Letter:
+    """A letter in the orchestrator's own DLQ."""
+    letter = _write(world, ORCHESTRATOR, reason, error, message.ids, message.origin, message.record)
+    if run := world.runs.get(letter.run_id):
+        letter.workflow, letter.root = run.workflow, run.root
+    if closed_as:
+        letter.closed_at, letter.action, letter.closed_by = world.now, closed_as, ORCHESTRATOR
+    return letter
+
+
+def for_refusal(world: World, message: RefusalMessage) -> None:
+    refusal = message.refusal
+    if refusal["consumer"] not in world.registry.consumers:
+        for_message(world, message, "orphan", f"A report names the unknown consumer {refusal['consumer'][:200]!r}.")
+        return
+    record, error = refusal["record"], refusal["error"]
+    if refusal["record_blob"]:
+        try:
+            record = world.values.get(message.ids.run_id, limits.bounded(refusal["record_blob"], 100), 0).data
+        except NotFound:
+            error += "\nThe record itself was not stored."
+    origin = limits.bounded(refusal["origin"], 400)
+    _write(world, refusal["consumer"], refusal["reason"], error, message.ids, origin, record)
+
+
+def dlq_record(world: World, letter: Letter) -> Record:
+    value = LETTER.encode(
+        {
+            "id": letter.id,
+            "consumer": letter.consumer,
+            "class": letter.letter_class,
+            "reason": letter.reason,
+            "error": letter.error,
+            "workflow": letter.workflow,
+            "node": letter.node,
+            "key": letter.key,
+            "origin": letter.origin,
+            "at": letter.created_at,
+            "record": letter.record[: limits.RECORD_BYTES],
+            "truncated": len(letter.record) > limits.RECORD_BYTES,
+        }
+    )
+    ids = Ids(letter.run_id, letter.step_id, letter.traceparent)
+    headers = [*ids.headers(), ("class", letter.letter_class), ("letter_id", str(letter.id))]
+    return Record(world.names.dlq(letter.consumer), letter.run_id, value, headers, 0)

@@ -1,0 +1,194 @@
+"""Waits, and the signals and timers that end them."""
+
+from typing import Any
+
+from fanfold_orchestrator.core.model import Generation, Item, Visit
+from fanfold_orchestrator.core.rules import events, items, routes
+from fanfold_orchestrator.core.rules.arguments import pack
+from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_schemas import limits, values
+from fanfold_schemas.commands import Command, Signal
+from fanfold_schemas.durations import spoken
+from fanfold_schemas.errors import Refused
+from fanfold_schemas.graph import INPUT, NodeSpec
+from fanfold_schemas.ids import digest
+from fanfold_schemas.tokens import Grant, read_token
+
+_SIGNAL_INLINE_BYTES = 4096
+
+
+class Stale(Refused):
+    """A signal for a wait that is over."""
+
+
+class Orphan(Refused):
+    """A signal for a run that does not exist."""
+
+
+def begin(world: World, visit: Visit) -> None:
+    generation, spec = visit.owner, visit.spec
+    outputs = {name: generation.current[name].output or values.NULL for name in spec.waits_for}
+    shown = generation.input if spec.show == INPUT else outputs.get(spec.show or "", values.NULL)
+    # With nothing to show, an answer is bound to everything that the wait came after.
+    bound = [shown] if spec.show else [generation.input, *outputs.values()]
+    visit.digest = digest(*map(values.fingerprint, bound))
+    item = items.add(world, visit, "waiting", value=shown)
+    earlier = _answered_before(visit)
+    if earlier and _answer_again(world, visit, item, earlier):
+        return
+    if generation.shadow:
+        items.move(world, visit, item, "unevaluated")
+        return
+    ask(world, visit, item)
+    for signal in _kept_for(generation, visit.node, visit.number):
+        if item.state == "waiting":
+            generation.early.remove(signal)
+            _receive(world, visit, item, signal)
+    if item.state == "waiting":
+        events.node_event(world, visit, "node.waiting", shown)
+
+
+def _kept_for(generation: Generation, node: str, number: int) -> list[dict[str, Any]]:
+    """The signals that came early for one visit. Those that an earlier lap left unused are not the next one's."""
+    return [signal for signal in generation.early if (signal["node"], signal["visit"]) == (node, number)]
+
+
+def ask(world: World, visit: Visit, item: Item) -> None:
+    items.move(world, visit, item, "waiting")
+    item.attempt += 1
+    item.queued_at = world.now
+    if visit.spec.timeout is not None:
+        world.set_timer(item, visit.spec.timeout)
+
+
+def _answered_before(visit: Visit) -> Visit | None:
+    """The same visit in the generation that is being run again, if it showed the same."""
+    generation = visit.owner
+    if generation.base is None or ((generation.scope or {}).get("start") == visit.node and not generation.shadow):
+        return None
+    for earlier in generation.run.generations[generation.base].visits_to(visit.node):
+        if (earlier.number, earlier.digest) == (visit.number, visit.digest) and earlier.succeeded:
+            return earlier
+    return None
+
+
+def _answer_again(world: World, visit: Visit, item: Item, earlier: Visit) -> bool:
+    if earlier.output is None:
+        if visit.spec.on_timeout is None:
+            return False
+        time_out(world, visit, item)
+        return True
+    try:
+        labels = [_label(world, visit.owner, visit.spec, signal["payload"].encode()) for signal in earlier.signals]
+    except Refused:
+        return False
+    if earlier.spec.count != visit.spec.count or (visit.spec.edges and not labels):
+        return False
+    visit.signals = earlier.signals
+    _end(world, visit, item, labels[-1] if labels else None, earlier.output)
+    return True
+
+
+def _label(world: World, generation: Generation, spec: NodeSpec, payload: bytes) -> str | None:
+    return routes.label_of(spec, world.registry.check(generation.spec, spec.name)(world.values, payload))
+
+
+def _receive(world: World, visit: Visit, item: Item, signal: dict[str, Any]) -> None:
+    visit.signals = [*visit.signals, signal]
+    world.touch_visit(visit)
+    spec, label = visit.spec, signal["label"]
+    if len(visit.signals) >= spec.count or label != next(iter(spec.edges), None):
+        payloads = [received["payload"].encode() for received in visit.signals]
+        output = payloads[0] if spec.count == 1 else values.array_of(pack(world, visit.run_id, payloads))
+        _end(world, visit, item, label, output)
+
+
+def _end(world: World, visit: Visit, item: Item, label: str | None, output: bytes) -> None:
+    try:
+        visit.route = routes.follow(visit, visit.spec.then if label is None else visit.spec.edges[label])
+    except routes.Unfit as unfit:
+        visit.signals = []  # they are spent, and must not stand for the answer to a retry
+        items.fail(world, visit, item, unfit.reason, str(unfit))
+        return
+    visit.label = label
+    items.succeed(world, visit, item, output)
+    world.stats(visit).succeeded += 1
+
+
+def time_out(world: World, visit: Visit, item: Item) -> None:
+    spec = visit.spec
+    error = f"No signal within {spoken(spec.timeout or 0)}."
+    if spec.on_timeout is not None:
+        try:
+            visit.route = routes.follow(visit, spec.on_timeout)
+        except routes.Unfit as unfit:
+            items.fail(world, visit, item, unfit.reason, str(unfit))
+            return
+        items.move(world, visit, item, "succeeded")
+        visit.error = error
+    elif spec.output_schema is None and not spec.edges:
+        _end(world, visit, item, None, values.NULL)
+    else:
+        items.fail(world, visit, item, "timeout", f"{error} Redrive it to wait again, or set on_timeout.")
+
+
+def grant_of(token_secret: bytes, signal: Signal) -> Grant:
+    """Which wait `signal` is for. Generation 0 stands for the current one."""
+    if signal.token is not None:
+        return read_token(token_secret, signal.token)
+    if signal.run_id is None or signal.node is None:
+        raise Refused("A signal needs a token, or a run_id and a node.")
+    return Grant(signal.run_id, signal.node, signal.generation or 0, signal.visit, "")
+
+
+def apply_signal(world: World, command: Command, signal: Signal) -> dict[str, Any]:
+    grant = grant_of(world.registry.token_secret, signal)
+    if grant.run_id in world.deleted_runs:
+        return {}
+    run = world.runs.get(grant.run_id)
+    if run is None:
+        raise Orphan(f"There is no run {grant.run_id!r}. List them with: fanfold runs list")
+    generation = run.current
+    spec = generation.spec.by_name.get(grant.node)
+    if spec is None or spec.kind != "wait":
+        known = ", ".join(node.name for node in generation.spec.nodes if node.kind == "wait") or "none"
+        raise Refused(f"{run.workflow!r} has no wait named {grant.node!r}. Its waits: {known}.")
+    if grant.generation not in (0, generation.number):
+        raise Stale(f"The signal is for generation {grant.generation}, and the run is at {generation.number}.")
+    if generation.ending or generation.ended_at or generation.shadow:
+        raise Stale(f"The signal came after run {run.id!r} had ended.")
+    visits = generation.visits_to(grant.node)
+    visit = visits[grant.visit - 1] if grant.visit <= len(visits) else None
+    if visit and not (visit.state == "open" and visit.waiting):
+        hint = f" To answer the open one, name visit {len(visits)}." if visits[-1].waiting else ""
+        raise Stale(f"Visit {grant.visit} of {grant.node!r} is over.{hint}")
+    if visit is None and (grant.visit > len(visits) + 1 or _is_passed(generation, grant.node)):
+        raise Stale(f"The run is not on its way to visit {grant.visit} of {grant.node!r}.")
+
+    payload = signal.payload.encode()
+    received = {
+        "node": grant.node,
+        "visit": grant.visit,
+        "label": _label(world, generation, spec, payload),
+        "token": digest(signal.token) if signal.token else None,
+        "by": command.by,
+        "at": world.now,
+    }
+    others = visit.signals if visit else _kept_for(generation, grant.node, grant.visit)
+    if signal.token and any(other["token"] == received["token"] for other in others):
+        raise Stale("This signal token has been used.")
+    if visit is None and len(others) >= min(spec.count, limits.EARLY_SIGNALS):
+        raise Stale(f"{grant.node!r} has not begun to wait, and already has the signals that it needs.")
+    received["payload"] = values.stow(world.values, run.id, payload, _SIGNAL_INLINE_BYTES).decode()
+    if visit:
+        _receive(world, visit, visit.items[0], received)
+    else:
+        generation.early.append(received)
+        world.touch(generation)
+    return {"run_id": run.id, "early": visit is None}
+
+
+def _is_passed(generation: Generation, node: str) -> bool:
+    """Whether the run has gone by `node` for good."""
+    visit = generation.current.get(node)
+    return visit is not None and not any(node in head.loop for head in generation.spec.nodes)

@@ -1,0 +1,83 @@
+"""How much work a consumer's topic may hold, and on which partitions."""
+
+import heapq
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from fanfold_orchestrator.core.unit_of_work import Registry, Seat
+
+_QUEUED_SECONDS = 0.2
+"""Work beyond a worker's slots is what it gets through in this long: enough to keep it busy, and little enough that
+a new run, a cancel or a pause takes effect at once."""
+_MOST_QUEUED_CALLS = 4096
+_CALLS_WITHOUT_WORKER = 64
+_SMALLEST_BLOCK = 16
+
+
+@dataclass(slots=True)
+class _Room:
+    free: int
+    partitions: list[int]
+    nodes: frozenset[str] | None
+
+
+class Window:
+    """The free places of one consumer, for one transaction."""
+
+    def __init__(self, registry: Registry, consumer: str, queues: Sequence[str], loads: Mapping[tuple[str, int], int]):
+        self._consumer, self._loads = consumer, loads
+        policy = registry.policy(consumer)
+        seats = [seat for seat in registry.seats.get(consumer, ()) if seat.partitions]
+        if policy.paused:
+            self._rooms = []
+        elif seats:
+            # The slowest node sets the window, or a quick one would fill it and starve the slow one.
+            known = [registry.call_seconds[queue] for queue in queues if queue in registry.call_seconds]
+            seconds = max(known, default=math.inf)
+            self._rooms = [self._room(_size(seat, seconds), seat.partitions, seat.nodes) for seat in seats]
+        else:
+            size = policy.external_slots or _CALLS_WITHOUT_WORKER
+            self._rooms = [self._room(size, list(range(policy.partitions)), None)]
+
+    def _room(self, size: int, partitions: list[int], nodes: frozenset[str] | None) -> _Room:
+        by_load = sorted((self._loads.get((self._consumer, number), 0), number) for number in partitions)
+        return _Room(max(0, size - sum(load for load, _ in by_load)), [number for _, number in by_load], nodes)
+
+    def _serving(self, queue: str) -> list[_Room]:
+        node = queue.partition("/")[2]
+        return [room for room in self._rooms if room.free and (room.nodes is None or node in room.nodes)]
+
+    def free(self, queue: str) -> int:
+        return sum(room.free for room in self._serving(queue))
+
+    def take(self, queue: str, calls: int) -> list[int]:
+        """A partition for each of `calls`, going to whichever worker has the most room."""
+        rooms = self._serving(queue)
+        shares = [calls] if len(rooms) == 1 else _level([room.free for room in rooms], calls)
+        partitions: list[int] = []
+        for room, share in zip(rooms, shares, strict=True):
+            room.free -= share
+            # Blocks keep Kafka's batches large. A consumer without workers of ours runs one call per partition.
+            block = max(_SMALLEST_BLOCK if room.nodes else 1, math.ceil(share / len(room.partitions)))
+            partitions += (room.partitions[place // block] for place in range(share))
+            if not room.nodes:
+                turned = share % len(room.partitions)
+                room.partitions = room.partitions[turned:] + room.partitions[:turned]
+        return partitions
+
+
+def _size(seat: Seat, call_seconds: float) -> int:
+    queued = seat.slots * _QUEUED_SECONDS / max(call_seconds, 1e-6)
+    return seat.slots + min(_MOST_QUEUED_CALLS, math.ceil(max(queued, seat.slots / 8)))
+
+
+def _level(free: list[int], calls: int) -> list[int]:
+    shares = [0] * len(free)
+    heap = [(-room, position) for position, room in enumerate(free)]
+    heapq.heapify(heap)
+    for _ in range(calls):
+        room, position = heap[0]
+        shares[position] += 1
+        heapq.heapreplace(heap, (room + 1, position))
+    return shares

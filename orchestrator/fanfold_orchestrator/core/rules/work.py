@@ -1,0 +1,38 @@
+"""The record that asks a consumer for one call."""
+
+from collections.abc import Sequence
+
+from fanfold_orchestrator.core.model import Item, Visit
+from fanfold_schemas.envelopes import WORK
+from fanfold_schemas.ids import Ids, step_id, step_traceparent
+
+LOSSES_BEFORE_ISOLATION = 2
+
+
+def step_ids(visit: Visit, item: Item) -> Ids:
+    step = visit.id, item.index, item.attempt
+    return Ids(visit.run_id, step_id(*step), step_traceparent(visit.owner.run.traceparent, *step, visit.spec.is_wide))
+
+
+def empty_work(visit: Visit, isolated: bool) -> bytes:
+    """What all the visit's records start with."""
+    return WORK.encode(
+        {
+            "workflow": visit.owner.run.workflow,
+            "node": visit.node,
+            "generation": visit.generation,
+            "visit": visit.number,
+            "isolated": isolated,
+            "arguments": {name: value.encode() for name, value in visit.arguments.items()},
+            "steps": [],
+        }
+    )
+
+
+def work_for(visit: Visit, items: Sequence[Item], shared: bytes | None = None) -> bytes:
+    """`shared` is the visit's `empty_work`, not isolated."""
+    isolated = items[0].losses >= LOSSES_BEFORE_ISOLATION
+    steps = []
+    for item in items:
+        steps.append({"step_id": step_id(visit.id, item.index, item.attempt), "key": item.key, "item": item.input})
+    return WORK.encode_after(empty_work(visit, isolated) if isolated or not shared else shared, {"steps": steps})

@@ -1,0 +1,1 @@
+"""Runs one transaction against any store: load, apply the rules, dispatch, save."""

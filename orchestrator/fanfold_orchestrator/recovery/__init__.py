@@ -1,0 +1,1 @@
+"""Background work: timers, lost steps, schedules, retention and DLQ offsets."""

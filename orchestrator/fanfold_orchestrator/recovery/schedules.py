@@ -1,0 +1,97 @@
+"""Fires cron schedules. One statement settles an instant and puts its trigger in the outbox, so it fires once."""
+
+import json
+import logging
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from itertools import takewhile
+from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from cronsim import CronSim, CronSimError
+
+from fanfold_foundation.postgres import Session
+from fanfold_orchestrator.store import outbox
+from fanfold_schemas.commands import Command, build
+from fanfold_schemas.errors import Refused
+from fanfold_schemas.ids import Ids, complete
+from fanfold_topics.names import Names
+from fanfold_topics.producer import Producer, Record, command_record
+
+log = logging.getLogger("fanfold.orchestrator")
+
+ON_TIME_SECONDS = 60.0
+"""An instant that is older than this has been missed."""
+
+# A trigger that has no answer yet holds its schedule as a live run does, but not for ever, in case it was lost.
+_DUE = """
+    SELECT s.*, s.xmin::text AS version, ns.now() AS now FROM ns.schedules s
+    WHERE coalesce(due_at, 0) <= ns.now() AND (overlap OR last_run IS NULL OR coalesce(
+        (SELECT ended_at IS NOT NULL FROM ns.runs WHERE id = last_run),
+        fired_at < ns.now() - 3600 OR ns.is_deleted(last_run)
+            OR (SELECT true FROM ns.commands WHERE id = 'schedule:' || last_run)))
+    ORDER BY due_at NULLS FIRST LIMIT 100"""
+
+_SETTLE = """
+    WITH settled AS (
+        UPDATE ns.schedules SET settled_until = %(until)s, due_at = %(next)s, last_run = coalesce(%(run)s, last_run),
+            fired_at = CASE WHEN %(run)s::text IS NULL THEN fired_at ELSE ns.now() END
+        WHERE workflow = %(workflow)s AND name = %(name)s AND xmin::text = %(version)s RETURNING 1
+    )
+    INSERT INTO ns.outbox (id, created_at, records)
+    SELECT nextval('ns.ids'), ns.now(), %(records)b FROM settled WHERE %(run)s::text IS NOT NULL RETURNING id"""
+
+
+def instants(cron: str, timezone: str, after: float) -> Iterator[float]:
+    for moment in CronSim(cron, datetime.fromtimestamp(after, ZoneInfo(timezone))):
+        # In an hour that the clocks repeat, cronsim names the first pass, which may be behind us.
+        if moment.timestamp() > after:
+            yield (after := moment.timestamp())
+
+
+def instant_to_fire(cron: str, timezone: str, missed: str, after: float, now: float) -> float | None:
+    """Of the instants since `after`."""
+    if missed == "all":
+        first = next(instants(cron, timezone, after), math.inf)
+        return first if first <= now else None
+    # Looking back in growing spans, because months of instants may have passed.
+    for span in (ON_TIME_SECONDS,) if missed == "skip" else (ON_TIME_SECONDS, 3600, 86400, 32 * 86400, math.inf):
+        passed = takewhile(lambda instant: instant <= now, instants(cron, timezone, max(after, now - span)))
+        if last := deque(passed, maxlen=1):
+            return last[0]
+    return None
+
+
+def fire_schedules(names: Names, producer: Producer, stopping: Callable[[], bool], session: Session) -> None:
+    for schedule in session.dicts(_DUE):
+        cron, zone, after, now = (schedule[field] for field in ("cron", "timezone", "settled_until", "now"))
+        try:
+            instant = instant_to_fire(cron, zone, schedule["missed"], after, now)
+            until = instant or max(after, now)
+            following = next(instants(cron, zone, until), math.inf)
+            records = [] if instant is None else [_trigger(names, schedule, instant)]
+        except (CronSimError, ZoneInfoNotFoundError, ValueError, Refused) as error:
+            log.error("The schedule %s.%s cannot fire: %r", schedule["workflow"], schedule["name"], error)
+            until, following, records = after, now + 60, []
+        else:
+            if next(instants(cron, zone, after), math.inf) < until:
+                log.warning(
+                    "The schedule %s.%s passes over the instants that it missed since %s (missed=%r).",
+                    *(schedule["workflow"], schedule["name"], _written(after), schedule["missed"]),
+                )
+        change = {"until": until, "next": following, "run": records[0].key if records else None}
+        if row := session.value(_SETTLE, schedule | change | {"records": outbox.encode(records)}):
+            outbox.publish(session, producer, row, records, stopping)
+
+
+def _written(instant: float) -> str:
+    return f"{datetime.fromtimestamp(instant, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def _trigger(names: Names, schedule: dict[str, Any], instant: float) -> Record:
+    run_id = f"{schedule['workflow']}.{schedule['name']}@{_written(instant)}"
+    body = build("trigger", run_id=run_id, **json.loads(schedule["trigger"]))
+    command = Command(f"schedule:{run_id}", body, f"schedule {schedule['name']}")
+    return command_record(names, command, complete(Ids(run_id, "", ""), command.id))

@@ -1,0 +1,1 @@
+"""The orchestrator as a process: reads Kafka, commits batches, and publishes."""

@@ -1,0 +1,141 @@
+"""Commits batches of messages, riding out outages and isolating any message that breaks its batch."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+import psycopg
+
+from fanfold_foundation.postgres import Database, is_outage
+from fanfold_orchestrator.core.messages import CommandMessage, Fault, Message, Received, RefusalMessage, Unusable
+from fanfold_orchestrator.core.rules.progress import Faulted
+from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_orchestrator.engine import transaction
+from fanfold_orchestrator.runtime.tracing import trace_commit
+from fanfold_orchestrator.store import outbox
+from fanfold_orchestrator.store.postgres import PostgresStore
+from fanfold_schemas.commands import ControlConsumer
+from fanfold_schemas.errors import Unavailable
+from fanfold_schemas.limits import bounded
+from fanfold_topics.names import Names
+from fanfold_topics.producer import Producer
+
+log = logging.getLogger("fanfold.orchestrator")
+
+_RACES_IN_A_ROW = 5
+_TIMEOUTS_IN_A_ROW = 3
+
+
+class Committer:
+    def __init__(
+        self,
+        database: Database,
+        producer: Producer,
+        names: Names,
+        stopping: Callable[[], bool],
+        on_commit: Callable[[World], None],
+    ) -> None:
+        self._database, self._producer, self._names = database, producer, names
+        self._stopping, self._on_commit = stopping, on_commit
+        self._store: PostgresStore | None = None
+
+    def handle(self, messages: Sequence[Message]) -> bool:
+        """Returns once every message has taken effect or is a dead letter. True if dispatch has more to do."""
+        try:
+            return self._commit(messages, dispatching=True)
+        except Unavailable:
+            raise
+        except Exception:
+            log.exception("A batch of %d messages failed. Looking for the cause.", len(messages))
+        self._isolate(messages)
+        try:
+            return self._commit([], dispatching=True)
+        except Faulted as fault:
+            self._halt(fault)
+            return True
+
+    def _isolate(self, messages: Sequence[Message]) -> None:
+        if not messages:
+            return
+        try:
+            self._commit(messages, dispatching=False)
+        except Unavailable:
+            raise
+        except Exception as error:
+            if len(messages) > 1:
+                self._isolate(messages[: len(messages) // 2])
+                self._isolate(messages[len(messages) // 2 :])
+                return
+            if isinstance(error, Faulted) and error.stored:
+                self._halt(error)
+            if isinstance(message := messages[0], Received):
+                text = f"The orchestrator could not apply this message: {_describe(error)}"
+                self._commit([Unusable(message.ids, message.origin, message.record, "unprocessable", text)], False)
+
+    def _halt(self, fault: Faulted) -> None:
+        error = f"The orchestrator cannot go on with this run: {_describe(fault)}. Rerun, resume or cancel it."
+        self._commit([Fault(fault.run_id, fault.generation, bounded(error))], dispatching=False)
+
+    def _commit(self, messages: Sequence[Message], dispatching: bool) -> bool:
+        pause, races, timeouts = 0.05, 0, 0
+        while True:
+            try:
+                return self._commit_once(messages, dispatching)
+            except Exception as raised:
+                error = raised.__cause__ if isinstance(raised, Faulted) else raised
+                # Another orchestrator made the same run or answered the same command. This time we will see it.
+                if isinstance(error, psycopg.errors.UniqueViolation) and (races := races + 1) < _RACES_IN_A_ROW:
+                    continue
+                if isinstance(error, psycopg.errors.IdleInTransactionSessionTimeout):
+                    self.close()
+                    # Once, this process was frozen. Again and again, the batch itself takes that long.
+                    if (timeouts := timeouts + 1) >= _TIMEOUTS_IN_A_ROW:
+                        raise
+                if not (error and is_outage(error)):
+                    raise
+                if self._stopping():
+                    raise Unavailable(f"Postgres did not answer: {_describe(error)}") from None
+                if pause == 0.05:
+                    log.warning("Waiting for Postgres: %s", _describe(error))
+                self.close()
+                time.sleep(pause)
+                pause = min(pause * 2, 1.0)
+
+    def _commit_once(self, messages: Sequence[Message], dispatching: bool) -> bool:
+        store = self._store = self._store or PostgresStore(self._database.connect())
+        if any(map(_names_a_consumer, messages)):
+            store.registry.refresh()
+        else:
+            store.registry.refresh_if_stale()
+        world = World(store.registry.now(), store.ids, self._names, store.registry.registry, store.values)
+        # 1. Decide and commit.
+        with store.transaction(world):
+            transaction.process(store, world, messages, dispatching)
+        trace_commit(world)
+        # 2. Publish. The caller then commits the offsets, last.
+        if store.outbox_id is not None:
+            try:
+                records = world.work + world.records
+                outbox.publish(store.session, self._producer, store.outbox_id, records, self._stopping)
+            except psycopg.Error:
+                log.warning("Postgres went away after a commit. Its records will be published again.")
+                self.close()
+        self._on_commit(world)
+        return world.more_to_do
+
+    def close(self) -> None:
+        if self._store:
+            self._store.session.connection.close()
+        self._store = None
+
+
+def _names_a_consumer(message: Message) -> bool:
+    """That consumer may have been registered a moment ago."""
+    if isinstance(message, CommandMessage):
+        return isinstance(message.command.body, ControlConsumer)
+    return isinstance(message, RefusalMessage)
+
+
+def _describe(error: BaseException) -> str:
+    cause = error.__cause__ if isinstance(error, Faulted) else error
+    return bounded(f"{type(cause).__name__}: {' '.join(str(cause).split())}", 500)

@@ -1,0 +1,159 @@
+"""The orchestrator as a service: read what has arrived, commit it, publish, and commit the offsets last."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+
+from confluent_kafka import Message as KafkaMessage
+
+from fanfold_foundation.migrator import require_current
+from fanfold_foundation.postgres import Database
+from fanfold_foundation.settings import Settings
+from fanfold_orchestrator.core.messages import Message, interpret
+from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_orchestrator.recovery.sweeper import Sweeper
+from fanfold_orchestrator.runtime.committer import Committer
+from fanfold_orchestrator.runtime.incident_log import TroubleLog
+from fanfold_orchestrator.runtime.tracing import trace_received
+from fanfold_schemas.errors import FanfoldError, Unavailable
+from fanfold_schemas.ids import read_ids
+from fanfold_topics.admin import Admin, consumer_topics
+from fanfold_topics.headers import headers_of
+from fanfold_topics.names import ORCHESTRATOR, Names
+from fanfold_topics.producer import Producer
+from fanfold_topics.reader import Reader, origin
+
+log = logging.getLogger("fanfold.orchestrator")
+
+_BATCH_RECORDS = 2000
+_BATCH_BYTES = 2 * 1024 * 1024
+_POLL_SECONDS = 0.1
+_REDISPATCH_SECONDS = 0.25
+_COMMIT_SECONDS = 0.1
+_RECOMMIT_SECONDS = 2.0
+
+
+class Orchestrator:
+    """Any number may run: safety comes from row locks and fencing, never from owning a partition."""
+
+    def __init__(self, settings: Settings) -> None:
+        if not (settings.owner and settings.respond_within):
+            raise FanfoldError(
+                "The orchestrator's DLQ has no owner. Set FANFOLD_OWNER to the team that answers for it, "
+                "and FANFOLD_RESPOND_WITHIN to how soon, such as 4h."
+            )
+        self._settings = settings
+        self._names = Names(settings.namespace)
+        self._stopping = threading.Event()
+        self._sweeper: Sweeper | None = None
+        self._running = self._backlog = False
+        self._troubles = TroubleLog()
+        self.ready = threading.Event()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def healthy(self) -> bool:
+        return self._running and self._sweeper is not None and self._sweeper.is_alive()
+
+    def run(self) -> None:
+        settings = self._settings
+        with ExitStack() as stack:
+            database = stack.enter_context(closing(Database(settings, "orchestrator", size=1)))
+            require_current(database)
+            self._register(database)
+            producer = Producer(settings)
+            self._sweeper = sweeper = Sweeper(settings, database, producer, self._stopping)
+            committer = stack.enter_context(
+                closing(Committer(database, producer, self._names, self._stopping.is_set, self._committed))
+            )
+            reader = stack.enter_context(closing(Reader(settings, self._names.group(ORCHESTRATOR), self._names.inbox)))
+            sweeper.start()
+            self._running = True
+            self.ready.set()
+            log.info("The orchestrator of %r is running.", settings.namespace)
+            try:
+                self._serve(reader, committer, sweeper)
+            except Unavailable:
+                if not self._stopping.is_set():
+                    raise
+            finally:
+                self._running = False
+                self._stopping.set()
+                self._troubles.tick(last=True)
+                sweeper.stop()
+                sweeper.join(5)
+
+    def _register(self, database: Database) -> None:
+        settings = self._settings
+        partitions = Admin(settings).provision(consumer_topics(settings, ORCHESTRATOR))[self._names.results]
+        database.patiently(
+            lambda session: session.execute(
+                """INSERT INTO ns.consumers (name, owner, respond_within, partitions) VALUES (%s, %s, %s, %s)
+                   ON CONFLICT (name) DO UPDATE SET owner = excluded.owner, respond_within = excluded.respond_within""",
+                [ORCHESTRATOR, settings.owner, settings.respond_within, partitions],
+            ),
+            self._stopping.is_set,
+        )
+
+    def _committed(self, world: World) -> None:
+        self._backlog = any(visit.queue is not None for visit in world.changes.visits)
+        self._troubles.notice(world)
+        if self._sweeper:
+            self._sweeper.notice(world)
+
+    def _serve(self, reader: Reader, committer: Committer, sweeper: Sweeper) -> None:
+        more_to_do = True
+        uncommitted = False
+        handled_at = committed_at = recommitted_at = 0.0
+        while not self._stopping.is_set():
+            self._troubles.tick()
+            if not sweeper.is_alive() and not self._stopping.is_set():
+                raise FanfoldError("The orchestrator's timer thread died; the error is above.")
+            records = reader.read(_BATCH_RECORDS, 0 if more_to_do else _POLL_SECONDS)
+            try:
+                found: Sequence[Message] = sweeper.found.get_nowait()
+            except queue.Empty:
+                found = ()
+            now = time.monotonic()
+            waited = (self._backlog or sweeper.backlog) and now - handled_at > _REDISPATCH_SECONDS
+            if records or found or more_to_do or waited:
+                *earlier, last = _by_size(records)
+                for some in earlier:
+                    committer.handle(list(map(self._interpret, some)))
+                more_to_do = committer.handle([*map(self._interpret, last), *found])
+                handled_at = now
+            if found:
+                sweeper.found.task_done()
+            uncommitted = uncommitted or bool(records)
+            if uncommitted and (not records or now - committed_at > _COMMIT_SECONDS):
+                reader.commit()
+                uncommitted, committed_at = False, now
+            elif not records and now - recommitted_at > _RECOMMIT_SECONDS:
+                # Timers wait for these offsets, and an outage or a rebalance may have swallowed a commit.
+                reader.recommit()
+                recommitted_at = now
+        reader.commit()
+
+    def _interpret(self, record: KafkaMessage) -> Message:
+        ids = read_ids(headers_of(record))
+        message = interpret(
+            self._names, record.topic() or "", ids, origin(record), record.value() or b"", record.timestamp()[1]
+        )
+        return trace_received(message, ids)
+
+
+def _by_size(records: list[KafkaMessage]) -> list[list[KafkaMessage]]:
+    """At least one batch. A transaction takes many times the size of its values in memory."""
+    batches: list[list[KafkaMessage]] = [[]]
+    size = 0
+    for record in records:
+        if size > _BATCH_BYTES:
+            batches.append([])
+            size = 0
+        batches[-1].append(record)
+        size += len(record)
+    return batches

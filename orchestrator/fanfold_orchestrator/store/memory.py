@@ -1,0 +1,158 @@
+"""Run state and values in memory, for the orchestrator's own decisions to work on."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+from fanfold_orchestrator.core.model import LANE_HOLDING_STATES, Answer, Item, ItemState, Letter, Run, Visit
+from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_orchestrator.store.protocol import LaneHead
+from fanfold_schemas.commands import Command
+from fanfold_schemas.errors import NotFound, Refused
+from fanfold_schemas.values import Blob, FailedItem
+
+
+class MemoryStore:
+    """A `Store` whose visits always hold all their items, in the order of their indexes. It cannot roll back."""
+
+    def __init__(self, graphs: Mapping[str, str], can_undo: Callable[[str], bool] = lambda run_id: False) -> None:
+        """`graphs` holds each workflow's hash."""
+        self.runs: dict[str, Run] = {}
+        self.visits: dict[int, Visit] = {}
+        """In the order in which they began."""
+        self.all_letters: dict[int, Letter] = {}
+        self.answers: dict[str, Answer] = {}
+        self.loads: Counter[tuple[str, int]] = Counter()
+        self.timers: dict[Item, float] = {}
+        self._graphs, self._can_undo = graphs, can_undo
+        self._queued: dict[Visit, str] = {}
+        self._lanes: defaultdict[str, dict[Item, None]] = defaultdict(dict)
+        self._wakeups: dict[str, int] = {}
+
+    def lock_runs(self, run_ids: Collection[str], wait: bool) -> dict[str, Run]:
+        return {run_id: self.runs[run_id] for run_id in sorted(run_ids) if run_id in self.runs}
+
+    def load_items(self, wanted: Mapping[Visit, Collection[int]]) -> None:
+        """They are all there."""
+
+    def letters(self, ids: Collection[int], lock: bool) -> dict[int, Letter]:
+        return {identity: self.all_letters[identity] for identity in ids if identity in self.all_letters}
+
+    def known_commands(self, ids: Collection[str]) -> set[str]:
+        return {identity for identity in ids if identity in self.answers}
+
+    def known_origins(self, letters: Sequence[Letter]) -> set[tuple[str, str]]:
+        return {(letter.consumer, letter.origin) for letter in self.all_letters.values()}
+
+    def deleted(self, run_ids: Collection[str]) -> set[str]:
+        return set()
+
+    def undoable(self, run_ids: Collection[str]) -> set[str]:
+        return set(filter(self._can_undo, run_ids))
+
+    def latest_graphs(self, workflows: Collection[str]) -> dict[str, str]:
+        return dict(self._graphs)
+
+    def carry_out(self, command: Command) -> None:
+        raise Refused(f"A simulation cannot {command.body.kind}. Test that in a real run.")
+
+    def backlog(self) -> tuple[list[str], dict[tuple[str, int], int], bool]:
+        return sorted(set(self._queued.values())), dict(self.loads), bool(self._wakeups)
+
+    def first_in_line(self, counts: Mapping[str, int]) -> list[tuple[str, int]]:
+        left, first = dict(counts), []
+        for visit in sorted(self._queued, key=lambda visit: (-visit.priority, visit.turn)):
+            if left.get(self._queued[visit]):
+                left[self._queued[visit]] -= 1
+                first.append((visit.run_id, visit.id))
+        return first
+
+    def items_in(self, world: World, visit: Visit, states: Sequence[ItemState], after: int, limit: int) -> list[Item]:
+        return [item for item in visit.items.values() if item.state in states and item.index > after][:limit]
+
+    def successes(self, world: World, visit: int, by_serial: bool, after: int, limit: int) -> list[Item]:
+        def place(item: Item) -> int:
+            return (item.serial or 0) if by_serial else item.index
+
+        self._note_items(world)
+        found = (item for item in self.visits[visit].items.values() if item.state == "succeeded")
+        return sorted((item for item in found if place(item) > after), key=place)[:limit]
+
+    def items_at(self, visit: int, places: Sequence[int] | Sequence[str]) -> list[Item]:
+        wanted, items = set(places), self.visits[visit].items.values() if visit in self.visits else ()
+        return [item for item in items if wanted & {item.index, item.position}]
+
+    def lane_heads(self, world: World) -> list[LaneHead]:
+        self._note_items(world)
+        woken, self._wakeups = self._wakeups, {}
+        heads = []
+        for lane, places in woken.items():
+            here = (item for item in self._lanes[lane] if item.lane == lane)  # a corrected input may have moved it
+            members = sorted(here, key=lambda item: (item.queued_at, item.visit, item.index))
+            free = max(0, places - sum(item.state in LANE_HOLDING_STATES for item in members))
+            for item in [item for item in members if item.state == "parked"][:free]:
+                heads.append(LaneHead(self.visits[item.visit].run_id, item.visit, item.index, lane, places))
+        return heads
+
+    def _note_items(self, world: World) -> None:
+        changes = world.changes
+        self.visits.update((visit.id, visit) for visit in sorted(changes.visits, key=lambda visit: visit.id))
+        for item in changes.items:
+            if item.due_at is None:
+                self.timers.pop(item, None)
+            else:
+                self.timers[item] = item.due_at
+            if item.lane and item.state in ("parked", *LANE_HOLDING_STATES):
+                self._lanes[item.lane][item] = None
+            elif item.lane:
+                self._lanes[item.lane].pop(item, None)
+        self._wakeups |= changes.wakeups
+        changes.items, changes.wakeups = {}, {}
+
+    def save(self, world: World) -> None:
+        changes = world.changes
+        self._note_items(world)
+        self.runs.update((generation.run_id, generation.run) for generation in changes.generations)
+        for visit in changes.visits:
+            if visit.queue is None:
+                self._queued.pop(visit, None)
+            else:
+                self._queued[visit] = visit.queue
+        self.loads.update(changes.loads)
+        self.answers.update((answer.id, answer) for answer in changes.answers)
+        self.all_letters.update((letter.id, letter) for letter in changes.letters)
+        for closing in changes.closings:
+            if closing.letter is not None:
+                closed = [self.all_letters[closing.letter]]
+            else:
+                closed = [letter for letter in self.all_letters.values() if letter.visit == closing.visit]
+            for letter in closed:
+                if letter.closed_at is None:
+                    letter.closed_at, letter.action, letter.closed_by, letter.why = world.now, *closing[2:]
+
+
+class MemoryValues:
+    """A `ValueStore` that reads fan-outs' outputs from `visits`."""
+
+    def __init__(self, visits: Mapping[int, Visit]) -> None:
+        self._visits = visits
+        self._blobs: dict[tuple[str, str, int], Blob] = {}
+
+    def put(self, blob: Blob) -> None:
+        self._blobs[blob.run_id, blob.id, blob.part] = blob
+
+    def get(self, run_id: str, blob_id: str, part: int) -> Blob:
+        if blob := self._blobs.get((run_id, blob_id, part)):
+            return blob
+        raise NotFound(f"Run {run_id!r} has no stored value {blob_id!r}.")
+
+    def outputs(self, visit: int, chained: bool) -> Iterator[tuple[str, bytes]]:
+        items = sorted(self._visits[visit].items.values(), key=lambda item: (item.position or "", item.index))
+        return ((item.key, item.output or b"") for item in items if item.state == "succeeded")
+
+    def failures(self, visit: int) -> Iterator[FailedItem]:
+        items = self._visits[visit].items.values()
+        return (FailedItem(item.key, item.error or "", item.state) for item in items if item.state != "succeeded")
+
+    def counts(self, visit: int) -> tuple[int, int]:
+        found = self._visits[visit]
+        return found.succeeded, found.made - found.succeeded

@@ -1,0 +1,157 @@
+"""Saves a transaction's changes with a few set-based statements."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+from fanfold_foundation.postgres import Session, int_array, qualified
+from fanfold_orchestrator.core.model import Generation, Item
+from fanfold_orchestrator.core.unit_of_work import Changes, NodeStats
+from fanfold_orchestrator.store import tables
+from fanfold_orchestrator.store.tables import ITEMS, Table, as_json, selecting
+
+_COPY_FROM_ROWS = 32
+
+# The two shapes that nearly every item row takes: dispatched for the first time, and then succeeded.
+_DISPATCHED = {
+    "visit": "int8", "index": "int4", "attempt": "int4", "partition": "int4", "leads": "bool", "state": "text",
+    "key": "text", "input": "bytea", "position": "text", "lane": "text", "due_at": "float8", "queued_at": "float8",
+}  # fmt: skip
+_COPY_ITEMS = f"COPY ns.items ({', '.join(_DISPATCHED)}) FROM STDIN (FORMAT BINARY)"
+_dispatched_values = attrgetter(*_DISPATCHED)
+_SUCCEED, _success_values = ITEMS.updating(["state", "output", "serial", "worker", "due_at", "started_at", "seconds"])
+_CORRECT, _input_values = ITEMS.updating(["input"])
+
+_STAT_NAMES = [field.name for field in dataclasses.fields(NodeStats)]
+_HISTOGRAMS = ("work", "queue")
+_ADD_STATS = f"""
+    INSERT INTO ns.node_stats AS old (minute, workflow, node, {", ".join(_STAT_NAMES)})
+    {selecting(["int8", "text", "text", *["int8"] * 6, "float8", "float8", "int8[]", "int8[]"])}
+    ON CONFLICT (minute, workflow, node) DO UPDATE SET {
+    ", ".join(
+        f"{name} = ARRAY(SELECT a + b FROM unnest(old.{name}, excluded.{name}) both_counts (a, b))"
+        if name in _HISTOGRAMS
+        else f"{name} = old.{name} + excluded.{name}"
+        for name in _STAT_NAMES
+    )
+}"""
+_ADD_LOADS = f"""
+    INSERT INTO ns.loads AS old (consumer, partition, calls) {selecting(["text", "int4", "int4"])}
+    ON CONFLICT (consumer, partition) DO UPDATE SET calls = old.calls + excluded.calls"""
+_KEEP_REPEATS = f"""
+    INSERT INTO ns.repeats (visit, index, output, at) {selecting(["int8", "int4", "bytea", "float8"])}
+    ON CONFLICT (visit, index) DO UPDATE SET output = excluded.output, at = excluded.at"""
+_WAKE_LANES = f"INSERT INTO ns.lane_wakeups (lane, places) {selecting(['text', 'int4'])}"
+_CLOSE = f"""
+    UPDATE ns.letters SET closed_at = c4, action = c1, closed_by = c2, why = c3
+    FROM ({selecting(["int8", "text", "text", "text", "float8"])}) closing WHERE {{}} = c0 AND closed_at IS NULL"""
+_CONTROL = """
+    INSERT INTO ns.consumer_controls AS old
+    VALUES (%(name)s, coalesce(%(paused)s, false), coalesce(%(until)s::float8, 0))
+    ON CONFLICT (name) DO UPDATE
+    SET paused = coalesce(%(paused)s, old.paused), step_out_until = coalesce(%(until)s::float8, old.step_out_until)"""
+
+
+class Statement:
+    """Several writes, sent as one."""
+
+    def __init__(self) -> None:
+        self._parts: list[str] = []
+        self._params: list[object] = []
+
+    def add(self, sql: str, *params: object) -> None:
+        self._parts.append(sql)
+        self._params += params
+
+    def add_rows(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        if listed := list(rows):
+            self.add(sql, as_json(listed))
+
+    def add_table(self, table: Table[Any], rows: Iterable[Any]) -> None:
+        new, changed = [], []
+        for row in rows:
+            if row.stored:
+                changed.append(table.changed_values(row))
+            else:
+                new.append(table.values(row))
+                row.stored = True
+        self.add_rows(table.insert, new)
+        self.add_rows(table.update, changed)
+
+    def run(self, session: Session) -> None:
+        if self._parts:
+            parts = ", ".join(f"w{position} AS ({sql})" for position, sql in enumerate(self._parts))
+            session.execute(f"WITH {parts} SELECT", self._params)
+
+
+def add_items(session: Session, statement: Statement, changes: Changes) -> None:
+    dispatched: list[Item] = []
+    succeeded, others = [], []
+    for item in changes.items:
+        if not item.stored and item.state in ("running", "ready", "parked") and item.reason is None:
+            dispatched.append(item)
+        elif item.stored and item.state == "succeeded" and item.only_succeeded:
+            succeeded.append(_success_values(item))
+        else:
+            others.append(item)
+    if len(dispatched) < _COPY_FROM_ROWS:
+        others += dispatched
+    else:
+        with session.connection.cursor() as cursor, cursor.copy(qualified(_COPY_ITEMS, session.namespace)) as copy:
+            copy.set_types(list(_DISPATCHED.values()))
+            for item in dispatched:
+                copy.write_row(_dispatched_values(item))
+                item.stored = True
+    statement.add_rows(_SUCCEED, succeeded)
+    statement.add_table(ITEMS, others)
+    statement.add_rows(_WAKE_LANES, changes.wakeups.items())
+    changes.items, changes.wakeups = {}, {}
+
+
+def save(session: Session, statement: Statement, changes: Changes, now: float) -> None:
+    is_small = len(changes.items) < _COPY_FROM_ROWS and not (changes.inputs or changes.closings or changes.controls)
+    add_items(session, statement, changes)
+    statement.add_table(tables.RUNS, dict.fromkeys(generation.run for generation in changes.generations))
+    statement.add_table(tables.GENERATIONS, filter(_differs_from_its_row, changes.generations))
+    statement.add_table(tables.VISITS, changes.visits)
+    statement.add_rows(tables.LETTERS.insert, map(tables.LETTERS.values, changes.letters))
+    statement.add_rows(
+        f"{tables.ATTEMPTS.insert} ON CONFLICT DO NOTHING", map(tables.ATTEMPTS.values, changes.attempts)
+    )
+    statement.add_rows(tables.ANSWERS.insert, map(tables.ANSWERS.values, changes.answers))
+    statement.add_rows(_KEEP_REPEATS, ((*step, output, now) for step, output in changes.repeats.items()))
+    if not is_small:
+        statement.run(session)
+
+    if changes.inputs:
+        session.execute(_CORRECT, [as_json(map(_input_values, changes.inputs))])
+    for column, position in (("id", 0), ("visit", 1)):
+        if closings := [(one[position], *one[2:], now) for one in changes.closings if one[position] is not None]:
+            session.execute(_CLOSE.format(column), [as_json(closings)])
+    for name, paused, until in changes.controls:
+        session.execute(_CONTROL, {"name": name, "paused": paused, "until": until})
+
+    # Every orchestrator adds to these rows, so they are locked in a fixed order, and not for long.
+    shared = statement if is_small else Statement()
+    shared.add_rows(_ADD_LOADS, ((*place, change) for place, change in sorted(changes.loads.items()) if change))
+    shared.add_rows(
+        _ADD_STATS,
+        (
+            (minute, *node, *_stat_values(changes.stats[node]))
+            for minute in (0, int(now // 60))
+            for node in sorted(changes.stats)
+        ),
+    )
+    shared.run(session)
+
+
+def _differs_from_its_row(generation: Generation) -> bool:
+    """Most transactions change only a generation's visits."""
+    before, generation.saved = generation.saved, as_json([tables.GENERATIONS.changed_values(generation)])
+    return generation.saved != before
+
+
+def _stat_values(stats: NodeStats) -> list[object]:
+    found = [getattr(stats, name) for name in _STAT_NAMES]
+    return [int_array(value) if isinstance(value, list) else value for value in found]

@@ -1,0 +1,60 @@
+"""Seeded random histories against the rules. FANFOLD_TEST_SEEDS=FIRST:END chooses the seeds."""
+
+import os
+
+import pytest
+from model_based.backends import InMemory, OnPostgres
+from model_based.scenario import Scenario
+
+from fanfold_orchestrator.core.rules import results
+from fanfold_orchestrator.store import outbox
+
+
+@pytest.fixture
+def postgres(settings):
+    with OnPostgres(settings) as backend:
+        yield backend
+
+
+def play(backend, seeds):
+    for seed in seeds:
+        try:
+            Scenario(seed, backend).play()
+        except Exception as error:
+            raise AssertionError(f"FANFOLD_TEST_SEEDS={seed}:{seed + 1} fails: {error.__cause__ or error!r}") from error
+
+
+def chosen(usual):
+    given = os.environ.get("FANFOLD_TEST_SEEDS")
+    return range(*map(int, given.split(":"))) if given else range(usual)
+
+
+def test_the_rules_hold_on_postgres(postgres):
+    play(postgres, chosen(15))
+
+
+def test_the_rules_hold_in_memory():
+    play(InMemory(), chosen(200))
+
+
+def test_a_missing_fence_is_caught(monkeypatch):
+    fenced = results.apply_result
+
+    def take_any_attempt_for_the_current_one(world, message):
+        found = [results.locate(world, message.ids.run_id, step) for step in message.steps]
+        steps = [
+            (*step[:2], one[1].attempt) if one and one[1].state == "running" and step[2] < one[1].attempt else step
+            for step, one in zip(message.steps, found, strict=True)
+        ]
+        fenced(world, type(message)(message.ids, message.origin, message.record, message.result, steps))
+
+    monkeypatch.setattr(results, "apply_result", take_any_attempt_for_the_current_one)
+    with pytest.raises(AssertionError, match=r"a stale result was applied|a late result is no letter"):
+        play(InMemory(), range(100))
+
+
+def test_an_outbox_that_keeps_nothing_is_caught(postgres, monkeypatch):
+    encode = outbox.encode
+    monkeypatch.setattr(outbox, "encode", lambda records: encode([]))
+    with pytest.raises(AssertionError, match=r"never reached its DLQ|stuck"):
+        play(postgres, range(50))

@@ -1,0 +1,165 @@
+"""Cron schedules: which instants fire, and that each fires once."""
+
+import threading
+import time
+from datetime import datetime
+from itertools import islice, pairwise
+
+import pytest
+from harness import until
+
+from fanfold import Workflow, WorkflowError
+from fanfold.workflow.loader import app_of
+from fanfold_consumers.registration import register, register_schedules
+from fanfold_orchestrator.recovery.schedules import fire_schedules, instant_to_fire, instants
+
+EVERY_SECOND = "* * * * * *"
+
+
+def at(text):
+    return datetime.fromisoformat(text).timestamp()
+
+
+def report(handler=lambda input: input):
+    flow = Workflow("report", input=int, owner="team", respond_within="1h")
+    flow.task(name="make")(handler)
+    return flow
+
+
+def install(cluster, flow):
+    register(app_of(flow), cluster.settings, cluster.database)
+    register_schedules(app_of(flow), cluster.database)
+
+
+def sweep(cluster):
+    with cluster.database.session() as session:
+        fire_schedules(cluster.names, cluster.producer, lambda: False, session)
+
+
+def fired(cluster):
+    """The instant of each trigger on the topic."""
+    return sorted(at(record.key().decode().partition("@")[2]) for record in cluster.records(cluster.names.triggers))
+
+
+@pytest.mark.parametrize(
+    ("cron", "after", "expected"),
+    [
+        ("30 2 * * *", "2030-03-09T12:00-05:00", ["2030-03-10T03:00-04:00", "2030-03-11T02:30-04:00"]),
+        ("30 1 * * *", "2030-11-02T12:00-04:00", ["2030-11-03T01:30-04:00", "2030-11-04T01:30-05:00"]),
+        ("30 1 * * *", "2030-11-03T01:10-05:00", ["2030-11-04T01:30-05:00", "2030-11-05T01:30-05:00"]),
+        ("30 * * * *", "2030-11-03T01:00-04:00", ["2030-11-03T01:30-04:00", "2030-11-03T01:30-05:00"]),
+    ],
+)
+def test_a_daily_time_fires_once_on_the_days_that_clocks_change(cron, after, expected):
+    assert list(islice(instants(cron, "America/New_York", at(after)), 2)) == [at(each) for each in expected]
+
+
+@pytest.mark.parametrize(
+    ("missed", "now", "expected"),
+    [
+        ("latest", "2030-05-20T09:00Z", "2030-05-20T06:00Z"),
+        ("all", "2030-05-20T09:00Z", "2030-01-02T06:00Z"),
+        ("skip", "2030-05-20T09:00Z", None),
+        ("skip", "2030-05-20T06:00:30Z", "2030-05-20T06:00Z"),
+        ("latest", "2030-01-02T05:59Z", None),
+        ("all", "2030-01-02T05:59Z", None),
+    ],
+)
+def test_missed_instants(missed, now, expected):
+    assert instant_to_fire("0 6 * * *", "UTC", missed, at("2030-01-01T06:00Z"), at(now)) == (expected and at(expected))
+
+
+def test_each_instant_fires_once_however_many_sweep(cluster):
+    flow = report()
+    flow.schedule("0 * * * *", input=1, missed="all", overlap=True)
+    install(cluster, flow)
+    cluster.sql("UPDATE ns.schedules SET settled_until = settled_until - 40 * 3600")
+
+    def catch_up():
+        while cluster.sql("SELECT name FROM ns.schedules WHERE coalesce(due_at, 0) <= ns.now()"):
+            sweep(cluster)
+
+    sweepers = [threading.Thread(target=catch_up) for _ in range(4)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        for sweeper in sweepers:
+            step(sweeper)
+    times = fired(cluster)
+    assert len(times) >= 40
+    assert {later - earlier for earlier, later in pairwise(times)} == {3600}
+
+
+def test_runs_wait_for_the_one_before_and_stop_when_the_code_drops_the_schedule(cluster):
+    gate = threading.Event()
+    flow = report(lambda input: gate.wait() and input)
+    flow.schedule(EVERY_SECOND, input=7, name="often", labels={"team": "a"}, priority=3)
+    flow.schedule("0 6 1 1 *", input=8, name="yearly", timezone="Asia/Tokyo")
+    cluster.orchestrator()
+    client = cluster.serve(flow)
+    cluster.callback(gate.set)
+    [first] = until(client.runs)
+    assert (first.labels, first.priority) == ({"schedule": "often", "team": "a"}, 3)
+    until(lambda: time.time() > fired(cluster)[0] + 3)
+    assert len(fired(cluster)) == 1
+    gate.set()
+    until(lambda: len(fired(cluster)) > 1)
+    assert fired(cluster)[1] - fired(cluster)[0] >= 3
+    assert client.output(first.id) == {"make": 7}
+
+    later = report()
+    later.schedule("0 6 1 1 *", input=8, name="yearly", timezone="Asia/Tokyo")
+    before = cluster.sql("SELECT name, settled_until FROM ns.schedules WHERE name = 'yearly'")
+    cluster.worker(later)
+    assert cluster.sql("SELECT name, settled_until FROM ns.schedules") == before
+    assert client.letters() == []
+
+
+def test_new_times_fire_nothing_for_the_past_and_a_broken_schedule_stops_no_other(cluster, caplog):
+    flow, changed = report(), report()
+    for name in ("moved", "kept", "broken"):
+        flow.schedule("0 0 1 1 *", input=1, name=name)
+        changed.schedule("0 0 2 1 *" if name == "moved" else "0 0 1 1 *", input=2, name=name)
+    install(cluster, flow)
+    cluster.sql("UPDATE ns.schedules SET settled_until = settled_until - 1000 * 86400")
+    install(cluster, changed)
+    cluster.sql("UPDATE ns.schedules SET timezone = 'Only/Newer' WHERE name = 'broken'")
+    sweep(cluster)
+    assert [record.key().partition(b"@")[0] for record in cluster.records(cluster.names.triggers)] == [b"report.kept"]
+    assert "report.broken cannot fire" in caplog.text
+    assert "report.kept passes over" in caplog.text
+
+
+def test_the_run_command_neither_fires_nor_changes_schedules(cluster):
+    flow = report()
+    flow.schedule(EVERY_SECOND, input=1, name="deployed")
+    install(cluster, flow)
+    before = cluster.sql("SELECT * FROM ns.schedules")
+    (cluster.folder / "draft.py").write_text(
+        "import fanfold\n"
+        "flow = fanfold.Workflow('report', input=int)\n"
+        f"flow.schedule('{EVERY_SECOND}', input=2, name='draft')\n"
+        "flow.task(name='make')(lambda input: input)\n"
+    )
+    done = cluster.cli("run", "draft.py", "--input", 5, "--id", "by-hand")
+    assert done.returncode == 0, done.stderr
+    assert cluster.sql("SELECT * FROM ns.schedules") == before
+    assert [run.id for run in cluster.client.runs()] == ["by-hand"]
+
+
+@pytest.mark.parametrize(
+    ("cron", "options", "words"),
+    [
+        ("every day", {}, "not a usable cron expression"),
+        ("0 0 31 2 *", {}, "not a usable cron expression"),
+        ("0 6 * * *", {"timezone": "Europe/Pariss"}, "Did you mean 'Europe/Paris'"),
+        ("0 6 * * *", {"input": "one"}, "does not fit its schema"),
+        ("0 6 * * *", {"missed": "al"}, "Did you mean 'all'"),
+        ("0 6 * * *", {"name": "first"}, "declared twice"),
+        ("0 6 * * *", {"budget": "lots"}, "not a budget"),
+    ],
+)
+def test_refused_at_load(cron, options, words):
+    flow = report()
+    flow.schedule("0 7 * * *", input=1, name="first")
+    with pytest.raises(WorkflowError, match=words):
+        flow.schedule(cron, **{"input": 1, **options})
+        app_of(flow)

@@ -1,0 +1,282 @@
+"""The README and the manual: their code runs, their commands parse, and their links lead somewhere."""
+
+import asyncio
+import contextlib
+import json
+import re
+import shlex
+import signal
+import sys
+import types
+from pathlib import Path
+from unittest.mock import create_autospec
+
+import psycopg
+import pytest
+from cyclopts import MissingArgumentError
+from harness import until
+from model_server import ModelServer
+
+from fanfold import Context, Event
+from fanfold.cli import COMMANDS, build_app
+from fanfold.testing import in_turn, simulate
+from fanfold.workflow.loader import app_of
+
+ROOT = Path(__file__).parents[2]
+PAGES = {path.stem: path for path in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md")))}
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+
+PRELUDE = """
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
+import fanfold, psycopg
+from fanfold import Consumer, Context, Workflow, effect
+from pydantic import BaseModel, create_model
+
+Job = Brief = create_model("Job", path=str)
+Doc = create_model("Doc", id=int, text=str)
+Order = create_model("Order", id=int, total=int)
+Case = create_model("Case", id=int, title=str)
+Critique = create_model("Critique", next=str)
+Request = create_model("Request", region=str)
+payments = AsyncMock(**{"charge.return_value": "ch_1"})
+
+class LocalModel:
+    name = "tiny"
+    def generate(self, text):
+        return SimpleNamespace(text=text[:5], read=2, written=1)
+
+@fanfold.resource
+def model() -> LocalModel:
+    return LocalModel()
+
+flow = Workflow("intake", input=Job, owner="ml", respond_within="1h")
+
+@flow.task()
+def split(input: Job) -> list[Doc]:
+    return [Doc(id=1, text=input.path)]
+
+@flow.task()
+def orders() -> list[Order]:
+    return [Order(id=1, total=30)]
+"""
+"""The names that the fragments assume."""
+
+AFTER_THE_LOOP = """
+@flow.task()
+def publish(draft: str) -> str:
+    return draft
+
+@flow.task()
+def give_up() -> str:
+    return "gave up"
+"""
+A_NODE = """
+@flow.task()
+def region(input: Request) -> str:
+    return input.region
+"""
+ENDINGS = {("workflows", 1): AFTER_THE_LOOP, ("schedules-and-retention", 0): A_NODE}
+"""What makes a whole graph of a fragment."""
+
+JOB = {"path": "march.csv"}
+
+
+def blocks(page, language):
+    return [text for marked, text in FENCED.findall(PAGES[page].read_text()) if marked == language]
+
+
+def prose(page):
+    return FENCED.sub("", PAGES[page].read_text())
+
+
+def program(page, number):
+    """A whole workflow stands alone, tests follow their page's workflow, and a fragment follows the prelude."""
+    first, block = blocks(page, "python")[0], blocks(page, "python")[number]
+    if re.search(r"^from fanfold import .*\bWorkflow\b", block, re.MULTILINE):
+        return block
+    if "def test_" in block:
+        return first + block
+    return PRELUDE + block + ENDINGS.get((page, number), "")
+
+
+@pytest.fixture
+def execute(monkeypatch):
+    def run(source):
+        module = types.ModuleType("manual")
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        exec(compile(source, "<manual>", "exec"), vars(module))
+        return module
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("page", "number"), [(page, number) for page in PAGES for number in range(len(blocks(page, "python")))]
+)
+def test_each_python_block_runs_and_loads(page, number, execute, request, monkeypatch):
+    source = program(page, number)
+    if "Client()" in source:
+        cluster = request.getfixturevalue("cluster")
+        cluster.serve(execute(PRELUDE).flow)
+        for name, value in cluster.settings.environment().items():
+            monkeypatch.setenv(name, value)
+        assert execute(source).output["split"] == [{"id": 1, "text": "march.csv"}]
+        return
+    module = execute(source)
+    assert module.flow.name in app_of(module.flow).graphs
+    for name, test in vars(module).items():
+        if name.startswith("test_"):
+            test()
+
+
+def test_the_readmes_commands_run_its_workflow(cluster):
+    (cluster.folder / "words.py").write_text(program("README", 0))
+    run, letters, rerun, dev = blocks("README", "sh")[1].splitlines()
+
+    def typed(line):
+        done = cluster.cli(*shlex.split(line, comments=True)[1:])
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    assert json.loads(typed(run)) == json.loads(run.partition("#")[2])
+    assert "empty sentence" in typed(letters)
+    typed(rerun)
+    serving = cluster.spawn(*shlex.split(dev, comments=True)[1:], "--port=0")
+    until(lambda: serving.poll() is not None or cluster.client.get("first", 2).status == "succeeded")
+    serving.send_signal(signal.SIGINT)
+    assert serving.wait(30) == 0
+
+
+def test_the_workflow_takes_both_branches(execute):
+    flow = execute(program("workflows", 0)).flow
+    assert simulate(flow, ["one", "three"]).output == {"total": 8}
+    assert simulate(flow, ["x" * 1001], signals={"review": "approve"}).output == {"total": 1001}
+    assert "total" not in simulate(flow, ["x" * 1001]).advance("2d").path
+
+
+def test_the_loop_ends_either_way(execute):
+    flow = execute(program("workflows", 1)).flow
+    stubs = {"draft": "text", "critique": in_turn({"next": "again"}, {"next": "good"})}
+    assert simulate(flow, JOB, stubs=stubs).output_of("publish") == "text"
+    run = simulate(flow, JOB, stubs={**stubs, "critique": {"next": "again"}})
+    assert (run.path.count("critique"), run.output_of("give_up")) == (3, "gave up")
+
+
+def test_the_charge_is_refunded_if_its_run_fails(execute):
+    module = execute(program("effects", 0))
+
+    @module.flow.task(after="settle", on_error="fail")
+    def ship() -> None:
+        raise ValueError("out of stock")
+
+    run = simulate(module.flow, JOB)
+    assert (run.status, [(made.result, made.state) for made in run.effects]) == ("failed", [("ch_1", "undone")])
+    assert module.payments.refund.await_args.args == ("ch_1",)
+
+
+def test_the_grant_suffices_for_the_transactional_effect(execute, settings):
+    module = execute(program("effects", 1))
+    case = module.Case(id=1, title="Lost parcel")
+    with psycopg.connect(settings.database_url.get_secret_value()) as owner, owner.transaction(force_rollback=True):
+        owner.execute("CREATE TABLE public.cases (id int, title text)")
+        owner.execute(blocks("effects", "sql")[0])
+        owner.execute("SET LOCAL ROLE fanfold_worker")
+        module.insert_case(case, connection=owner)
+        assert owner.execute("SELECT * FROM public.cases").fetchall() == [(1, "Lost parcel")]
+        module.delete_case(case, connection=owner)
+        assert owner.execute("SELECT * FROM public.cases").fetchall() == []
+
+
+def test_both_kinds_of_model_answer(execute, monkeypatch):
+    assert simulate(execute(program("model-calls", 2)).flow, JOB).output_of("summarise") == ["march"]
+
+    async def ask(llm):
+        async with llm:
+            await llm.chat.completions.create(model="gpt-4o-mini", messages=[{"role": "user", "content": "Hello"}])
+
+    with ModelServer() as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+        monkeypatch.setenv("OPENAI_API_KEY", "unused")
+        asyncio.run(ask(execute(program("model-calls", 0)).llm()))
+        assert [request.prompt for request in server.requests] == ["Hello"]
+
+
+def test_the_subscribers_load_and_send(execute):
+    module, ctx = execute(program("subscribers", 0)), create_autospec(Context, instance=True)
+    assert {"billing.charge", "billing.invoice"} <= app_of(module.flow, module.billing).graphs.keys()
+    module.charge(Event.of("run.succeeded", {}, run_id="march"), ctx)
+    ctx.emit.assert_called_once_with("billing.due", {"run": "march"}, key="march")
+    asyncio.run(module.invoice(order := module.Order(id=1, total=30), ctx))
+    ctx.trigger.assert_called_once_with("invoicing", order)
+
+
+def parse(line):
+    """Gives the line to the real parser, without running it."""
+    build_app().parse_args(line, print_error=False, exit_on_error=False)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "fanfold " in PAGES[page].read_text()])
+def test_commands_parse(page):
+    for block in blocks(page, "sh"):
+        for line in re.findall(r"(?:^|\$\()fanfold ([^|>)\n]*)", block, re.MULTILINE):
+            parse(shlex.split(line, comments=True))
+    mentions = re.findall(r"`fanfold ([a-z][^`]*)`", prose(page))
+    mentions += re.findall(r"`((?:dlq|runs|rerun|replay|cancel) [^`]*)`", prose(page))
+    if page == "cli":
+        mentions += [mention for first, _ in command_rows() for mention in first]
+    for mention in mentions:
+        for line in spellings(mention):
+            with contextlib.suppress(MissingArgumentError):  # A mention may leave out the arguments.
+                parse(line)
+
+
+def spellings(mention):
+    """The command lines that a synopsis such as `cancel RUN [--undo\\|--keep]` stands for."""
+    lines = [[]]
+    for word in re.sub(r"[\[\]\\]", "", mention).split():
+        choices = ["1" if choice in ("A", "B", "ID", "N") else choice for choice in word.split("|")]
+        lines = [[*line, "made" if choice == "VERDICT" else choice] for line in lines for choice in choices]
+    return lines
+
+
+def command_rows():
+    """From the table of commands: those of each row, and what it says of them."""
+    table = prose("cli").partition("| Command | What it does |")[2].partition("\n\n")[0]
+    return [(re.findall(r"`(.*?)`", first), rest) for first, rest in re.findall(r"^\| (.*?) \| (.*)", table, re.M)]
+
+
+def test_the_table_has_every_command_and_only_real_options():
+    app, listed = build_app(), set()
+    for mentions, description in command_rows():
+        options = set()
+        for line in (line for mention in mentions for line in spellings(mention)):
+            words, apps, _ = app.parse_commands(line)
+            listed.add(" ".join(words))
+            options |= {name for argument in apps[-1].assemble_argument_collection() for name in argument.names}
+        assert set(re.findall(r"(?<=[` ])--[a-z-]+", description)) <= options, mentions
+    assert listed == {words for commands in COMMANDS.values() for words, *_ in commands}
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    return [target for target in re.findall(r"\]\(([^)\s]+)\)", prose(page)) if "://" not in target]
+
+
+def test_links_resolve():
+    broken = []
+    for page, path in PAGES.items():
+        for link in links(page):
+            file, _, anchor = link.partition("#")
+            target = path.parent / file if file else path
+            if not target.exists() or (anchor and anchor not in anchors(target.stem)):
+                broken.append(f"{path.name}: {link}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    assert {f"docs/{path.name}" for path in ROOT.glob("docs/*.md")} <= set(links("README"))

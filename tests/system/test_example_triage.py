@@ -1,0 +1,89 @@
+"""The triage example, with its real model, and the files that it reads."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from fanfold import Reject
+from fanfold.workflow.loader import load_workflow
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SAMPLE = EXAMPLES / "tickets.csv"
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    from ticket_files import read_tickets
+
+    def read(content):
+        path = tmp_path / "tickets"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return [(ticket.text, ticket.category) for ticket in read_tickets(path)]
+
+    return read
+
+
+def lines_of(report):
+    return [json.loads(line) for line in Path(report["results"]).read_bytes().splitlines()]
+
+
+def test_the_demo_ends_by_itself(cluster, read):
+    job = json.dumps({"path": str(SAMPLE)})
+    done = cluster.cli("run", EXAMPLES / "triage.py", "--input", job, env={**cluster.env, "TRIAGE_REVIEW_FOR": "100ms"})
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)["report"]
+    assert (report["tickets"], report["accuracy"], report["doubtful"], report["corrected"]) == (24, 23 / 24, 3, 0)
+    assert [(line["text"], line["category"]) for line in lines_of(report)] == read(SAMPLE.read_bytes())
+
+
+def test_a_review_corrects_the_results_and_a_rerun_rewrites_them(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIAGE_REVIEW_FOR", "1h")
+    client = cluster.serve(load_workflow(str(EXAMPLES / "triage.py")))
+    run_id = client.trigger("triage", {"path": str(SAMPLE), "out": str(tmp_path)}, run_id="../week 1")
+    assert client.wait(run_id, until=("waiting", "blocked"), timeout=120).status == "waiting"
+    (review,) = client.waits()
+    assert [ticket["number"] for ticket in review.shown["tickets"]] == [22, 23, 24]
+
+    client.signal(run_id, "review", {"corrections": {"23": "lost_card"}})
+    assert client.wait(run_id, timeout=60).status == "succeeded"
+    report = client.output(run_id)["report"]
+    assert (report["accuracy"], report["doubtful"], report["corrected"]) == (23 / 24, 2, 1)
+    assert Path(report["results"]).parent == tmp_path
+    assert lines_of(report)[22]["predicted"] == "lost_card"
+
+    generation = client.rerun(run_id, start="classify", set={"doubt_below": 0})
+    assert client.wait(run_id, generation=generation, timeout=60).status == "succeeded"
+    assert not any(line["doubtful"] for line in lines_of(report))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'text,category\n"Lost, sadly\nmy ""card""",lost\nCafé; 5 €,\n',
+        '\ufeffCategory; TEXT \r\nlost;"Lost, sadly\r\nmy ""card"""\r\n;\r\n\r\n;"Café; 5 €"',
+        'Tickets, January\n\nid\ttext\tcategory\t\n1\t"Lost, sadly\nmy ""card"""\tlost\t\n2\tCafé; 5 €\t\n',
+        '\ufeff{"Text": "Lost, sadly\\nmy \\"card\\"", "category": "lost"}\r\n\r\n{"text": "Café; 5 €"}',
+    ],
+)
+def test_files_as_people_save_them(read, content):
+    assert read(content) == [('Lost, sadly\nmy "card"', "lost"), ("Café; 5 €", None)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("text,category\nLost, sadly,lost\n", "line 2 has 3 cells"),
+        ('text\nfine\n"never closed\nmore\n', "line 3 is not valid CSV"),
+        ("text,Text\na,b\n", "'text' twice"),
+        ("body\nhello\n", "no 'text' column"),
+        ("text,category\n,lost\n", "line 2 has no text"),
+        ("text\n", "no tickets"),
+        ('{"text": "a"}\n[1]\n', "line 2 is not a JSON object"),
+        ("text\nCafé".encode("cp1252"), "not UTF-8"),
+    ],
+)
+def test_ambiguous_files_get_a_message(read, content, message):
+    with pytest.raises(Reject, match=message):
+        read(content)

@@ -1,0 +1,115 @@
+"""Isolation, the supervisor, the local stack and the health check, with real processes."""
+
+import os
+import signal
+import subprocess
+import urllib.request
+from pathlib import Path
+
+import pytest
+from harness import until
+
+from fanfold import FanfoldError, Settings
+from fanfold.local.system import free_port
+from fanfold.services.health import Page, health_server
+from fanfold.services.stack import Stack
+from fanfold.workflow.loader import load_workflow
+
+APP = Path(__file__).parents[1] / "apps" / "worker_processes.py"
+
+
+def alive(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return state[:1] not in ("", "Z")
+
+
+def live_workers(cluster):
+    return [row["pid"] for row in cluster.sql("SELECT pid FROM ns.workers WHERE NOT stopped")]
+
+
+def test_an_isolated_crash_or_timeout_ends_that_call_alone(cluster, tmp_path):
+    flow = load_workflow(f"{APP}:apart")
+    orders = ["exit", "segfault", "fork and exit", str(tmp_path / "pid"), *["fine"] * 20]
+    pids = cluster.serve(flow).run(flow, orders, timeout=90)["act"]
+    assert len(pids) == 20
+    assert len(set(pids)) <= 2
+    assert os.getpid() not in pids
+    errors = [row["error"] for row in cluster.sql("SELECT error FROM ns.letters ORDER BY index")]
+    assert [error.partition(":")[0] for error in errors] == ["Crash", "Crash", "Crash", "Timeout"]
+    assert "status 3" in errors[0]
+    assert "signal 11" in errors[1]
+    until(lambda: not alive((tmp_path / "pid").read_text()))
+
+
+def test_an_item_that_kills_its_worker_is_the_only_one_to_fail(cluster):
+    cluster.orchestrator()
+    supervisor = cluster.spawn("worker", f"{APP}:fatal")
+    until(lambda: live_workers(cluster))
+    numbers = [*range(500), -1, *range(500, 999)]
+    assert cluster.client.run("fatal", numbers, timeout=120) == {"total": sum(range(999))}
+    assert cluster.sql("SELECT class, reason FROM ns.letters WHERE closed_at IS NULL") == [
+        {"class": "exhausted", "reason": "crash"}
+    ]
+    supervisor.terminate()
+    assert supervisor.wait(30) == 0
+    assert live_workers(cluster) == []
+
+
+def test_after_a_kill_only_the_unfinished_step_runs_again(cluster, tmp_path):
+    cluster.orchestrator()
+    supervisor = cluster.spawn("worker", f"{APP}:held")
+    [pid] = until(lambda: live_workers(cluster))
+    paths = [tmp_path / name for name in ("slow", *map(str, range(10)))]
+    run_id = cluster.client.trigger("held", list(map(str, paths)))
+    group, places = cluster.names.group("held.note"), cluster.admin.places([cluster.names.work("held.note")])
+    until(lambda: cluster.sql("SELECT 1 FROM ns.visits WHERE succeeded = 10"))
+    until(lambda: sum(cluster.admin.committed(group, places).values()) == 11)
+    os.kill(pid, signal.SIGKILL)
+    assert cluster.client.wait(run_id, timeout=60).status == "succeeded"
+    assert [len(path.read_text().split()) for path in paths] == [2, *[1] * 10]
+    only_login = f"FANFOLD_DATABASE_URL={cluster.settings.worker_database_url.get_secret_value()}"
+    assert cluster.client.output(run_id, "note")[0] == [only_login]
+
+    [pid] = live_workers(cluster)
+    supervisor.kill()
+    until(lambda: not alive(pid))
+
+
+def test_a_worker_that_cannot_start_ends_the_command(cluster):
+    done = cluster.cli("worker", APP, "nobody")
+    assert done.returncode != 0
+    assert "'nobody' is not in this app" in " ".join(done.stderr.split())
+
+
+def test_the_stack_serves_restarts_and_keeps_stdout_clean(cluster, tmp_path, capfd):
+    app = tmp_path / "app.py"
+    source = "from fanfold import Workflow\nflow = Workflow('mine')\n@flow.task\ndef say() -> int:\n    print('hi')\n"
+    app.write_text(f"{source}    return 1\n")
+    with Stack(str(app), cluster.settings.model_copy(update={"owner": None})) as stack:
+        assert cluster.client.run("mine", timeout=60) == {"say": 1}
+        app.write_text("def broken(")
+        with pytest.raises(FanfoldError, match="SyntaxError"):
+            stack.restart_workers()
+        with pytest.raises(FanfoldError, match="SyntaxError"):
+            stack.check()
+        app.write_text(f"{source}    return 22\n")
+        stack.restart_workers()
+        stack.check()
+        assert cluster.client.run("mine", timeout=60) == {"say": 22}
+    assert live_workers(cluster) == []
+    printed = capfd.readouterr()
+    assert (printed.out, printed.err.count("hi\n")) == ("", 2)
+
+
+def test_the_health_check_follows_the_service():
+    settings, healthy = Settings(health_port=free_port()), [True]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    address = f"http://127.0.0.1:{settings.health_port}"
+    with health_server(settings, lambda: healthy[0], {"/more": lambda: Page(200, "more")}):
+        assert opener.open(f"{address}/healthz").status == 200
+        assert opener.open(f"{address}/more").read() == b"more"
+        healthy[0] = False
+        with pytest.raises(OSError, match="503"):
+            opener.open(f"{address}/healthz")
+        with pytest.raises(FanfoldError, match="FANFOLD_HEALTH_PORT"), health_server(settings, bool):
+            pass
