@@ -1,0 +1,1044 @@
+-- The whole schema, for reading. Databases are built by `migrations/`, and a test checks that they add up to this.
+--
+-- `ns` stands for the namespace's schema. Times are seconds since the epoch, by the database's clock.
+-- Values are bytea: JSON, or a reference. Nothing has a foreign key, so that rows are written and deleted in bulk.
+
+CREATE FUNCTION ns.now() RETURNS float8 LANGUAGE sql VOLATILE AS 'SELECT date_part(''epoch'', clock_timestamp())';
+
+-- The parts of a step's id, 'visit.index.attempt'.
+CREATE FUNCTION ns.step_visit(step_id text) RETURNS bigint LANGUAGE sql IMMUTABLE
+AS $$ SELECT split_part(step_id, '.', 1)::bigint $$;
+CREATE FUNCTION ns.step_index(step_id text) RETURNS int LANGUAGE sql IMMUTABLE
+AS $$ SELECT split_part(step_id, '.', 2)::int $$;
+CREATE FUNCTION ns.step_attempt(step_id text) RETURNS int LANGUAGE sql IMMUTABLE
+AS $$ SELECT split_part(step_id, '.', 3)::int $$;
+
+-- The registry: what deployed code declares. Workers write it.
+
+CREATE TABLE ns.graphs (
+    hash text PRIMARY KEY,
+    workflow text NOT NULL,
+    spec bytea NOT NULL,
+    first_registered_at float8 NOT NULL DEFAULT ns.now()
+);
+
+CREATE TABLE ns.workflows (
+    name text PRIMARY KEY,
+    graph text NOT NULL,  -- registered last
+    retain float8,        -- seconds to keep an ended run; null keeps it
+    registered_at float8 NOT NULL DEFAULT ns.now()
+);
+
+CREATE TABLE ns.consumers (
+    name text PRIMARY KEY,  -- 'orchestrator' is one too
+    owner text NOT NULL,
+    respond_within float8 NOT NULL,
+    partitions int NOT NULL,  -- of its work topic
+    redrive_limit int NOT NULL DEFAULT 3,
+    redrive_after float8,     -- set: exhausted letters are redriven after this long, up to the limit
+    external_slots int        -- set: served without Fanfold's worker, this many calls at a time
+);
+
+CREATE TABLE ns.subscriptions (
+    name text PRIMARY KEY,  -- also the name of its one-node workflow
+    consumer text NOT NULL,
+    topic text NOT NULL,
+    workflow text,          -- whose events; null for any other topic
+    types text[] NOT NULL DEFAULT '{}',
+    node text,
+    -- By partition, for start="latest": the topic's end when it was first registered. Kafka forgets an idle group.
+    first_offsets bigint[] NOT NULL DEFAULT '{}'
+);
+
+CREATE TABLE ns.secrets (name text PRIMARY KEY, value bytea NOT NULL);
+INSERT INTO ns.secrets VALUES ('signal_tokens', uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid()));
+
+-- What workers keep for themselves.
+
+CREATE TABLE ns.workers (
+    id text PRIMARY KEY,
+    host text NOT NULL,
+    pid int NOT NULL,
+    started_at float8 NOT NULL DEFAULT ns.now(),
+    expires_at float8 NOT NULL,  -- each heartbeat moves it
+    stopped boolean NOT NULL DEFAULT false,
+    -- By consumer: {"slots": calls at a time, "partitions": [owned now], "nodes": ["workflow/node"]}.
+    serving jsonb NOT NULL DEFAULT '{}'
+);
+
+CREATE VIEW ns.live_workers AS
+SELECT id, host, pid, started_at, expires_at, serving FROM ns.workers WHERE NOT stopped AND expires_at > ns.now();
+
+CREATE TABLE ns.claims (
+    visit bigint NOT NULL,
+    index int NOT NULL,
+    attempt int NOT NULL,
+    done boolean NOT NULL DEFAULT false,  -- Kafka has its result
+    batch bigint NOT NULL,                -- the worker's count of claim calls, which makes one safe to repeat
+    worker text NOT NULL,
+    PRIMARY KEY (visit, index, attempt)
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000, vacuum_truncate = false);
+
+CREATE TABLE ns.blobs (
+    run_id text COLLATE "C" NOT NULL,
+    id text COLLATE "C" NOT NULL,
+    part int NOT NULL,
+    data bytea NOT NULL,
+    keys text NOT NULL,
+    PRIMARY KEY (run_id, id, part)
+);
+
+GRANT INSERT ON ns.graphs, ns.blobs TO fanfold_worker;
+GRANT INSERT, UPDATE, DELETE ON ns.workflows, ns.consumers, ns.subscriptions, ns.workers, ns.claims TO fanfold_worker;
+
+-- Run state. The orchestrator alone writes it, holding the run's row lock.
+
+CREATE SEQUENCE ns.ids INCREMENT 1000;  -- each call takes a block
+
+CREATE TABLE ns.runs (
+    id text COLLATE "C" PRIMARY KEY,
+    workflow text NOT NULL,
+    status text NOT NULL,     -- of the current generation
+    reason text NOT NULL,     -- why it is waiting, blocked, failed or cancelled
+    generation int NOT NULL,  -- the latest that is not a shadow; 0 for a child that exists only in shadow
+    version bigint NOT NULL,  -- rises with every transaction that changes the run
+    priority int NOT NULL,
+    labels jsonb NOT NULL,
+    parent text COLLATE "C",
+    root text COLLATE "C",    -- null at the top of a tree
+    traceparent text NOT NULL,
+    budget_dollars float8,
+    budget_tokens bigint,
+    delivery jsonb,           -- for a subscriber's run: origin, cause and lane
+    created_at float8 NOT NULL,
+    updated_at float8 NOT NULL,
+    ended_at float8,
+    deleting boolean NOT NULL
+) WITH (fillfactor = 80);
+CREATE INDEX ON ns.runs (created_at, id);
+CREATE INDEX ON ns.runs (workflow, status, created_at);
+CREATE INDEX ON ns.runs (parent) WHERE parent IS NOT NULL;
+CREATE INDEX ON ns.runs (root) WHERE root IS NOT NULL;
+CREATE INDEX ON ns.runs USING gin (labels jsonb_path_ops) WHERE labels <> '{}';
+CREATE INDEX ON ns.runs (id) WHERE deleting;
+CREATE INDEX ON ns.runs ((delivery ->> 'cause') COLLATE "C") WHERE delivery IS NOT NULL;
+
+CREATE TABLE ns.generations (
+    run_id text COLLATE "C" NOT NULL,
+    number int NOT NULL,
+    graph text NOT NULL,
+    input bytea NOT NULL,
+    output bytea,
+    status text NOT NULL,
+    reason text NOT NULL,
+    shadow boolean NOT NULL,
+    base int,                  -- the generation that it runs again
+    scope jsonb,               -- of that rerun: start, items, reuse
+    effects text,              -- 'keep' or 'redo': what to do about effects that differ from an earlier generation's
+    paused boolean NOT NULL,
+    halt text,                 -- why nothing is dispatched until a resume: a budget, an account's quota
+    ending text,               -- 'failed' or 'cancelled', once that is decided
+    undo boolean NOT NULL,     -- whether that ending undoes its effects
+    concurrency jsonb NOT NULL,  -- by node, where it was changed
+    early jsonb NOT NULL,      -- signals that came before their wait
+    parent_step text,          -- in the parent run
+    parent_generation int,
+    reported text,             -- the state that the parent was last told
+    released_at float8 NOT NULL DEFAULT 0,  -- the last resume, or resolving of an effect
+    started_by text NOT NULL,
+    created_at float8 NOT NULL,
+    ended_at float8,
+    PRIMARY KEY (run_id, number)
+) WITH (fillfactor = 80);
+
+CREATE TABLE ns.visits (
+    id bigint PRIMARY KEY,
+    run_id text COLLATE "C" NOT NULL,
+    generation int NOT NULL,
+    node text NOT NULL,
+    number int NOT NULL,       -- which visit to the node, from 1; 0 if it was skipped
+    sequence int NOT NULL,     -- its place among the generation's visits
+    kind text NOT NULL,
+    consumer text NOT NULL,
+    state text NOT NULL,       -- open, succeeded, skipped, routed (by an error or a timeout), unevaluated, cancelled
+    cleared boolean NOT NULL,  -- a later lap has begun
+    data bigint NOT NULL,      -- the visit that holds its items: itself, or the one that a rerun reuses
+    carry bigint,              -- the visit whose unchanged items a rerun of single items takes over
+    arguments jsonb NOT NULL,  -- by parameter: the text of a value
+    output bytea,
+    label text,
+    route text,                -- the node that it chose, or '@end'
+    error text,
+    signals jsonb NOT NULL,    -- of a wait: payload, by, at
+    digest text NOT NULL,      -- of a fan-out's outputs, or of what a wait shows
+    source bytea,              -- the list that a fan-out is over
+    upstream bigint,           -- or the fan-out visit
+    streaming boolean NOT NULL,  -- that visit was still open when this one began
+    part int NOT NULL,         -- how far the source has been read
+    cursor bigint NOT NULL,
+    drained boolean NOT NULL,
+    total int,                 -- items, once that is known
+    made int NOT NULL,         -- item rows so far. The next counters say how many are in each state.
+    parked int NOT NULL,       -- behind others with its concurrency key
+    ready int NOT NULL,
+    running int NOT NULL,      -- dispatched
+    delayed int NOT NULL,      -- before a retry
+    waiting int NOT NULL,
+    held int NOT NULL,         -- for a person
+    succeeded int NOT NULL,
+    failed int NOT NULL,
+    discarded int NOT NULL,
+    unevaluated int NOT NULL,
+    cancelled int NOT NULL,
+    calls int NOT NULL,        -- in flight: one for each running item, or batch
+    retries int NOT NULL,
+    streak int NOT NULL,       -- failed attempts since the last success
+    press_on boolean NOT NULL, -- a person lifted the early block
+    halted boolean NOT NULL,   -- a child run halted, so no more are started until a resume
+    chore text,                -- what is being done to all its items, a batch at a time
+    chore_cursor int NOT NULL,
+    queue text COLLATE "C",    -- 'consumer/workflow/node' while it has work to dispatch; '' for work that needs no worker
+    priority int NOT NULL,
+    turn float8 NOT NULL,      -- when it was last served
+    started_at float8 NOT NULL,
+    ended_at float8
+) WITH (fillfactor = 80);
+CREATE INDEX ON ns.visits (run_id);
+CREATE INDEX ON ns.visits (queue, priority DESC, turn) WHERE queue IS NOT NULL;
+CREATE INDEX ON ns.visits (kind, started_at) WHERE state = 'open';
+CREATE INDEX ON ns.visits (id) WHERE calls > 0;
+
+CREATE TABLE ns.items (
+    visit bigint NOT NULL,
+    index int NOT NULL,
+    attempt int NOT NULL,      -- never resets. A step's id is 'visit.index.attempt'.
+    failures int NOT NULL DEFAULT 0,  -- attempts used since the last redrive
+    losses int NOT NULL DEFAULT 0,    -- workers that died holding it
+    redrives int NOT NULL DEFAULT 0,
+    partition int NOT NULL,
+    leads boolean NOT NULL,    -- the first of its batch
+    state text COLLATE "C" NOT NULL,  -- one of the counters of its visit
+    key text COLLATE "C" NOT NULL,
+    input bytea NOT NULL,      -- the item, or what a wait shows; empty for a task
+    output bytea,
+    error text,
+    reason text,               -- of its last failure
+    letter bigint,
+    unanswered jsonb,          -- attempts that were superseded before any result
+    position text COLLATE "C", -- input order in a chained fan-out, whose indexes follow arrival
+    serial int,                -- order of success, where a chained fan-out reads it
+    lane text COLLATE "C",     -- its concurrency key
+    heard bigint,              -- the version of the child run that it last heard of
+    worker text,
+    due_at float8,             -- of a retry, a deadline or a wait's timer
+    queued_at float8 NOT NULL, -- its last dispatch
+    started_at float8,
+    seconds float8,
+    PRIMARY KEY (visit, index)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 50000);
+CREATE INDEX ON ns.items (visit, state, index) WHERE state <> 'succeeded';
+CREATE INDEX ON ns.items (state, due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX ON ns.items (visit, position) WHERE position IS NOT NULL;
+CREATE INDEX ON ns.items (visit, serial) WHERE serial IS NOT NULL;
+CREATE INDEX ON ns.items (lane, state, queued_at, visit, index) WHERE lane IS NOT NULL;
+
+-- Steps that did not succeed. The one that did is on its item.
+CREATE TABLE ns.attempts (
+    visit bigint NOT NULL,
+    index int NOT NULL,
+    attempt int NOT NULL,
+    outcome text NOT NULL,  -- an outcome's kind, or lost, or deadline
+    error text NOT NULL,
+    worker text,
+    queued_at float8 NOT NULL,
+    started_at float8,
+    ended_at float8 NOT NULL,
+    PRIMARY KEY (visit, index, attempt)
+);
+
+-- The latest repeat of a step whose output differed from the one that counts.
+CREATE TABLE ns.repeats (
+    visit bigint NOT NULL,
+    index int NOT NULL,
+    output bytea NOT NULL,
+    at float8 NOT NULL,
+    PRIMARY KEY (visit, index)
+);
+
+CREATE TABLE ns.letters (
+    id bigint PRIMARY KEY,
+    consumer text NOT NULL,
+    class text NOT NULL CHECK (class IN ('poison', 'invalid', 'exhausted')),
+    reason text NOT NULL,
+    summary text NOT NULL,  -- the error's first line with its numbers and quotations blanked, to group by
+    error text NOT NULL,
+    run_id text COLLATE "C" NOT NULL,
+    root text COLLATE "C",
+    step_id text NOT NULL,
+    traceparent text NOT NULL,
+    workflow text NOT NULL,
+    node text NOT NULL,
+    key text NOT NULL,
+    visit bigint,           -- set if it is an item's own failure
+    index int,
+    redrives int NOT NULL,  -- of that item, before this letter
+    origin text NOT NULL,
+    record bytea NOT NULL,
+    created_at float8 NOT NULL,
+    closed_at float8,
+    action text,            -- a triage action, or cancelled, routed, rerun, answered
+    closed_by text,
+    why text,
+    dlq_offset bigint,
+    UNIQUE (consumer, origin)
+);
+CREATE INDEX ON ns.letters (consumer, class, created_at) WHERE closed_at IS NULL;
+CREATE INDEX ON ns.letters (run_id);
+CREATE INDEX ON ns.letters (root) WHERE root IS NOT NULL;
+CREATE INDEX ON ns.letters (visit, index) WHERE visit IS NOT NULL;
+
+CREATE TABLE ns.commands (
+    id text COLLATE "C" PRIMARY KEY,
+    kind text NOT NULL,
+    run_id text COLLATE "C",
+    sender text NOT NULL,
+    why text NOT NULL,
+    refusal text,  -- null if it was accepted
+    answer jsonb NOT NULL,
+    at float8 NOT NULL
+);
+CREATE INDEX ON ns.commands (run_id) WHERE run_id IS NOT NULL;
+
+-- Deleted runs, so that replaying their records does nothing.
+CREATE TABLE ns.tombstones (run_id text COLLATE "C" PRIMARY KEY, deleted_at float8 NOT NULL DEFAULT ns.now());
+
+-- One row for each transaction with records to publish.
+CREATE TABLE ns.outbox (
+    id bigint PRIMARY KEY,
+    created_at float8 NOT NULL,
+    records bytea NOT NULL
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000, vacuum_truncate = false);
+
+CREATE TABLE ns.consumer_controls (
+    name text PRIMARY KEY,
+    paused boolean NOT NULL,
+    step_out_until float8 NOT NULL
+);
+
+-- Calls in flight on each partition of a work topic.
+CREATE TABLE ns.loads (
+    consumer text NOT NULL,
+    partition int NOT NULL,
+    calls int NOT NULL,
+    PRIMARY KEY (consumer, partition)
+) WITH (fillfactor = 20);
+
+-- Concurrency keys in which an item was parked or a place came free.
+CREATE TABLE ns.lane_wakeups (lane text COLLATE "C" NOT NULL, places int NOT NULL);
+
+-- Minute 0 holds the totals of all time. Shadow generations are left out.
+CREATE TABLE ns.node_stats (
+    workflow text NOT NULL,
+    node text NOT NULL,
+    minute bigint NOT NULL,        -- since the epoch
+    succeeded bigint NOT NULL,     -- items
+    failed bigint NOT NULL,        -- dead letters
+    retries bigint NOT NULL,
+    repeats bigint NOT NULL,       -- results for settled steps, replays included
+    replay_stopped bigint NOT NULL,  -- replays that would have needed a new model call
+    replay_failed bigint NOT NULL,
+    work_seconds float8 NOT NULL,
+    queue_seconds float8 NOT NULL,
+    work bigint[] NOT NULL,        -- histograms
+    queue bigint[] NOT NULL,
+    PRIMARY KEY (minute, workflow, node)
+) WITH (fillfactor = 30);
+
+-- Hot statements of workers and clients. They are functions so that each is planned once, as index look-ups: these
+-- tables grow faster than their statistics, and planning costs more than running.
+
+-- Claims the steps that are current. Step n is indexes[n], attempts[n] of visits[named[n]], which must belong to the
+-- run at that place in `runs`. Returns the others, by position from 0. Safe to repeat with the same batch.
+CREATE FUNCTION ns.claim(
+    claimant text, claim_batch bigint, visits bigint[], runs jsonb, named int[], indexes int[], attempts int[]
+) RETURNS TABLE (place bigint, verdict text) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
+SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    states text[] := ARRAY(
+        SELECT (SELECT state FROM ns.visits WHERE id = p.visit AND run_id = runs ->> (p.n::int - 1))
+        FROM unnest(visits) WITH ORDINALITY p (visit, n));
+    are_open boolean[] := ARRAY(SELECT coalesce(state = 'open', false) FROM unnest(states) state);
+    won int;
+BEGIN
+    INSERT INTO ns.claims (visit, index, attempt, batch, worker)
+    SELECT visits[s.p], s.index, s.attempt, claim_batch, claimant FROM unnest(named, indexes, attempts) s (p, index, attempt)
+    WHERE are_open[s.p] AND (
+        SELECT i.state = 'running' AND i.attempt = s.attempt FROM ns.items i WHERE i.visit = visits[s.p] AND i.index = s.index)
+    ON CONFLICT DO NOTHING;
+    GET DIAGNOSTICS won = ROW_COUNT;
+    IF won = cardinality(named) THEN
+        RETURN;
+    END IF;
+    RETURN QUERY
+    SELECT s.n - 1, CASE
+        WHEN states[s.p] IS NULL THEN
+            CASE WHEN EXISTS (SELECT FROM ns.tombstones WHERE run_id = runs ->> (s.p - 1)) THEN 'skip' ELSE 'orphan' END
+        WHEN (SELECT i.state = 'succeeded' AND i.attempt = s.attempt FROM ns.items i
+              WHERE i.visit = visits[s.p] AND i.index = s.index)
+         AND (SELECT true FROM ns.runs r
+              JOIN ns.generations g ON g.run_id = r.id AND g.number = r.generation
+              JOIN ns.visits v ON v.run_id = r.id AND v.generation = r.generation AND v.data = visits[s.p]
+              WHERE r.id = runs ->> (s.p - 1) AND NOT r.deleting AND g.ending IS NULL LIMIT 1) THEN 'replay'
+        ELSE 'skip' END
+    FROM unnest(named, indexes, attempts) WITH ORDINALITY s (p, index, attempt, n)
+    WHERE (SELECT c.worker = claimant AND c.batch = claim_batch FROM ns.claims c
+           WHERE c.visit = visits[s.p] AND c.index = s.index AND c.attempt = s.attempt) IS NOT TRUE;
+END $$;
+
+-- A run's status and the answer to its trigger, once the status is a wanted one or `patience` seconds have passed.
+CREATE FUNCTION ns.await_run(
+    run text, wanted_generation bigint, trigger_id text, wanted text[], patience float8,
+    OUT found_status text, OUT found_generation int, OUT answered boolean, OUT found_refusal text
+) LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    until float8 := ns.now() + patience;
+BEGIN
+    answered := false;
+    LOOP
+        IF NOT answered AND trigger_id IS NOT NULL THEN
+            SELECT refusal INTO found_refusal FROM ns.commands WHERE id = trigger_id;
+            answered := FOUND;
+        END IF;
+        SELECT status, number INTO found_status, found_generation FROM ns.generations WHERE run_id = run AND number = (
+            SELECT coalesce(wanted_generation, generation) FROM ns.runs WHERE id = run AND NOT deleting);
+        EXIT WHEN found_refusal IS NOT NULL OR found_status = ANY (wanted) OR ns.now() >= until;
+        PERFORM pg_sleep(0.001);
+    END LOOP;
+END $$;
+
+CREATE FUNCTION ns.run_output(run text, wanted_generation bigint) RETURNS bytea LANGUAGE plpgsql STABLE
+SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN (SELECT output FROM ns.generations WHERE run_id = run AND number = (
+        SELECT coalesce(wanted_generation, generation) FROM ns.runs WHERE id = run AND NOT deleting));
+END $$;
+
+-- Far quicker than the default, where this Postgres was built with it.
+DO $$ BEGIN
+    ALTER TABLE ns.blobs ALTER data SET COMPRESSION lz4, ALTER keys SET STORAGE EXTERNAL;
+    ALTER TABLE ns.items ALTER input SET COMPRESSION lz4, ALTER output SET COMPRESSION lz4;
+    ALTER TABLE ns.outbox ALTER records SET COMPRESSION lz4;
+EXCEPTION WHEN feature_not_supported THEN
+    NULL;
+END $$;
+
+-- The ledger of effects. Workers write it only through the SECURITY DEFINER functions.
+
+CREATE TABLE ns.effects (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    run_id text COLLATE "C" NOT NULL,
+    root text COLLATE "C",       -- null at the top of a tree
+    workflow text NOT NULL,
+    node text COLLATE "C" NOT NULL,
+    consumer text NOT NULL,
+    name text COLLATE "C" NOT NULL,
+    key text COLLATE "C" NOT NULL,
+    -- A call is under way in claimed, updating and undoing. Manual awaits a person's undo. Kept is made, and stays.
+    state text NOT NULL CHECK (
+        state IN ('claimed', 'in_doubt', 'not_made', 'made', 'updating', 'undoing', 'manual', 'undone', 'kept')),
+    version int NOT NULL DEFAULT 1,  -- rises with every change
+    seed text NOT NULL,          -- of its idempotency keys
+    round int NOT NULL DEFAULT 0,  -- undos and updates so far, each of which changes those keys
+    repeatable boolean NOT NULL, -- idempotent or transactional
+    transactional boolean NOT NULL,
+    remedy text NOT NULL CHECK (remedy IN ('undo', 'manual', 'keep')),
+    instructions text,           -- for a manual undo
+
+    made_in int NOT NULL,        -- the generation that first made it
+    seen_in int NOT NULL,        -- the latest that asked for it and was answered
+    redo_in int,                 -- the latest that undid it
+    lap int NOT NULL,            -- its owner: the visit's number,
+    item_key text COLLATE "C" NOT NULL,  -- and the item; in a batch, empty unless the effect has an item's key
+    batch int4multirange,        -- the indexes of that batch's items
+    step_id text NOT NULL,
+    traceparent text NOT NULL,
+
+    arguments bytea NOT NULL,
+    result bytea,
+    new_arguments bytea,         -- of an update that has not ended
+    differing_arguments bytea,   -- of the latest retry that asked for something else, and got the recorded result
+    kept_arguments bytea,        -- of a rerun that was told to keep it as it is
+    error text,                  -- of its last call
+
+    holder text,                 -- names the latest call
+    worker text,                 -- set while that call is under way
+    holder_step text,
+    held_since float8,
+    made_by text,                -- the holder whose completion was recorded
+    owed_run text COLLATE "C",   -- the generation whose compensation has yet to undo it
+    owed_generation int,
+
+    claimed_at float8 NOT NULL,
+    made_at float8,
+    undone_at float8,
+    needs_person_since float8,
+    resolved_by text,
+    why text,
+    UNIQUE (run_id, node, name, key)
+);
+CREATE INDEX ON ns.effects (run_id, item_key);
+CREATE INDEX ON ns.effects (root) WHERE root IS NOT NULL;
+CREATE INDEX ON ns.effects (run_id) WHERE state IN ('claimed', 'in_doubt', 'updating', 'undoing', 'manual');
+CREATE INDEX ON ns.effects (owed_run, owed_generation, made_at) WHERE owed_run IS NOT NULL;
+
+-- Whether the call that holds an effect may still report.
+CREATE FUNCTION ns.effect_is_held(e ns.effects) RETURNS boolean LANGUAGE sql AS $$
+    SELECT e.worker IS NOT NULL
+       AND EXISTS (SELECT FROM ns.workers w WHERE w.id = e.worker AND NOT w.stopped AND w.expires_at > ns.now())
+$$;
+
+-- A generation, and the child generations under it.
+CREATE FUNCTION ns.generation_tree(run text, generation int) RETURNS TABLE (run_id text, number int)
+LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE tree (run_id, number) AS (
+        SELECT run COLLATE "C", generation
+        UNION ALL
+        SELECT g.run_id, g.number
+        FROM tree JOIN ns.runs r ON r.parent = tree.run_id
+        JOIN ns.generations g ON g.run_id = r.id AND g.parent_generation = tree.number AND NOT g.shadow
+    )
+    SELECT * FROM tree
+$$;
+
+-- The nearest generation, at or above this one, that has ended or is ending with undo. Nulls if there is none.
+CREATE FUNCTION ns.compensating_generation(INOUT run text, INOUT generation int) LANGUAGE plpgsql AS $$
+DECLARE
+    undoes boolean;
+    above int;
+BEGIN
+    LOOP
+        SELECT g.ending IS NOT NULL AND g.undo, g.parent_generation INTO undoes, above
+        FROM ns.generations g WHERE g.run_id = run AND g.number = generation;
+        EXIT WHEN undoes;
+        generation := above;
+        IF above IS NULL THEN
+            run := NULL;
+            EXIT;
+        END IF;
+        run := (SELECT r.parent FROM ns.runs r WHERE r.id = run);
+    END LOOP;
+END $$;
+
+-- What a generation's tree first made, or may have, and no generation outside it has come to rely on.
+CREATE FUNCTION ns.effects_to_undo(run text, generation int) RETURNS SETOF bigint LANGUAGE sql STABLE AS $$
+    SELECT e.id
+    FROM (SELECT run_id, array_agg(number) AS numbers FROM ns.generation_tree(run, generation) GROUP BY run_id) tree
+    JOIN ns.effects e ON e.run_id = tree.run_id AND e.made_in = ANY (numbers) AND e.seen_in = ANY (numbers)
+    WHERE e.remedy <> 'keep' AND e.state IN ('claimed', 'in_doubt', 'made', 'updating', 'undoing')
+$$;
+
+CREATE TYPE ns.effect_request AS (
+    intent text, holder text, worker text, visit bigint, index int, attempt int, mode text, traceparent text,
+    name text, key text, item_key text, batch int4multirange, arguments text,
+    repeatable boolean, transactional boolean, remedy text, instructions text,
+    effect bigint, version int, round int, action text, result text, error text
+);
+
+CREATE TYPE ns.effect_answer AS (
+    granted boolean, allowed boolean, generation int, policy text, held_for float8, same_batch boolean,
+    id bigint, version int, state text, seed text, round int, repeatable boolean, transactional boolean,
+    instructions text, seen_in int, lap int, item_key text, in_batch boolean, owed boolean, needs_person boolean,
+    arguments bytea, result bytea, new_arguments bytea, kept_arguments bytea
+);
+
+CREATE FUNCTION ns.save_effect(e ns.effects) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF e.state IN ('not_made', 'manual', 'undone', 'kept') THEN
+        e.owed_run := NULL;
+        e.owed_generation := NULL;
+    END IF;
+    UPDATE ns.effects SET (
+        version, state, round, repeatable, transactional, remedy, instructions, made_in, seen_in, redo_in, lap,
+        item_key, batch, step_id, traceparent, arguments, result, new_arguments, differing_arguments, kept_arguments,
+        error, holder, worker, holder_step, held_since, made_by, owed_run, owed_generation, claimed_at, made_at,
+        undone_at, needs_person_since, resolved_by, why
+    ) = (
+        e.version + 1, e.state, e.round, e.repeatable, e.transactional, e.remedy, e.instructions, e.made_in, e.seen_in,
+        e.redo_in, e.lap, e.item_key, e.batch, e.step_id, e.traceparent, e.arguments, e.result, e.new_arguments,
+        e.differing_arguments, e.kept_arguments, e.error, e.holder, e.worker, e.holder_step, e.held_since, e.made_by,
+        e.owed_run, e.owed_generation, e.claimed_at, e.made_at, e.undone_at, e.needs_person_since, e.resolved_by, e.why
+    ) WHERE id = e.id;
+END $$;
+
+-- `e` once its make, update or undo is known to be `done`, to have `failed`, or to be in `doubt`.
+CREATE FUNCTION ns.effect_after(e ns.effects, action text, outcome text, result bytea) RETURNS ns.effects
+LANGUAGE plpgsql AS $$
+BEGIN
+    e.worker := NULL;
+    e.needs_person_since := NULL;
+    IF action = 'undo' THEN
+        IF outcome = 'done' THEN
+            e.state := 'undone';
+            e.round := e.round + 1;
+            e.undone_at := ns.now();
+        END IF;
+        RETURN e;
+    ELSIF outcome = 'doubt' THEN
+        e.state := 'in_doubt';
+        e.needs_person_since := CASE WHEN NOT e.repeatable THEN ns.now() END;
+    ELSIF action = 'update' THEN
+        e.state := 'made';
+        IF outcome = 'done' THEN
+            e.arguments := e.new_arguments;
+            e.kept_arguments := NULL;
+            e.result := coalesce(result, e.result);
+            e.round := e.round + 1;
+        END IF;
+        e.new_arguments := NULL;
+    ELSIF outcome = 'done' THEN
+        e.state := 'made';
+        e.result := result;
+        e.made_at := ns.now();
+    ELSE
+        e.state := 'not_made';
+    END IF;
+    IF action = 'make' AND e.state <> 'not_made' AND e.remedy <> 'keep' AND e.owed_run IS NULL
+       AND e.made_in = e.seen_in THEN
+        SELECT * INTO e.owed_run, e.owed_generation FROM ns.compensating_generation(e.run_id, e.made_in);
+    END IF;
+    RETURN e;
+END $$;
+
+-- Records the end of a call. No fence applies: what has happened must be known.
+CREATE FUNCTION ns.complete_effect(q ns.effect_request) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    e ns.effects;
+BEGIN
+    SELECT * INTO e FROM ns.effects WHERE id = q.effect FOR UPDATE;
+    IF e.holder = q.holder AND e.worker IS NOT NULL THEN
+        NULL;
+    ELSIF q.intent <> 'done' OR q.transactional OR e.made_by = q.holder THEN
+        RETURN false;
+    -- The rest are calls that had been given up for dead, and took effect after all.
+    ELSIF q.action = 'make' AND e.round = q.round AND e.new_arguments IS NULL
+          AND e.state IN ('in_doubt', 'not_made', 'undoing') THEN
+        NULL;
+    ELSIF q.action = 'make' AND e.round = q.round + 1 AND e.state = 'undone' THEN
+        e.round := q.round;  -- so the undo is repeated under the key that it had
+    ELSIF q.action = 'update' AND e.holder = q.holder AND e.state = 'in_doubt' THEN
+        NULL;
+    ELSE
+        RETURN false;
+    END IF;
+    e := ns.effect_after(e, q.action, q.intent, convert_to(q.result, 'UTF8'));
+    e.error := q.error;
+    IF q.intent = 'done' AND q.action <> 'undo' THEN
+        e.made_by := q.holder;
+    END IF;
+    PERFORM ns.save_effect(e);
+    RETURN true;
+END $$;
+
+-- Makes the first claim on an effect, or the change that a worker decided on after seeing `q.version` of it.
+-- Either is refused unless the step is current, or is the replay of one that counts. The answer shows the effect.
+CREATE FUNCTION ns.claim_effect(q ns.effect_request) RETURNS ns.effect_answer LANGUAGE plpgsql AS $$
+DECLARE
+    s record;
+    e ns.effects;
+    a ns.effect_answer;
+    step text := concat_ws('.', q.visit, q.index, q.attempt);
+    given bytea := convert_to(q.arguments, 'UTF8');
+BEGIN
+    SELECT v.run_id, v.node, v.number AS lap, v.consumer, r.root, r.workflow, r.created_at, g.number AS generation,
+           g.effects AS policy,
+           NOT r.deleting AND NOT g.shadow AND (g.ending IS NULL OR v.node = '@undo') AND i.attempt = q.attempt
+           AND CASE q.mode WHEN 'live' THEN i.state = 'running' AND v.state = 'open'
+                           WHEN 'replay' THEN i.state = 'succeeded' ELSE false END AS allowed
+    INTO s
+    FROM ns.visits v
+    JOIN ns.runs r ON r.id = v.run_id
+    JOIN ns.generations g ON g.run_id = v.run_id
+         AND g.number = CASE q.mode WHEN 'replay' THEN r.generation ELSE v.generation END
+    JOIN ns.items i ON i.visit = v.id AND i.index = q.index
+    WHERE v.id = q.visit;
+    a.granted := false;
+    a.allowed := coalesce(s.allowed, false);
+    a.generation := s.generation;
+    a.policy := s.policy;
+    IF a.allowed AND q.mode = 'replay' THEN
+        a.allowed := (ns.compensating_generation(s.run_id, s.generation)).run IS NULL;
+    END IF;
+
+    IF q.intent = 'claim' AND a.allowed THEN
+        INSERT INTO ns.effects (
+            run_id, root, workflow, node, consumer, name, key, state, seed, repeatable, transactional, remedy,
+            instructions, made_in, seen_in, lap, item_key, batch, step_id, traceparent, arguments, holder, worker,
+            holder_step, held_since, claimed_at
+        ) VALUES (
+            s.run_id, s.root, s.workflow, s.node, s.consumer, q.name, q.key, 'claimed',
+            -- Derived, so that it survives a failover that loses the claim.
+            left(encode(sha256(convert_to(
+                json_build_array(s.run_id, s.created_at, s.node, q.name, q.key)::text, 'UTF8')), 'hex'), 32),
+            q.repeatable, q.transactional, q.remedy, q.instructions, s.generation, s.generation, s.lap, q.item_key,
+            q.batch, step, q.traceparent, given, q.holder, q.worker, step, ns.now(), ns.now()
+        ) ON CONFLICT DO NOTHING RETURNING id, seed, round INTO a.id, a.seed, a.round;
+        IF FOUND THEN
+            a.granted := true;
+            RETURN a;
+        END IF;
+    END IF;
+
+    IF q.effect IS NULL THEN
+        SELECT * INTO e FROM ns.effects WHERE run_id = s.run_id AND node = s.node AND name = q.name AND key = q.key;
+    ELSE
+        SELECT * INTO e FROM ns.effects
+        WHERE id = q.effect AND coalesce(root, run_id) = coalesce(s.root, s.run_id) FOR UPDATE;
+    END IF;
+
+    IF e.holder = q.holder AND e.worker IS NOT NULL THEN
+        a.granted := true;  -- the answer to this very request was lost
+    ELSIF a.allowed AND e.version = q.version THEN
+        a.granted := true;
+        IF q.intent IN ('make', 'adopt', 'accept') THEN
+            IF e.owed_run IS NOT NULL OR q.intent = 'make' AND e.redo_in IS DISTINCT FROM s.generation THEN
+                e.made_in := s.generation;
+            END IF;
+            e.owed_run := NULL;
+            e.owed_generation := NULL;
+            e.seen_in := s.generation;
+            e.lap := s.lap;
+            e.item_key := q.item_key;
+            e.batch := q.batch;
+            e.step_id := step;
+            e.traceparent := q.traceparent;
+            e.repeatable := q.repeatable;
+            e.transactional := q.transactional;
+            e.remedy := q.remedy;
+            e.instructions := q.instructions;
+        END IF;
+        CASE q.intent
+        WHEN 'make' THEN
+            e.state := 'claimed';
+            e.arguments := given;
+            e.claimed_at := ns.now();
+            SELECT INTO e.result, e.made_at, e.new_arguments, e.differing_arguments, e.kept_arguments
+                NULL, NULL, NULL, NULL, NULL;
+        WHEN 'again' THEN
+            e.state := CASE WHEN e.new_arguments IS NULL THEN 'claimed' ELSE 'updating' END;
+        WHEN 'update' THEN
+            e.state := 'updating';
+            e.new_arguments := given;
+            e.repeatable := q.repeatable;
+            e.transactional := q.transactional;
+        WHEN 'undo', 'manual' THEN
+            e.state := CASE q.intent WHEN 'undo' THEN 'undoing' ELSE 'manual' END;
+            e.needs_person_since := CASE q.intent WHEN 'manual' THEN ns.now() END;
+            e.worker := NULL;
+            e.error := coalesce(q.error, e.error);
+            e.kept_arguments := given;  -- counts only if a person then keeps it
+            e.redo_in := CASE WHEN s.node NOT LIKE '@%' THEN s.generation END;
+        WHEN 'adopt' THEN
+            e.state := 'made';
+        WHEN 'accept' THEN
+            e.state := 'made';
+            e.kept_arguments := given;
+        WHEN 'differ' THEN
+            e.differing_arguments := given;
+        WHEN 'keep' THEN
+            e.state := 'kept';
+        WHEN 'release' THEN
+            e := ns.effect_after(e, CASE WHEN e.new_arguments IS NULL THEN 'make' ELSE 'update' END, 'failed', NULL);
+        WHEN 'escalate' THEN
+            e.state := 'in_doubt';
+            e.worker := NULL;
+            e.error := coalesce(q.error, e.error);
+            e.needs_person_since := coalesce(e.needs_person_since, ns.now());
+        END CASE;
+        IF q.intent IN ('make', 'again', 'update', 'undo') THEN
+            e.holder := q.holder;
+            e.worker := q.worker;
+            e.holder_step := step;
+            e.held_since := ns.now();
+        END IF;
+        PERFORM ns.save_effect(e);
+        e.version := e.version + 1;
+    END IF;
+
+    RETURN (
+        a.granted, a.allowed, a.generation, a.policy,
+        CASE WHEN e.worker IS NULL THEN NULL WHEN ns.effect_is_held(e) THEN ns.now() - e.held_since END,
+        e.batch && q.batch, e.id, e.version, e.state, e.seed, e.round, e.repeatable, e.transactional, e.instructions,
+        e.seen_in, e.lap, e.item_key::text, e.batch IS NOT NULL, e.owed_run IS NOT NULL,
+        e.needs_person_since IS NOT NULL, e.arguments, e.result, e.new_arguments, e.kept_arguments
+    )::ns.effect_answer;
+END $$;
+
+-- Plans are cached while the tables are still small, and must stay good as they grow.
+CREATE FUNCTION ns.change_effects(requests json) RETURNS SETOF ns.effect_answer
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+DECLARE
+    q ns.effect_request;
+    completion ns.effect_answer;
+BEGIN
+    FOR q IN SELECT * FROM json_populate_recordset(NULL::ns.effect_request, requests) LOOP
+        IF q.intent IN ('done', 'failed', 'doubt') THEN
+            completion.granted := ns.complete_effect(q);
+            RETURN NEXT completion;
+        ELSE
+            RETURN NEXT ns.claim_effect(q);
+        END IF;
+    END LOOP;
+END $$;
+
+-- For a worker that has ended the process in which a step was running.
+CREATE FUNCTION ns.abandon_effects(step text, worker_id text) RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    UPDATE ns.effects SET worker = NULL, version = version + 1
+    WHERE state IN ('claimed', 'updating', 'undoing') AND holder_step = step AND worker = worker_id
+$$;
+
+-- Marks what a generation that ends with undo has to undo.
+CREATE FUNCTION ns.begin_compensation(run text, generation int) RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    UPDATE ns.effects SET owed_run = run, owed_generation = generation, version = version + 1
+    WHERE id IN (SELECT ns.effects_to_undo(run, generation))
+      AND (owed_run, owed_generation) IS DISTINCT FROM (run, generation)
+      AND EXISTS (SELECT FROM ns.generations g
+                  WHERE g.run_id = run AND g.number = generation AND g.ending IS NOT NULL AND g.undo)
+$$;
+
+-- For the orchestrator and for people.
+
+CREATE FUNCTION ns.undoable(run_ids text[]) RETURNS SETOF text LANGUAGE sql STABLE SET jit = off AS $$
+    SELECT r.id FROM ns.runs r
+    WHERE r.id = ANY (run_ids) AND EXISTS (SELECT FROM ns.effects_to_undo(r.id, r.generation))
+$$;
+
+CREATE VIEW ns.late_effects AS
+SELECT g.run_id, g.number AS generation
+FROM (SELECT DISTINCT owed_run, owed_generation FROM ns.effects
+      WHERE owed_run IS NOT NULL
+        AND (state IN ('made', 'undoing') OR state = 'in_doubt' AND needs_person_since IS NULL)) owed
+JOIN ns.generations g ON g.run_id = owed.owed_run AND g.number = owed.owed_generation
+WHERE g.ended_at IS NOT NULL;
+
+-- What can be called again is left out for as long as its run may still do so.
+CREATE VIEW ns.effects_to_triage AS
+SELECT e.id, e.run_id, e.root, e.workflow, e.node, e.consumer, e.name, e.key,
+       CASE WHEN e.state IN ('manual', 'undoing') THEN 'manual' ELSE 'in_doubt' END AS state,
+       coalesce(e.needs_person_since, e.held_since) AS since,
+       CASE WHEN e.state IN ('manual', 'undoing')
+            THEN format('%s Then: fanfold effects resolve %s undone (or kept, to leave it)',
+                        regexp_replace(coalesce(e.instructions, 'Undo it by hand'), '([^.!?])$', '\1.'), e.id)
+            ELSE format('Find out whether it was %s. Then: fanfold effects resolve %s made (or not_made)',
+                        CASE WHEN e.new_arguments IS NULL THEN 'made' ELSE 'updated' END, e.id)
+       END AS what_to_do,
+       e.error
+FROM ns.effects e
+WHERE e.state IN ('claimed', 'in_doubt', 'updating', 'undoing', 'manual')
+  AND (e.needs_person_since IS NOT NULL
+       OR NOT ns.effect_is_held(e)
+          AND (NOT e.repeatable AND e.state <> 'undoing'
+               OR (NOT e.transactional OR e.state = 'undoing') AND e.owed_run IS NULL
+                  AND EXISTS (SELECT FROM ns.runs r WHERE r.id = e.run_id AND r.ended_at IS NOT NULL)));
+
+-- A run counts if it, or a run in its tree, has such an effect.
+CREATE FUNCTION ns.effects_pending(run_ids text[]) RETURNS SETOF text LANGUAGE sql AS $$
+    SELECT id FROM unnest(run_ids) id
+    INTERSECT
+    SELECT unnest(ARRAY[e.run_id, e.root]) FROM ns.effects e
+    WHERE (e.run_id = ANY (run_ids) OR e.root = ANY (run_ids))
+      AND (e.owed_run IS NOT NULL OR e.state IN ('in_doubt', 'undoing', 'manual')
+           OR e.state IN ('claimed', 'updating') AND NOT e.transactional)
+$$;
+
+-- Returns null, or why it is refused. It runs with its caller's rights, which a worker's are not enough for.
+CREATE FUNCTION ns.resolve_effect(effect bigint, run text, verdict text, result bytea, who text, why text) RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+    e ns.effects;
+BEGIN
+    SELECT * INTO e FROM ns.effects WHERE id = effect AND run IN (run_id, root) FOR UPDATE;
+    IF NOT FOUND THEN
+        RETURN format('Run %L has no effect %s. See: fanfold effects list', run, effect);
+    ELSIF ns.effect_is_held(e) THEN
+        RETURN format('Effect %s is under way in worker %s. Wait for it to end, or stop that worker.', effect, e.worker);
+    ELSIF e.state IN ('claimed', 'updating', 'in_doubt') THEN
+        IF verdict NOT IN ('made', 'not_made') THEN
+            RETURN format('Effect %s is in doubt. Resolve it as made or not_made.', effect);
+        END IF;
+        e := ns.effect_after(e, CASE WHEN e.new_arguments IS NULL THEN 'make' ELSE 'update' END,
+                             CASE verdict WHEN 'made' THEN 'done' ELSE 'failed' END, result);
+    ELSIF e.state IN ('manual', 'undoing') THEN
+        IF verdict NOT IN ('undone', 'kept') THEN
+            RETURN format('Effect %s is waiting to be undone. Resolve it as undone or kept.', effect);
+        END IF;
+        e := ns.effect_after(e, 'undo', CASE verdict WHEN 'undone' THEN 'done' ELSE 'failed' END, NULL);
+        e.state := verdict;
+    ELSIF e.state IN ('made', 'kept') AND verdict = 'made' AND result IS DISTINCT FROM e.result AND result IS NOT NULL THEN
+        e.result := result;
+    ELSE
+        RETURN format('Effect %s needs no decision: it is %s. If its run is still blocked, use fanfold resume.',
+                      effect, replace(e.state, '_', ' '));
+    END IF;
+    e.resolved_by := who;
+    e.why := why;
+    PERFORM ns.save_effect(e);
+    RETURN NULL;
+END $$;
+
+-- Model calls, their sums, and the limits that all workers share. Workers write all of it.
+
+CREATE TABLE ns.model_calls (
+    run_id text COLLATE "C" NOT NULL,
+    node text COLLATE "C" NOT NULL,
+    key text COLLATE "C" NOT NULL,  -- of the item; in a batch, of its first item
+    id text COLLATE "C" NOT NULL,   -- sorts by time
+    root text COLLATE "C" NOT NULL, -- the top of the run's tree, which may be the run itself
+    cause text,                     -- for a delivery: the run whose event it delivers
+    generation int NOT NULL,
+    workflow text NOT NULL,
+    visit bigint NOT NULL,
+    step_id text NOT NULL,
+    traceparent text NOT NULL,
+    url text NOT NULL,              -- without user or query; empty for a model that is not behind HTTP
+    model text NOT NULL,
+    status int,                     -- HTTP's; null if there was no response
+    error text,                     -- null if the answer came whole
+    cached boolean NOT NULL,        -- answered from the record, so it used no tokens and cost nothing
+    source text,                    -- if cached: the call that holds the bodies
+    input_tokens bigint,            -- null is unknown. Includes those read from the provider's cache.
+    output_tokens bigint,
+    cost float8,                    -- dollars; null is unknown
+    started_at float8 NOT NULL,
+    seconds float8 NOT NULL,
+    request bytea NOT NULL,
+    response bytea NOT NULL,
+    content_type text NOT NULL,     -- of the response
+    cache_key text COLLATE "C",     -- the request and its scope, if the answer can be used again
+    rejected boolean NOT NULL DEFAULT false,  -- a handler could not parse or validate the answer
+    PRIMARY KEY (run_id, node, key, id)
+);
+CREATE INDEX ON ns.model_calls (run_id, cache_key) WHERE cache_key IS NOT NULL;
+
+-- In the three sums, `calls` includes the cached ones. `cost` leaves out the `unpriced_calls`, whose cost is unknown.
+
+CREATE TABLE ns.model_totals (
+    run_id text COLLATE "C" NOT NULL,
+    generation int NOT NULL,
+    node text COLLATE "C" NOT NULL,
+    root text COLLATE "C" NOT NULL,
+    calls bigint NOT NULL,
+    cached_calls bigint NOT NULL,
+    input_tokens bigint NOT NULL,
+    output_tokens bigint NOT NULL,
+    cost float8 NOT NULL,
+    unpriced_calls bigint NOT NULL,
+    PRIMARY KEY (run_id, generation, node)
+) WITH (fillfactor = 70);
+
+-- What a budget is held against: a run and its children, across generations.
+CREATE TABLE ns.model_tree_totals (
+    root text COLLATE "C" PRIMARY KEY,
+    calls bigint NOT NULL,
+    cached_calls bigint NOT NULL,
+    input_tokens bigint NOT NULL,
+    output_tokens bigint NOT NULL,
+    cost float8 NOT NULL,
+    unpriced_calls bigint NOT NULL,
+    estimated_tokens bigint NOT NULL,  -- of the calls that reported no usage. A budget counts these too.
+    estimated_cost float8 NOT NULL
+) WITH (fillfactor = 70);
+
+-- Minute 0 holds the totals of all time. Shadow generations are included, because they are paid for.
+CREATE TABLE ns.model_stats (
+    minute bigint NOT NULL,  -- since the epoch
+    workflow text NOT NULL,
+    node text NOT NULL,
+    calls bigint NOT NULL,
+    cached_calls bigint NOT NULL,
+    input_tokens bigint NOT NULL,
+    output_tokens bigint NOT NULL,
+    cost float8 NOT NULL,
+    unpriced_calls bigint NOT NULL,
+    PRIMARY KEY (minute, workflow, node)
+) WITH (fillfactor = 30);
+
+-- Each time is when everything granted so far will have been earned at the quota's rate.
+CREATE TABLE ns.model_quotas (
+    name text PRIMARY KEY,
+    requests_until float8 NOT NULL,
+    tokens_until float8 NOT NULL,
+    waiting jsonb NOT NULL DEFAULT '{}'  -- by consumer: when its calls were last seen to wait for this quota
+) WITH (fillfactor = 20);
+
+-- A provider asked this consumer to wait.
+CREATE TABLE ns.model_slowdowns (
+    consumer text PRIMARY KEY,
+    until float8 NOT NULL,
+    reason text NOT NULL
+) WITH (fillfactor = 20);
+
+GRANT INSERT, UPDATE ON ns.model_calls, ns.model_totals, ns.model_tree_totals, ns.model_stats, ns.model_quotas,
+    ns.model_slowdowns TO fanfold_worker;
+
+-- Schedules, and what keeps a run from being deleted.
+
+CREATE TABLE ns.schedules (
+    workflow text NOT NULL,
+    name text NOT NULL,
+    cron text NOT NULL,
+    timezone text NOT NULL,
+    missed text NOT NULL CHECK (missed IN ('latest', 'all', 'skip')),
+    overlap boolean NOT NULL,
+    trigger text NOT NULL,  -- JSON: the input, priority, labels and budget of its runs
+    settled_until float8 NOT NULL DEFAULT ns.now(),  -- every instant up to here has been fired or passed over
+    due_at float8,          -- the next instant; null until an orchestrator has worked it out
+    last_run text COLLATE "C",
+    fired_at float8,
+    PRIMARY KEY (workflow, name)
+);
+GRANT INSERT, UPDATE, DELETE ON ns.schedules TO fanfold_worker;
+
+CREATE FUNCTION ns.is_deleted(run text) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT (SELECT true FROM ns.tombstones WHERE run_id = run) IS NOT NULL
+        OR (SELECT deleting FROM ns.runs WHERE id = run) IS TRUE
+$$;
+
+-- Shadows count, and so does the undoing of a late effect.
+CREATE FUNCTION ns.is_live(run text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT bool_or(ended_at IS NULL) FROM ns.generations WHERE run_id = run) IS TRUE
+        OR (SELECT bool_or(state = 'open') FROM ns.visits WHERE run_id = run) IS TRUE;
+END $$;
+
+-- Null if the run, with its tree, may be deleted.
+CREATE FUNCTION ns.reason_to_keep(run text) RETURNS text LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = on SET jit = off AS $$
+DECLARE
+    top text := (SELECT root FROM ns.runs WHERE id = run);
+    tree text[] := ARRAY(SELECT id FROM ns.runs WHERE root = run) || run;
+    other text;
+BEGIN
+    IF top IS NOT NULL THEN
+        RETURN format('It is a child, and goes only with its whole tree. Delete %L.', top);
+    ELSIF ns.is_live(run) THEN
+        RETURN 'It has not ended, or a shadow of it has not. Wait for it, or cancel it.';
+    END IF;
+    SELECT child INTO other FROM unnest(tree) child WHERE child <> run AND ns.is_live(child) LIMIT 1;
+    IF FOUND THEN
+        RETURN format('Its child %L has not ended. Wait for it, or cancel it.', other);
+    ELSIF (SELECT bool_or(closed_at IS NULL) FROM ns.letters WHERE run_id = ANY (tree)) THEN
+        RETURN 'It has open dead letters. Resolve or discard them: fanfold dlq list';
+    ELSIF EXISTS (SELECT FROM ns.effects_pending(ARRAY[run])) THEN
+        RETURN 'One of its effects is in doubt or has yet to be undone. See: fanfold effects list';
+    END IF;
+    SELECT min(id) FILTER (WHERE ended_at IS NULL) INTO other FROM ns.runs
+    WHERE delivery IS NOT NULL AND (delivery ->> 'cause') COLLATE "C" = ANY (tree);
+    IF other IS NOT NULL THEN
+        RETURN format('The delivery %L of one of its events has not ended. Wait for it, or cancel it.', other);
+    END IF;
+    RETURN NULL;
+END $$;
