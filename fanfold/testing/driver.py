@@ -21,7 +21,7 @@ from fanfold_schemas.commands import Body, Command
 from fanfold_schemas.durations import spoken
 from fanfold_schemas.envelopes import RESULT, WORK, Result
 from fanfold_schemas.errors import Refused
-from fanfold_schemas.ids import Ids, complete
+from fanfold_schemas.ids import Ids, StepRef, complete
 from fanfold_topics.names import Names
 from fanfold_topics.producer import Record, command_record
 
@@ -89,7 +89,7 @@ class Driver:
         for item, due_at in self.store.timers.items():
             if due_at <= self.now:
                 run_id = self.store.visits[item.visit].run_id
-                self._inbox.append(Finding(run_id, (item.visit, item.index, item.attempt), "due", item.state))
+                self._inbox.append(Finding(run_id, StepRef(item.visit, item.index, item.attempt), "due", item.state))
         self._settle()
 
     def _receive(self, record: Record) -> None:

@@ -3,7 +3,7 @@
 import json
 from importlib.resources import files
 from io import BytesIO
-from typing import Any, Generic, Literal, TypedDict, TypeVar, cast
+from typing import Any, Generic, Literal, NotRequired, TypedDict, TypeVar, cast
 
 from fastavro import parse_schema, schemaless_reader, schemaless_writer
 from fastavro.schema import fingerprint, to_parsing_canonical_form
@@ -52,6 +52,8 @@ class Outcome(TypedDict):
     kind: OutcomeKind
     output: bytes
     error: str
+    cause: NotRequired[str]
+    """An encoded `Cause`."""
 
 
 class Result(TypedDict):

@@ -10,8 +10,6 @@ from fanfold_schemas import limits
 from fanfold_schemas.errors import Refused
 
 Headers = list[tuple[str, str | bytes | None]]
-StepRef = tuple[int, int, int]
-"""Visit id, item index and attempt."""
 
 NAME_PATTERN = r"[A-Za-z_][A-Za-z0-9_.-]{0,119}"
 """Names of workflows and consumers, which become parts of topic names."""
@@ -19,6 +17,15 @@ NAME_PATTERN = r"[A-Za-z_][A-Za-z0-9_.-]{0,119}"
 _RUN_ID = re.compile(rf"[^\x00-\x1f\x7f\ud800-\udfff]{{1,{limits.RUN_ID_CHARS}}}")
 _STEP_ID = re.compile(r"([0-9]{1,18})\.([0-9]{1,9})\.([0-9]{1,9})")
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+
+
+class StepRef(NamedTuple):
+    """The parts of a `step_id`."""
+
+    visit: int
+    item: int
+    """The item's index."""
+    attempt: int
 
 
 class Ids(NamedTuple):
@@ -76,7 +83,7 @@ def step_id(visit: int, index: int, attempt: int) -> str:
 
 def parse_step_id(text: str) -> StepRef | None:
     match = _STEP_ID.fullmatch(text)
-    return (int(match[1]), int(match[2]), int(match[3])) if match else None
+    return StepRef(int(match[1]), int(match[2]), int(match[3])) if match else None
 
 
 def child_run_id(parent: str, node: str, visit_number: int, key: str) -> str:

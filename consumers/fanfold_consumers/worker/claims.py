@@ -33,10 +33,10 @@ _RELEASE = f"""
     RETURNING visit, index, attempt"""
 
 
-def _rows(session: Session, sql: str, params: dict[str, Any]) -> list[tuple[Any, ...]]:
+def _rows(session: Session, sql: str, params: dict[str, Any]) -> list[StepRef]:
     # Never prepared: a plan made while a table was empty would scan it when it is full.
     cursor = session.connection.execute(qualified(sql, session.namespace), params, binary=True, prepare=False)
-    return cursor.fetchall()
+    return list(map(StepRef._make, cursor.fetchall()))
 
 
 def _arrays(steps: Sequence[StepRef]) -> dict[str, Any]:

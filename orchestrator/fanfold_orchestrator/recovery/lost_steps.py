@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.core.messages import Finding
 from fanfold_orchestrator.recovery.outages import Outages
+from fanfold_schemas.ids import StepRef
 from fanfold_topics.admin import Admin, Place
 from fanfold_topics.names import ORCHESTRATOR, Names
 
@@ -66,7 +67,7 @@ class LossFinder:
     def _due(self, session: Session, state: str, now: float) -> list[Finding]:
         began, ended = map(list, zip(*self._outages.spans, strict=True))
         rows = session.rows(_DUE, {"state": state, "now": now, "began": began, "ended": ended})
-        return [Finding(run_id, (visit, index, attempt), "due", state) for run_id, visit, index, attempt, state in rows]
+        return [Finding(run_id, StepRef(*step), "due", state) for run_id, *step, state in rows]
 
     def find(self, session: Session, now: float, timers_due: bool) -> list[Finding]:
         if self._checkpoint is None:
@@ -91,8 +92,8 @@ class LossFinder:
         params = {"now": now, "heartbeats_due": self._outages.heartbeats_due, "unclaimed": _UNCLAIMED_SECONDS}
         rows = session.rows(_UNATTENDED, params)
         return {
-            Finding(run_id, (visit, index, attempt), "worker_died" if claimed else "vanished"): (consumer, partition)
-            for run_id, visit, index, attempt, consumer, partition, claimed in rows
+            Finding(run_id, StepRef(*step), "worker_died" if claimed else "vanished"): (consumer, partition)
+            for run_id, *step, consumer, partition, claimed in rows
         }
 
     def _suspects(self, session: Session, now: float) -> set[Finding]:

@@ -11,7 +11,7 @@ from fanfold_orchestrator.core.unit_of_work import Closing, World
 from fanfold_schemas import values
 from fanfold_schemas.commands import Command, Signal, Triage, Trigger
 from fanfold_schemas.errors import Refused
-from fanfold_schemas.ids import Ids
+from fanfold_schemas.ids import Ids, StepRef
 
 
 def apply_triage(world: World, command: Command, triage: Triage) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def apply_triage(world: World, command: Command, triage: Triage) -> dict[str, An
 
 def _act(world: World, command: Command, triage: Triage, letter: Letter) -> None:
     action = triage.action
-    step = None if letter.visit is None else (letter.visit, letter.index or 0, 0)
+    step = None if letter.visit is None else StepRef(letter.visit, letter.index or 0, 0)
     found = results.locate(world, letter.run_id, step)
     if action == "redrive":
         _check_redrive(world, letter)

@@ -1,0 +1,1 @@
+"""Why an effect needs a person, or cannot be resolved as asked."""

@@ -1,0 +1,1 @@
+"""Why a model call was not made."""
