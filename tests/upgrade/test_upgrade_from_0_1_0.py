@@ -121,8 +121,9 @@ def assert_same(found, expected, uncompared, where):
 def check_explanations(client):
     for run_id, (cause, remedy) in EXPLANATIONS.items():
         run = client.get(run_id)
-        assert re.search(cause, run.why), (run_id, run.why)
-        assert any(re.search(remedy, command) for command in run.next_commands), (run_id, run.next_commands)
+        why, *commands = (text.replace(run_id, "RUN") for text in (run.why, *run.next_commands))
+        assert re.search(cause, why), (run_id, why)
+        assert any(re.search(remedy, command) for command in commands), (run_id, commands)
 
 
 def do_what_people_must(client, outside):
