@@ -6,6 +6,7 @@ import sys
 from cyclopts import App, Group, Parameter
 
 from fanfold.cli.terminal import say
+from fanfold.presentation.messages import error_text
 from fanfold_schemas.errors import FanfoldError
 
 COMMANDS = {
@@ -104,7 +105,7 @@ def main() -> None:
         say(f"{error} See: {' '.join(('fanfold', *(error.command_chain or ()), '--help'))}")
         sys.exit(2)
     except FanfoldError as error:
-        say(str(error))
+        say(error_text(error))
         sys.exit(1)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again

@@ -5,6 +5,7 @@ from contextlib import closing
 from fanfold.cli.options import AppName, Json, load
 from fanfold.cli.terminal import say, table, write, write_json
 from fanfold.environment import names_servers, on_local_servers
+from fanfold.presentation.messages import error_text
 from fanfold.workflow import describe
 from fanfold_foundation.migrator import pending
 from fanfold_foundation.postgres import Database
@@ -40,7 +41,7 @@ def _graph_changes() -> dict[str, int] | None:
         with closing(Database(settings, "worker", size=1)) as database, database.session() as session:
             return None if pending(session) else dict(session.rows(sql))
     except FanfoldError as error:
-        say(str(error))
+        say(error_text(error))
         return None
 
 

@@ -12,6 +12,7 @@ from fanfold.cli.terminal import say
 from fanfold.client.clients import Client
 from fanfold.environment import is_local, owned_locally
 from fanfold.local import default_home
+from fanfold.presentation.messages import error_text
 from fanfold.queries.common import command
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.errors import FanfoldError, Unavailable
@@ -72,7 +73,7 @@ class Driver(Client):
             if not self._closing.is_set():
                 self._orchestrator.run()
         except FanfoldError as error:
-            say(f"Cannot run a temporary orchestrator: {error}")
+            say(f"Cannot run a temporary orchestrator: {error_text(error)}")
 
     def _group_is_empty(self) -> bool:
         with suppress(Unavailable):

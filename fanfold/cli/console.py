@@ -15,6 +15,7 @@ from fanfold.cli.terminal import say
 from fanfold.console.server import serving
 from fanfold.environment import names_servers, owned_locally, set_up, with_servers
 from fanfold.http_api.access import access_for
+from fanfold.presentation.messages import error_text
 from fanfold.services.stack import Stack
 from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import Settings, load_settings
@@ -67,7 +68,7 @@ def _serve_and_reload(app: str, settings: Settings, folder: Path) -> None:
                         say(f"Serving {app}, and watching {folder} for changes.")
                     is_serving = True
                 except FanfoldError as error:
-                    say(f"{error}\nWaiting for the next save.")
+                    say(f"{error_text(error)}\nWaiting for the next save.")
                     is_serving = False
             elif stack and is_serving:
                 stack.check()

@@ -1,6 +1,5 @@
 """Commands that drive a run or a consumer."""
 
-from functools import partial
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -21,8 +20,6 @@ from fanfold.cli.options import (
     read_json,
 )
 from fanfold.cli.terminal import write, write_json
-from fanfold.client.steps import finish
-from fanfold.queries.waits import labelled_payload
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.statuses import STATUSES
 
@@ -67,11 +64,9 @@ def signal(
 ) -> None:
     value = None if payload is None else read_json(payload, "--payload")
     with driving() as client:
-        if run is not None and node is not None and label is not None:
-            value = finish(
-                client.backend.read(partial(labelled_payload, run_id=run, node=node, label=label, fields=value))
-            )
-        _report(client, client.signal(run, node, value, token=token, visit=visit, id=id, by=by, why=why), json)
+        _report(
+            client, client.signal(run, node, value, label=label, token=token, visit=visit, id=id, by=by, why=why), json
+        )
 
 
 def pause(

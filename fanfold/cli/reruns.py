@@ -29,6 +29,7 @@ from fanfold.client.clients import Client
 from fanfold.client.input_edits import Typed
 from fanfold.client.rerun_plans import RerunPlan
 from fanfold.client.reruns import RerunOptions
+from fanfold.presentation.messages import error_text
 from fanfold.queries.common import command, counted
 from fanfold.queries.diffs import Diff, FieldChange
 from fanfold.queries.runs import RunFilters
@@ -100,7 +101,7 @@ def _plan(client: Client, run_ids: list[str], options: RerunOptions, json: bool)
         try:
             plans.append(client.plan_rerun(run_id, **options))
         except (Refused, NotFound) as error:
-            refused[run_id] = str(error)
+            refused[run_id] = error_text(error)
     usage = total(plan.usage for plan in plans)
     if json:
         write_json({"plans": plans, "usage": usage, "refused": refused})

@@ -20,6 +20,7 @@ from fanfold.client.budgets import budget_of
 from fanfold.client.clients import Client, RunFailed
 from fanfold.client.steps import Steps, finish
 from fanfold.environment import is_local, names_servers, owned_locally, set_up, with_servers
+from fanfold.presentation.messages import error_text
 from fanfold.queries.common import command, counted
 from fanfold.queries.runs import RunView
 from fanfold.services.stack import Stack
@@ -108,7 +109,7 @@ def _start(
     except Refused as error:
         if has_input:
             raise
-        raise Refused(f"{error}\nGive the input with --input JSON or --input @FILE.") from None
+        raise Refused(f"{error_text(error)}\nGive the input with --input JSON or --input @FILE.") from None
 
 
 def _follow(client: Client, stack: Stack, app: str, run_id: str, existing: RunView | None) -> RunView:

@@ -9,6 +9,8 @@ from fanfold.client import completion, control, deletion, replays, rerun_plans, 
 from fanfold.client.backend import CONNECTIONS, Backend
 from fanfold.client.completion import RunFailed, WaitTimeout
 from fanfold.client.steps import Steps, finish, finish_async
+from fanfold.presentation.calls import as_async_call, as_call
+from fanfold.presentation.messages import errors_worded
 from fanfold.queries import diffs
 from fanfold.queries import effects as effect_queries
 from fanfold.queries import items as item_queries
@@ -37,7 +39,8 @@ def _query(query: Callable[Concatenate[Session, P], T]) -> Callable[Concatenate[
 def _sync(operation: Callable[Concatenate[Backend, P], Steps[T]]) -> Callable[Concatenate["Client", P], T]:
     @wraps(operation)
     def method(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return finish(operation(self.backend, *args, **kwargs))
+        with errors_worded(as_call):
+            return finish(operation(self.backend, *args, **kwargs))
 
     return method
 
@@ -47,7 +50,8 @@ def _async(
 ) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
     @wraps(operation)
     async def method(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await finish_async(operation(self.backend, *args, **kwargs), self._threads)
+        with errors_worded(as_async_call):
+            return await finish_async(operation(self.backend, *args, **kwargs), self._threads)
 
     return method
 

@@ -1,12 +1,15 @@
 """Driving a run or a consumer. Each operation returns once the orchestrator has done it, or raises `Refused`."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from fanfold.client.backend import Backend, encode, new_command
 from fanfold.client.budgets import BudgetLike, budget_of
 from fanfold.client.steps import Steps
 from fanfold.queries.common import not_found
+from fanfold.queries.waits import labelled_payload
+from fanfold_foundation.catalog import token_secret
 from fanfold_foundation.postgres import Session
 from fanfold_schemas.commands import EffectPolicy, build
 from fanfold_schemas.errors import Refused
@@ -29,6 +32,7 @@ def signal(
     node: str | None = None,
     payload: object = None,
     *,
+    label: str | None = None,
     token: str | None = None,
     visit: int = 1,
     generation: int | None = None,
@@ -36,10 +40,13 @@ def signal(
     by: str | None = None,
     why: str = "",
 ) -> Steps[str]:
-    """Answer a wait, named by run and node or by token, and return the run's id. The same `id` twice is one signal."""
+    """Answer a wait, named by run and node or by token, and return the run's id. The same `id` twice is one signal.
+
+    `label` is the edge to take. `payload` then holds any other fields.
+    """
     if token is not None and run_id is None and node is None:
-        sql = "SELECT value FROM ns.secrets WHERE name = 'signal_tokens'"
-        run_id = read_token((yield from backend.read(lambda session: session.value(sql))), token).run_id
+        grant = read_token((yield from backend.read(token_secret)), token)
+        run_id, node = grant.run_id, grant.node
         target: dict[str, object] = {"token": token}
     elif token is None and run_id is not None and node is not None:
         target = {"run_id": check_run_id(run_id), "node": node, "visit": visit, "generation": generation}
@@ -47,6 +54,10 @@ def signal(
         raise Refused("A signal needs either a run and a node, or a token.")
     if trigger := backend.trigger_of(run_id):
         yield from backend.answers([trigger], "trigger")
+    if label is not None:
+        payload = yield from backend.read(
+            partial(labelled_payload, run_id=run_id, node=node, label=label, fields=payload)
+        )
     body = build("signal", payload=(yield from backend.stow(run_id, encode(payload, "payload"))), **target)
     command_id = None if id is None else f"signal:{digest(target, id)}"
     yield from backend.ask(new_command(body, by, why, id=command_id), run_id)

@@ -23,6 +23,7 @@ from fanfold.http_api.comparisons import Comparisons
 from fanfold.http_api.guard import HEADERS, Guard, problem
 from fanfold.http_api.request_scope import Desk
 from fanfold.monitoring.prometheus import CONTENT_TYPE, scrape
+from fanfold.presentation.messages import error_text
 from fanfold_foundation.postgres import is_outage
 from fanfold_schemas.errors import FanfoldError, NotFound, Unavailable
 
@@ -104,7 +105,7 @@ def _explained(error: Exception) -> tuple[int, str]:
     if isinstance(error, RequestValidationError | ValidationError):
         return 400, "; ".join(map(_fault, error.errors()[:5]))
     if isinstance(error, FanfoldError):
-        return 404 if isinstance(error, NotFound) else 503 if isinstance(error, Unavailable) else 422, str(error)
+        return 404 if isinstance(error, NotFound) else 503 if isinstance(error, Unavailable) else 422, error_text(error)
     if is_outage(error):
         return 503, "Postgres did not answer."
     return 500, "The console failed on this request. Its log has the cause."

@@ -14,7 +14,7 @@ from fanfold.client.triage import TriageReport
 from fanfold.doctor.checks import examine
 from fanfold.doctor.findings import Finding
 from fanfold.http_api.request_scope import Desk, Id, Number, Text
-from fanfold.queries.waits import labelled_payload
+from fanfold_foundation.catalog import token_secret
 from fanfold_schemas import values
 from fanfold_schemas.commands import Budget, EffectPolicy
 from fanfold_schemas.errors import Refused
@@ -32,9 +32,9 @@ class Action(_Strict):
     """Who is acting. It is recorded beside the way they came in."""
     why: str = ""
 
-    def options(self, desk: Desk, *leave_out: str) -> dict[str, Any]:
+    def options(self, desk: Desk) -> dict[str, Any]:
         """The fields that were sent, as the client's arguments."""
-        given = {name: getattr(self, name) for name in self.model_fields_set.difference(leave_out)}
+        given = {name: getattr(self, name) for name in self.model_fields_set}
         return given | {"by": f"{self.by} (api)" if self.by else desk.visitor.name}
 
 
@@ -209,11 +209,8 @@ def doctor(desk: Desk) -> list[Finding]:
 
 @router.post("/api/run/signal", tags=["waits"])
 def signal(desk: Desk, body: Signal) -> RunRef:
-    options = body.options(desk, "label")
-    if (label := body.label) is not None:
-        options["payload"] = desk.read(lambda s: labelled_payload(s, body.run_id, body.node, label, body.payload))
     with desk.about(body.run_id):
-        return RunRef(run_id=desk.client.signal(**options))
+        return RunRef(run_id=desk.client.signal(**body.options(desk)))
 
 
 async def _raw_body(request: Request) -> bytes:
@@ -227,7 +224,7 @@ async def _raw_body(request: Request) -> bytes:
 )
 def signal_by_token(desk: Desk, token: str, body: Annotated[bytes, Depends(_raw_body)]) -> RunRef:
     """The token from `ctx.signal_token` is the permission, and the body is the payload."""
-    secret = desk.read(lambda session: session.value("SELECT value FROM ns.secrets WHERE name = 'signal_tokens'"))
+    secret = desk.read(token_secret)
     try:
         read_token(secret, token)
     except Refused as error:

@@ -1,12 +1,12 @@
 """What the queries share: filters, stored values, graphs and the wording of advice."""
 
 import difflib
-import shlex
 import time
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
+from fanfold.presentation.commands import command as command
 from fanfold_foundation.blobs import PostgresValues
 from fanfold_foundation.postgres import Session
 from fanfold_schemas import values
@@ -97,19 +97,6 @@ def not_found(what: str, name: str, known: Iterable[str], remedy: str = "") -> N
     else:
         hint = f" There is: {', '.join(names[:20])}." if names else ""
     return NotFound(f"There is no {what} {name!r}.{hint} {remedy}".rstrip())
-
-
-def command(*words: object, **options: object) -> str:
-    """A `fanfold` command that is safe to paste into a shell. An option that is True is a flag; None is left out."""
-    named = [
-        f"--{name.replace('_', '-')}" + ("" if value is True else f"={shlex.quote(str(value))}")
-        for name, value in options.items()
-        if value is not None and value is not False
-    ]
-    plain = [str(word) for word in words]
-    dashed = next((place for place, word in enumerate(plain) if word.startswith("-")), len(plain))
-    rest = ["--", *map(shlex.quote, plain[dashed:])] if plain[dashed:] else []
-    return " ".join(["fanfold", *map(shlex.quote, plain[:dashed]), *named, *rest])
 
 
 def counted(count: int, noun: str) -> str:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any, NoReturn, Protocol
 
+from fanfold.presentation.messages import error_text
 from fanfold.services.health import Page, health_server
 from fanfold_foundation import telemetry
 from fanfold_foundation.logs import configure_logging
@@ -104,7 +105,7 @@ def main(order: dict[str, Any]) -> int:
     try:
         {"worker": _worker, "orchestrator": _orchestrator}[order["service"]](order, load_settings(), report)
     except FanfoldError as error:
-        report("error", str(error))
+        report("error", error_text(error))
         return 1
     except KeyboardInterrupt:  # before the service had begun
         pass

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from fanfold.client.backend import encode
+from fanfold.presentation.calls import as_simulation_call
+from fanfold.presentation.messages import errors_worded
 from fanfold.queries.common import not_found
 from fanfold.testing.driver import Driver
 from fanfold.testing.stubs import Answers, Stubs, is_function
@@ -159,15 +161,15 @@ class Simulation:
         self._command("resume", run_id=self.run_id)
         return self
 
-    def redrive(self, *letters: Letter) -> Self:
-        """By default, every open letter."""
+    def redrive(self, *letters: Letter | int) -> Self:
+        """Takes letters or their ids. By default, every open letter."""
         return self._triage("redrive", letters or self.letters)
 
-    def discard(self, *letters: Letter) -> Self:
-        """By default, every open letter."""
+    def discard(self, *letters: Letter | int) -> Self:
+        """Takes letters or their ids. By default, every open letter."""
         return self._triage("discard", letters or self.letters)
 
-    def resolve(self, letter: Letter, *, input: object = _NOT_GIVEN, output: object = _NOT_GIVEN) -> Self:
+    def resolve(self, letter: Letter | int, *, input: object = _NOT_GIVEN, output: object = _NOT_GIVEN) -> Self:
         """Give its item a corrected `input`, or its `output`. With neither, it is tried again."""
         given = {name: value for name, value in (("input", input), ("output", output)) if value is not _NOT_GIVEN}
         if len(given) > 1:
@@ -176,8 +178,10 @@ class Simulation:
             return self._triage(action, [letter], encode(value, action).decode())
         return self._triage("retry", [letter])
 
-    def _triage(self, action: str, letters: Iterable[Letter], value: str | None = None) -> Self:
-        refused = self._command("triage", letters=[one.id for one in letters], action=action, value=value)["refused"]
+    @errors_worded(as_simulation_call)
+    def _triage(self, action: str, letters: Iterable[Letter | int], value: str | None = None) -> Self:
+        ids = [one if isinstance(one, int) else one.id for one in letters]
+        refused = self._command("triage", letters=ids, action=action, value=value)["refused"]
         if refused:
             raise Refused(next(iter(refused.values())))
         return self
@@ -191,6 +195,7 @@ class Simulation:
     def _read(self, value: bytes | None) -> Any:
         return values.parse(values.resolve(self._driver.values, value or values.NULL))
 
+    @errors_worded(as_simulation_call)
     def _command(self, kind: str, **fields: Any) -> dict[str, Any]:
         answer = self._driver.command(build(kind, **fields), self.run_id)
         self._go_on(self._driver.now)

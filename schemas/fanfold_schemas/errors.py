@@ -10,7 +10,7 @@ from typing import ClassVar
 class Blank:
     """An argument of a remedy that the person must fill in, such as `AMOUNT`."""
 
-    label: str
+    placeholder: str
 
 
 @dataclass(init=False)
@@ -62,11 +62,18 @@ class Stated(Cause, code="stated"):
 
 
 class FanfoldError(Exception):
-    """Base of every error that Fanfold raises on purpose. `cause` says what happened and what to do, as data."""
+    """Base of every error that Fanfold raises on purpose. From a client, its `str` ends with the calls to try."""
 
-    def __init__(self, cause: str | Cause = "") -> None:
-        super().__init__(str(cause))
+    def __init__(self, cause: str | Cause = "", *, message: str | None = None) -> None:
         self.cause = cause if isinstance(cause, Cause) else Stated(str(cause))
+        """What happened, as data: it has a `code`, and a field for each fact."""
+        self.message = str(cause) if message is None else message
+        """What happened, in words and without the remedies. It may say more than the cause does."""
+        super().__init__(self.message)
+
+    def remedies(self) -> Iterable[Remedy]:
+        """What can be done about it."""
+        return self.cause.remedies()
 
 
 class WorkflowError(FanfoldError):
