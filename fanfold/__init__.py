@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fanfold.client.clients import AsyncClient, Client, RunFailed, WaitTimeout
+    from fanfold.workflow.consumer import Consumer
     from fanfold.workflow.declaration import Workflow
-    from fanfold.workflow.options import Consumer, Redrive, Retry
+    from fanfold.workflow.policies import Redrive, Retry
     from fanfold.workflow.scope import resource
     from fanfold.workflow.sources import events
     from fanfold_consumers.api.context import Context
@@ -30,7 +31,8 @@ __all__ = [
 _HOMES = {
     "fanfold.client.clients": ("AsyncClient", "Client", "RunFailed", "WaitTimeout"),
     "fanfold.workflow.declaration": ("Workflow",),
-    "fanfold.workflow.options": ("Consumer", "Redrive", "Retry"),
+    "fanfold.workflow.consumer": ("Consumer",),
+    "fanfold.workflow.policies": ("Redrive", "Retry"),
     "fanfold.workflow.scope": ("resource",),
     "fanfold.workflow.sources": ("events",),
     "fanfold_consumers.api.context": ("Context",),

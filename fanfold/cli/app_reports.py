@@ -5,8 +5,10 @@ from contextlib import closing
 from fanfold.cli.options import AppName, Json, load
 from fanfold.cli.terminal import say, table, write, write_json
 from fanfold.environment import names_servers, on_local_servers
+from fanfold.presentation.decision_report import decision_report
+from fanfold.presentation.mermaid import mermaid
 from fanfold.presentation.messages import error_text
-from fanfold.workflow import describe
+from fanfold.presentation.runbook import runbook_text
 from fanfold_foundation.migrator import pending
 from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import load_settings
@@ -14,7 +16,7 @@ from fanfold_schemas.errors import FanfoldError
 
 
 def check(app: AppName, /, *, json: Json = False) -> None:
-    report = describe.decision_report(load(app), _graph_changes())
+    report = decision_report(load(app), _graph_changes())
     if json:
         return write_json(report)
     for flow in report["workflows"]:
@@ -46,7 +48,7 @@ def _graph_changes() -> dict[str, int] | None:
 
 
 def graph(app: AppName, /, *, json: Json = False) -> None:
-    drawings = {name: describe.mermaid(spec) for name, spec in load(app).graphs.items()}
+    drawings = {name: mermaid(spec) for name, spec in load(app).graphs.items()}
     if json:
         return write_json(drawings)
     titled = [f"%% {name}\n{drawing}" if len(drawings) > 1 else drawing for name, drawing in drawings.items()]
@@ -55,7 +57,7 @@ def graph(app: AppName, /, *, json: Json = False) -> None:
 
 def runbook(app: AppName, /, *, json: Json = False) -> None:
     settings = load_settings()
-    text = describe.runbook(load(app), settings.namespace, settings.owner, settings.respond_within)
+    text = runbook_text(load(app), settings.namespace, settings.owner, settings.respond_within)
     return write_json({"markdown": text}) if json else write(text.rstrip())
 
 

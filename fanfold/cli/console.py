@@ -16,7 +16,7 @@ from fanfold.console.server import serving
 from fanfold.environment import names_servers, owned_locally, set_up, with_servers
 from fanfold.http_api.access import access_for
 from fanfold.presentation.messages import error_text
-from fanfold.services.stack import Stack
+from fanfold.services.stack import ServiceStack
 from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import Settings, load_settings
 from fanfold_schemas.errors import FanfoldError
@@ -64,7 +64,7 @@ def _serve_and_reload(app: str, settings: Settings, folder: Path) -> None:
                         stack.restart_workers()
                         say(f"Reloaded {app}.")
                     else:
-                        stack = services.enter_context(Stack(app, settings))
+                        stack = services.enter_context(ServiceStack(app, settings))
                         say(f"Serving {app}, and watching {folder} for changes.")
                     is_serving = True
                 except FanfoldError as error:

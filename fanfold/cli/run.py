@@ -16,16 +16,16 @@ from fanfold.cli.progress import progress
 from fanfold.cli.runs import write_output
 from fanfold.cli.terminal import lasting, say, spent, write_json
 from fanfold.client import completion, triggers
-from fanfold.client.budgets import budget_of
 from fanfold.client.clients import Client, RunFailed
 from fanfold.client.steps import Steps, finish
 from fanfold.environment import is_local, names_servers, owned_locally, set_up, with_servers
 from fanfold.presentation.messages import error_text
 from fanfold.queries.common import command, counted
 from fanfold.queries.runs import RunView
-from fanfold.services.stack import Stack
+from fanfold.services.stack import ServiceStack
 from fanfold.workflow.loader import load_workflow
 from fanfold_foundation.settings import Settings, load_settings
+from fanfold_schemas.budgets import budget_of
 from fanfold_schemas.errors import FanfoldError, NotFound, Refused, Unavailable
 from fanfold_schemas.ids import check_run_id, new_id
 from fanfold_schemas.statuses import ENDED
@@ -59,7 +59,7 @@ def run(
     try:
         with Client(settings) as client:
             existing = _existing(client, run_id, workflow)
-            with Stack(app, owned_locally(settings, client.backend.database)) as stack:
+            with ServiceStack(app, owned_locally(settings, client.backend.database)) as stack:
                 if existing is None or input is not None:
                     _start(client, workflow, run_id, value, input is not None, options)
                 started = True
@@ -112,7 +112,7 @@ def _start(
         raise Refused(f"{error_text(error)}\nGive the input with --input JSON or --input @FILE.") from None
 
 
-def _follow(client: Client, stack: Stack, app: str, run_id: str, existing: RunView | None) -> RunView:
+def _follow(client: Client, stack: ServiceStack, app: str, run_id: str, existing: RunView | None) -> RunView:
     """Any shadows that are under way, and then the run itself."""
     shadows = [g.number for g in existing.generations if g.shadow and g.status not in ENDED] if existing else []
     for generation in shadows:
@@ -123,7 +123,7 @@ def _follow(client: Client, stack: Stack, app: str, run_id: str, existing: RunVi
     return _watch(client, stack, app, run_id, None)
 
 
-def _watch(client: Client, stack: Stack, app: str, run_id: str, generation: int | None) -> RunView:
+def _watch(client: Client, stack: ServiceStack, app: str, run_id: str, generation: int | None) -> RunView:
     with progress() as show:
 
         def redraw() -> None:

@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 from fanfold.client.backend import Backend, encode, new_command
-from fanfold.client.budgets import BudgetLike, budget_of
 from fanfold.client.steps import Steps
 from fanfold.queries.common import not_found
 from fanfold.queries.waits import labelled_payload
 from fanfold_foundation.catalog import token_secret
 from fanfold_foundation.postgres import Session
+from fanfold_schemas.budgets import BudgetLike, budget_of
 from fanfold_schemas.commands import EffectPolicy, build
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import check_run_id, digest

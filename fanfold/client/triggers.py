@@ -5,13 +5,13 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
 from fanfold.client.backend import Backend, encode, new_command
-from fanfold.client.budgets import BudgetLike, budget_of
 from fanfold.client.steps import Steps
 from fanfold.environment import local_user
 from fanfold.queries.common import command, graph_of, loaded, not_found, store_of
 from fanfold.queries.generations import is_deleted
 from fanfold_foundation.postgres import Session
 from fanfold_schemas import values
+from fanfold_schemas.budgets import BudgetLike, budget_of
 from fanfold_schemas.commands import build
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.graph import INPUT, GraphSpec, parse_graph
@@ -19,7 +19,7 @@ from fanfold_schemas.ids import check_run_id, new_id
 from fanfold_schemas.validation import Check
 
 if TYPE_CHECKING:
-    from fanfold import Workflow
+    from fanfold.workflow.declaration import Workflow
 
 WorkflowLike: TypeAlias = "str | Workflow"
 

@@ -1,1 +1,1 @@
-"""Metrics for Prometheus and for OTLP, from the figures that `fanfold stats` prints."""
+"""Metrics for Prometheus and for OTLP, from the same figures as the client's `stats`."""

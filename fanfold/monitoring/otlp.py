@@ -22,13 +22,16 @@ _UNKNOWN: Any = None
 def pushing(exporters: Sequence[Any], measure: Callable[[], list[Metric]], since: float) -> Iterator[None]:
     """Every `OTEL_METRIC_EXPORT_INTERVAL`, and at the block's end. `since` is when the counters were zero."""
 
-    class Producer(sdk.MetricProducer):
+    class NamespaceMetricsProducer(sdk.MetricProducer):
         def produce(self, timeout_millis: float = 10_000) -> list[sdk.ScopeMetrics]:
             times = int(since * 1e9), time.time_ns()
             metrics = [sdk.Metric(metric.name, metric.help, "", _data(metric, *times)) for metric in measure()]
             return [sdk.ScopeMetrics(InstrumentationScope("fanfold"), metrics, "")]
 
-    readers = [sdk.PeriodicExportingMetricReader(exporter, metric_producers=[Producer()]) for exporter in exporters]
+    readers = [
+        sdk.PeriodicExportingMetricReader(exporter, metric_producers=[NamespaceMetricsProducer()])
+        for exporter in exporters
+    ]
     provider = MeterProvider(readers, resource(), shutdown_on_exit=False)
     try:
         yield

@@ -1,4 +1,4 @@
-"""A service's small HTTP face: `GET /healthz`, and any other routes that are added."""
+"""A service's small HTTP server: `GET /healthz`, and any other routes that are added."""
 
 import socket
 import socketserver
@@ -12,7 +12,7 @@ from fanfold_foundation.settings import Settings
 from fanfold_schemas.errors import FanfoldError
 
 
-class Page(NamedTuple):
+class HealthResponse(NamedTuple):
     status: int
     text: str
     content_type: str = "text/plain; charset=utf-8"
@@ -20,19 +20,22 @@ class Page(NamedTuple):
 
 @contextmanager
 def health_server(
-    settings: Settings, healthy: Callable[[], bool], routes: Mapping[str, Callable[[], Page]] | None = None
+    settings: Settings, healthy: Callable[[], bool], routes: Mapping[str, Callable[[], HealthResponse]] | None = None
 ) -> Iterator[None]:
     """Serves for as long as the block lasts, if `health_port` is set."""
     if settings.health_port is None:
         yield
         return
-    pages = {"/healthz": lambda: Page(200, "ok\n") if healthy() else Page(503, "unhealthy\n"), **(routes or {})}
+    pages = {
+        "/healthz": lambda: HealthResponse(200, "ok\n") if healthy() else HealthResponse(503, "unhealthy\n"),
+        **(routes or {}),
+    }
 
-    class Handler(BaseHTTPRequestHandler):
+    class HealthHandler(BaseHTTPRequestHandler):
         timeout = 10
 
         def do_GET(self) -> None:
-            page = pages.get(self.path.partition("?")[0], lambda: Page(404, "not found\n"))()
+            page = pages.get(self.path.partition("?")[0], lambda: HealthResponse(404, "not found\n"))()
             body = page.text.encode()
             self.send_response(page.status)
             self.send_header("Content-Type", page.content_type)
@@ -43,13 +46,13 @@ def health_server(
         def log_message(self, format: str, *args: Any) -> None:
             """A probe every few seconds is not worth a line."""
 
-    class Server(socketserver.ThreadingTCPServer):
+    class HealthServer(socketserver.ThreadingTCPServer):
         address_family = socket.AF_INET6 if ":" in settings.health_host else socket.AF_INET
         allow_reuse_address = True
         daemon_threads = True
 
     try:
-        server = Server((settings.health_host, settings.health_port), Handler)
+        server = HealthServer((settings.health_host, settings.health_port), HealthHandler)
     except (OSError, OverflowError) as error:
         raise FanfoldError(
             f"Cannot serve health checks on {settings.health_host}:{settings.health_port}: {error}. "

@@ -2,7 +2,7 @@
 
 import sys
 
-from fanfold.services.child import exit_now
+from fanfold.services.lifecycle import exit_now
 from fanfold.workflow.loader import load_app
 from fanfold_consumers.app import App
 from fanfold_consumers.worker.isolation import serve

@@ -4,8 +4,8 @@ from contextlib import ExitStack, closing
 
 from fanfold.monitoring.metrics import Metric, measure, orchestrator_up
 from fanfold.monitoring.prometheus import CONTENT_TYPE, scrape
-from fanfold.services.child import serve
-from fanfold.services.health import Page
+from fanfold.services.health import HealthResponse
+from fanfold.services.lifecycle import serve
 from fanfold_foundation import telemetry
 from fanfold_foundation.migrator import require_current
 from fanfold_foundation.postgres import Database
@@ -24,7 +24,7 @@ def orchestrate(settings: Settings) -> None:
         return [orchestrator_up(settings.owner or "", orchestrator.healthy())]
 
     with ExitStack() as stack:
-        # A connection of their own, so that a scrape never holds up a run.
+        # The metrics have their own connection, so that a scrape never holds up a run.
         database = stack.enter_context(closing(Database(settings, "orchestrator", size=1)))
         if exporters:
             from fanfold.monitoring.otlp import pushing
@@ -34,4 +34,6 @@ def orchestrate(settings: Settings) -> None:
                 lambda session: session.value("SELECT date_part('epoch', min(at)) FROM ns.migrations")
             )
             stack.enter_context(pushing(exporters, lambda: measure(database, own()), since))
-        return serve(orchestrator, settings, {"/metrics": lambda: Page(200, scrape(database, own()), CONTENT_TYPE)})
+        return serve(
+            orchestrator, settings, {"/metrics": lambda: HealthResponse(200, scrape(database, own()), CONTENT_TYPE)}
+        )

@@ -1,4 +1,4 @@
-"""An orchestrator and a supervised worker beside the current process, for `fanfold run` and `fanfold dev`."""
+"""An orchestrator and a supervised worker beside the current process, for local work."""
 
 import signal
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Self
 
 from fanfold.environment import local_user
-from fanfold.services.supervisor import Child, Supervisor
+from fanfold.services.supervisor import ServiceProcess, Supervisor
 from fanfold_consumers.registration import DEFAULT_RESPOND_WITHIN
 from fanfold_consumers.worker.processes import environment
 from fanfold_foundation.settings import Settings
@@ -16,16 +16,16 @@ _DRAIN_SECONDS = 1.0
 _KILL_AFTER_SECONDS = 8.0
 
 
-class _Kept:
-    """A child process, and the thread that it lives by."""
+class _ProcessThread:
+    """A thread that runs a child process. The process dies when the thread does."""
 
-    def __init__(self, child: Child, run: Callable[[], object]) -> None:
+    def __init__(self, child: ServiceProcess, run: Callable[[], object]) -> None:
         self.child = child
         self.error: Exception | None = None
-        self.thread = threading.Thread(target=self._keep, args=[run], name="fanfold supervisor", daemon=True)
+        self.thread = threading.Thread(target=self._run, args=[run], name="fanfold supervisor", daemon=True)
         self.thread.start()
 
-    def _keep(self, run: Callable[[], object]) -> None:
+    def _run(self, run: Callable[[], object]) -> None:
         try:
             run()
         except Exception as error:
@@ -38,7 +38,7 @@ class _Kept:
             self.thread.join()
 
 
-class Stack:
+class ServiceStack:
     """Entering it returns once the worker has registered the app. The schema must be migrated first."""
 
     def __init__(self, locator: str, settings: Settings) -> None:
@@ -55,12 +55,12 @@ class Stack:
         )
 
     def __enter__(self) -> Self:
-        orchestrator = Child({"service": "orchestrator"}, environment(self._settings), quiet=True)
+        orchestrator = ServiceProcess({"service": "orchestrator"}, environment(self._settings), quiet=True)
 
         def orchestrate() -> None:
             raise FanfoldError(f"The orchestrator has ended. {orchestrator.run()}")
 
-        self._orchestrator = _Kept(orchestrator, orchestrate)
+        self._orchestrator = _ProcessThread(orchestrator, orchestrate)
         try:
             self._start_worker()
         except BaseException:
@@ -70,7 +70,7 @@ class Stack:
 
     def _start_worker(self) -> None:
         supervisor = Supervisor(self._locator, self._settings, None, self._user, quiet=True)
-        self._worker = _Kept(supervisor.child, supervisor.run)
+        self._worker = _ProcessThread(supervisor.child, supervisor.run)
         while not supervisor.child.ready.wait(0.05):
             self.check()
 
@@ -88,7 +88,7 @@ class Stack:
         self._start_worker()
 
     def __exit__(self, *_: object) -> None:
-        for kept in (self._worker, self._orchestrator):
-            kept.child.stop()
-        for kept in (self._worker, self._orchestrator):
-            kept.join()
+        for each in (self._worker, self._orchestrator):
+            each.child.stop()
+        for each in (self._worker, self._orchestrator):
+            each.join()

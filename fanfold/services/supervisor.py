@@ -26,14 +26,14 @@ log = logging.getLogger("fanfold.supervisor")
 _TICK = 0.25
 _MAX_BACKOFF = 10.0
 _STEADY_SECONDS = 3.0
-_SILENT_TIMEOUTS = 6
+_LIVENESS_TIMEOUTS = 6
 """A worker that has not run a line of Python for this many worker timeouts is killed."""
 
 
 @dataclass
-class Ending:
+class ProcessExit:
     worker_id: str = ""
-    """Empty if it never became ready."""
+    """Empty if the worker never became ready."""
     error: str = ""
     clean: bool = False
     returncode: int = 0
@@ -42,13 +42,13 @@ class Ending:
         return self.error or f"It {ending(self.returncode)}."
 
 
-class Child:
+class ServiceProcess:
     """One process of `fanfold.services.child` at a time. It dies with the thread that calls `run`."""
 
-    def __init__(self, order: dict[str, Any], environment: dict[str, str], quiet: bool) -> None:
+    def __init__(self, spec: dict[str, Any], environment: dict[str, str], quiet: bool) -> None:
         self.ready = threading.Event()
-        self._order = {
-            **order,
+        self._spec = {
+            **spec,
             "parent": os.getpid(),
             "log_level": logging.WARNING if quiet else logging.INFO,
             "readable": True if quiet else None,
@@ -58,9 +58,9 @@ class Child:
         self._process: subprocess.Popen[bytes] | None = None
         self.stopping = False
 
-    def run(self, max_silence: float = float("inf")) -> Ending:
+    def run(self, liveness_timeout: float = float("inf")) -> ProcessExit:
         ours, theirs = os.pipe()
-        command = [sys.executable, "-P", "-m", "fanfold.services.child", json.dumps({**self._order, "pipe": theirs})]
+        command = [sys.executable, "-P", "-m", "fanfold.services.child", json.dumps({**self._spec, "pipe": theirs})]
         try:
             self._process = process = subprocess.Popen(
                 command, env=self._environment, stdin=subprocess.DEVNULL, stdout=self._stdout, pass_fds=[theirs]
@@ -69,14 +69,14 @@ class Child:
             os.close(theirs)
         if self.stopping:
             process.terminate()
-        end, unread, silence = Ending(), b"", 0.0
+        end, unread, silence = ProcessExit(), b"", 0.0
         with open(ours, "rb", buffering=0) as pipe:
             while True:
                 if not select.select([pipe], [], [], _TICK)[0]:
                     if process.poll() is not None:  # a handler's fork may hold the pipe open
                         break
                     silence += _TICK  # counted, not timed, so that a suspended machine kills nothing
-                    if end.worker_id and silence > max_silence:
+                    if end.worker_id and silence > liveness_timeout:
                         end.error = 'A handler held the interpreter for too long. Consider isolate="process".'
                         process.kill()
                     continue
@@ -85,11 +85,11 @@ class Child:
                 silence = 0.0
                 *lines, unread = (unread + data).split(b"\n")
                 for line in lines:
-                    self._hear(end, *json.loads(line))
+                    self._take_report(end, *json.loads(line))
         end.returncode = process.wait()
         return end
 
-    def _hear(self, end: Ending, kind: str, text: str) -> None:
+    def _take_report(self, end: ProcessExit, kind: str, text: str) -> None:
         if kind == "ready":
             end.worker_id = text
             self.ready.set()
@@ -114,15 +114,15 @@ class Supervisor:
         quiet: bool = False,
     ) -> None:
         self._settings = settings
-        order = {"service": "worker", "locator": locator, "consumers": consumers, "default_owner": default_owner}
-        self.child = Child(order, handler_environment(settings), quiet)
+        spec = {"service": "worker", "locator": locator, "consumers": consumers, "default_owner": default_owner}
+        self.child = ServiceProcess(spec, handler_environment(settings), quiet)
 
     def run(self) -> int:
-        """Until `child.stop`. Raises `FanfoldError` if the worker cannot start at all."""
+        """Restart the worker until `child.stop` is called. Raises `FanfoldError` if the worker cannot start at all."""
         child, backoff = self.child, 0.0
         while True:
             began = time.monotonic()
-            end = child.run(_SILENT_TIMEOUTS * self._settings.worker_timeout)
+            end = child.run(_LIVENESS_TIMEOUTS * self._settings.worker_timeout)
             if end.clean:
                 return 0
             if end.worker_id:
@@ -141,7 +141,7 @@ class Supervisor:
                 return 0
 
     def _mark_stopped(self, worker_id: str) -> None:
-        """So that its steps are dispatched again at once. In an outage its heartbeat's expiry does the same."""
+        """Have its steps dispatched again at once. If Postgres is down, that happens when its lease expires."""
         from fanfold_consumers.worker.heartbeat import mark_stopped
 
         with (

@@ -3,18 +3,20 @@
 from collections.abc import Iterable
 
 from fanfold.workflow.compiler import compile_workflow
+from fanfold.workflow.consumer import Consumer
 from fanfold.workflow.declaration import Workflow
-from fanfold.workflow.options import Consumer, Redrive, checked, pause, period
+from fanfold.workflow.policies import Redrive
 from fanfold.workflow.schedules import check_input
 from fanfold.workflow.sources import Events
 from fanfold.workflow.subscribers import compile_subscriber
+from fanfold.workflow.value_checks import checked, duration, positive_duration
 from fanfold_consumers.app import App, ConsumerSpec
 from fanfold_schemas.errors import WorkflowError
 from fanfold_topics.names import Names
 
 
 def assemble(locator: str, declared: Iterable[Workflow | Consumer]) -> App:
-    """Of the consumers in `declared`, only the subscribers count."""
+    """Compile the workflows in `declared`, their children, and the subscribers of the consumers in `declared`."""
     lineages: dict[str, list[Workflow]] = {}
     declared = list(declared)
     flows = [each for each in declared if isinstance(each, Workflow)]
@@ -39,7 +41,7 @@ def assemble(locator: str, declared: Iterable[Workflow | Consumer]) -> App:
 
 
 def top_level(flows: list[Workflow]) -> list[Workflow]:
-    """Those that are no descendant of another."""
+    """The workflows that no other in the list runs as a child, at any depth."""
     below = [child for flow in flows for child in flow.children]
     for flow in below:
         below.extend(child for child in flow.children if child not in below)
@@ -52,7 +54,7 @@ def _gather(lineage: list[Workflow], lineages: dict[str, list[Workflow]]) -> Non
     if flow.name not in lineages:
         for node in flow.nodes.values():
             if node.child in lineage:
-                with flow.about(node.name):
+                with flow.errors_about(node.name):
                     raise WorkflowError(f"run= makes {node.child!r} its own descendant. Use a loop with max_visits=.")
             if node.child:
                 _gather([node.child, *lineage], lineages)
@@ -97,18 +99,18 @@ def _add_subscribers(app: App, consumer: Consumer) -> None:
 
 
 def _consumer_spec(consumer: Consumer, lineage: list[Workflow]) -> ConsumerSpec:
-    stewards: list[Consumer | Workflow] = [consumer, *lineage]
-    respond_within = next((each.respond_within for each in stewards if each.respond_within), None)
-    redrive = next((each.redrive for each in stewards if each.redrive), Redrive())
+    declarers: list[Consumer | Workflow] = [consumer, *lineage]
+    respond_within = next((each.respond_within for each in declarers if each.respond_within), None)
+    redrive = next((each.redrive for each in declarers if each.redrive), Redrive())
     return ConsumerSpec(
         consumer.name,
-        next((each.owner for each in stewards if each.owner), None),
-        checked("respond_within", respond_within, period),
+        next((each.owner for each in declarers if each.owner), None),
+        checked("respond_within", respond_within, positive_duration),
         consumer.partitions,
         consumer.slots,
         consumer.external,
         redrive.limit,
-        checked("after", redrive.after, pause),
+        checked("after", redrive.after, duration),
     )
 
 

@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from fanfold.workflow import shapes
+from fanfold.workflow import type_schemas
+from fanfold.workflow.consumer import Consumer
 from fanfold.workflow.declaration import Node, Workflow
-from fanfold.workflow.options import Consumer, NodeRef
+from fanfold.workflow.node_options import NodeRef
 from fanfold.workflow.reachability import check_reachability
-from fanfold.workflow.refusals import about, check_name, listed, suggest
+from fanfold.workflow.refusals import check_name, errors_about, listed, suggest
 from fanfold.workflow.signatures import Signature, read_signature
 from fanfold.workflow.topology import arrange
 from fanfold_consumers.app import Handler
@@ -21,7 +22,7 @@ _COPIED = ("retry", "deadline", "label", "max_visits", "key", "concurrency", "pe
 def compile_workflow(
     flow: Workflow, graphs: dict[str, GraphSpec], consumer: str | None = None
 ) -> tuple[GraphSpec, list[Handler]]:
-    """`graphs` holds those of its child workflows. Its own `consumer` has its name by default."""
+    """`graphs` holds the graphs of its child workflows. `consumer` serves its tasks, and by default has its name."""
     return _Compiler(flow, graphs, consumer or flow.name).compiled()
 
 
@@ -36,16 +37,16 @@ class _Compiler:
 
     def compiled(self) -> tuple[GraphSpec, list[Handler]]:
         flow, specs = self.flow, {}
-        with about(f"Workflow {flow.name!r}"):
+        with errors_about(f"Workflow {flow.name!r}"):
             if not flow.nodes:
                 raise WorkflowError("It has no nodes. Declare one with @flow.task().")
-            input_schema = shapes.schema_of(flow.input, "validation")
+            input_schema = type_schemas.schema_of(flow.input, "validation")
         for name, node in flow.nodes.items():
-            with flow.about(name):
+            with flow.errors_about(name):
                 specs[name] = self._spec(node)
         for name, spec in specs.items():
             if spec.over:
-                with flow.about(name):
+                with flow.errors_about(name):
                     self._check_items(spec, specs.get(spec.over), input_schema)
         partial_outputs = {
             (binding.name, handler.node)
@@ -53,7 +54,7 @@ class _Compiler:
             for binding in handler.bindings
             if binding.kind == "outputs"
         }
-        with about(f"Workflow {flow.name!r}"):
+        with errors_about(f"Workflow {flow.name!r}"):
             nodes = arrange(list(specs.values()))
             check_reachability(nodes, partial_outputs)
         has_effects = bool(self.effects) or any(self.graphs[child.name].has_effects for child in flow.children)
@@ -97,7 +98,7 @@ class _Compiler:
                 spec.consumer,
                 node.function,
                 tuple(signature.bindings),
-                shapes.adapter_for(output),
+                type_schemas.adapter_for(output),
                 signature.many,
                 effects=effects,
                 **{
@@ -142,37 +143,37 @@ class _Compiler:
             raise WorkflowError(f"on_timeout= must name the edge that a timeout takes. {suggest(label, spec.edges)}")
         else:
             on_timeout = spec.edges.get(label or "")
-        schema: shapes.Schema | None
+        schema: type_schemas.Schema | None
         if "payload" in options or spec.edges:
-            schema = shapes.schema_of(options.get("payload", str), "validation")
+            schema = type_schemas.schema_of(options.get("payload", str), "validation")
         else:
             schema = None if timeout and "count" not in options else {}
-        if schema and spec.edges and not shapes.is_label(schema):
+        if schema and spec.edges and not type_schemas.is_label(schema):
             _check_label_field(schema, spec.label, "its payload")
         return replace(spec, output_schema=schema, timeout=timeout, on_timeout=on_timeout)
 
-    def _check_items(self, spec: NodeSpec, source: NodeSpec | None, input_schema: shapes.Schema) -> None:
+    def _check_items(self, spec: NodeSpec, source: NodeSpec | None, input_schema: type_schemas.Schema) -> None:
         if source is None:
-            items = shapes.items_of(input_schema)
+            items = type_schemas.items_of(input_schema)
         elif source.many or source.is_wide or source.count > 1:
             items = source.output_schema or {}
         else:
-            items = shapes.items_of(source.output_schema or {})
+            items = type_schemas.items_of(source.output_schema or {})
         if items is None:
             raise WorkflowError(
                 f"over= names {spec.over!r}, which is not a list. Fan out over a task that returns list[T] or yields."
             )
-        items = items or shapes.schema_of(self.item_types[spec.name], "validation")
+        items = items or type_schemas.schema_of(self.item_types[spec.name], "validation")
         if spec.key:
-            with about("key="):
-                shapes.check_field(items, spec.key, "its items")
+            with errors_about("key="):
+                type_schemas.check_field(items, spec.key, "its items")
         if spec.per_key:
-            with about("per_key="):
+            with errors_about("per_key="):
                 path = spec.per_key[0]
                 if path.startswith(f"{INPUT}."):
-                    shapes.check_field(input_schema, path.removeprefix(f"{INPUT}."), "the input")
+                    type_schemas.check_field(input_schema, path.removeprefix(f"{INPUT}."), "the input")
                 else:
-                    shapes.check_field(items, path, "its items")
+                    type_schemas.check_field(items, path, "its items")
 
 
 def node_named(flow: Workflow, subject: str, reference: NodeRef, *others: str) -> str:
@@ -190,16 +191,16 @@ def node_named(flow: Workflow, subject: str, reference: NodeRef, *others: str) -
     return names[0]
 
 
-def _output_of(spec: NodeSpec, signature: Signature) -> tuple[Any, shapes.Schema]:
-    schema = shapes.schema_of(signature.output, "serialization")
+def _output_of(spec: NodeSpec, signature: Signature) -> tuple[Any, type_schemas.Schema]:
+    schema = type_schemas.schema_of(signature.output, "serialization")
     if spec.kind != "decision":
         return signature.output, schema
-    if shapes.is_label(schema):
+    if type_schemas.is_label(schema):
         return Any, {"type": "string"}
     _check_label_field(schema, spec.label, "what it returns")
-    return signature.output, shapes.with_any_label(schema, spec.label)
+    return signature.output, type_schemas.with_any_label(schema, spec.label)
 
 
-def _check_label_field(schema: shapes.Schema, field: str, of: str) -> None:
-    with about("The label must be a string, or be in the field that label= names"):
-        shapes.check_field(schema, field, of)
+def _check_label_field(schema: type_schemas.Schema, field: str, of: str) -> None:
+    with errors_about("The label must be a string, or be in the field that label= names"):
+        type_schemas.check_field(schema, field, of)

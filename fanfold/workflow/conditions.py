@@ -1,4 +1,4 @@
-"""Statements about which way each node goes, as a decision diagram: exact, without trying every combination."""
+"""Conditions on which route each node takes. A decision diagram keeps them exact without trying every combination."""
 
 from collections.abc import Sequence
 from functools import cache

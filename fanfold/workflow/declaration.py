@@ -7,26 +7,23 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Unpack, overload
 
-from fanfold.client.budgets import BudgetLike
-from fanfold.workflow.options import (
+from fanfold.workflow.node_options import (
     ChildOptions,
     DecisionOptions,
     FanoutOptions,
     NodeRef,
-    Redrive,
     TaskOptions,
     WaitOptions,
-    check_stewardship,
-    checked,
-    instance_of,
-    normalised,
-    period,
+    checked_node_options,
 )
-from fanfold.workflow.refusals import about, check_name
+from fanfold.workflow.policies import Redrive, check_dlq_policy
+from fanfold.workflow.refusals import check_name, errors_about
 from fanfold.workflow.schedules import schedule_of
 from fanfold.workflow.scope import F, Scope
 from fanfold.workflow.sources import Events, events
+from fanfold.workflow.value_checks import checked, instance_of, positive_duration
 from fanfold_consumers.app import Schedule
+from fanfold_schemas.budgets import BudgetLike
 from fanfold_schemas.durations import Duration
 from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.graph import FAIL, INPUT, Kind
@@ -47,7 +44,18 @@ class Node:
 
 
 class Workflow:
-    """A graph of nodes. Its decorators return the function unchanged, so that tests can call it."""
+    """A graph of nodes, declared with `task`, `decision`, `fanout` and `wait`.
+
+    The decorators return the function unchanged, so that tests can call it.
+
+    Args:
+        name: Identifies the workflow, and becomes part of the names of its topics.
+        input: The type of a run's input, which is checked when the run is triggered.
+        owner: Who answers for its dead letters. A production worker requires it.
+        respond_within: How soon the owner must deal with a dead letter. A production worker requires it.
+        retain: How long ended runs are kept. By default, for ever.
+        redrive: How often a dead letter may be redriven, and whether that happens by itself.
+    """
 
     def __init__(
         self,
@@ -60,23 +68,34 @@ class Workflow:
         redrive: Redrive | None = None,
     ) -> None:
         check_name(name, "workflow")
-        with about(f"Workflow {name!r}"):
-            check_stewardship(owner, respond_within, redrive)
-            self.retain: float | None = checked("retain", retain, period)
+        with errors_about(f"Workflow {name!r}"):
+            check_dlq_policy(owner, respond_within, redrive)
+            retain_seconds = checked("retain", retain, positive_duration)
+        self.retain: float | None = retain_seconds
+        """How many seconds ended runs are kept, or None for ever."""
         self.name = name
+        """The name by which runs of it are triggered."""
         self.input = Any if input is None else input
+        """The type of a run's input."""
         self.owner = owner
+        """Who answers for its dead letters."""
         self.respond_within = respond_within
+        """How soon the owner must deal with a dead letter."""
         self.redrive = redrive
+        """How often its dead letters may be redriven."""
         self.nodes: dict[str, Node] = {}
+        """The nodes declared so far, by name."""
         self.schedules: dict[str, Schedule] = {}
+        """The schedules declared so far, by name."""
         self.module: str = sys._getframe(1).f_globals.get("__name__", "__main__")
+        """The module that declared it, from which a worker loads it again."""
 
     def __repr__(self) -> str:
         return f"Workflow({self.name!r})"
 
     @property
     def children(self) -> list["Workflow"]:
+        """The workflows that its fan-outs start as child runs."""
         return [node.child for node in self.nodes.values() if node.child]
 
     @overload
@@ -84,12 +103,21 @@ class Workflow:
     @overload
     def task(self, /, **options: Unpack[TaskOptions]) -> Callable[[F], F]: ...
     def task(self, function: Any = None, /, **options: Any) -> Any:
-        """A node that is called once. Its parameters name the nodes whose outputs it needs."""
+        """Declare a node that calls a function once. Its parameters name the nodes whose outputs it needs.
+
+        A parameter named `input` receives the run's input, and one named `ctx` the `Context`. The options are `name`,
+        `after`, `then`, `on_error`, `max_visits`, `on_max_visits`, `consumer`, `retry`, `timeout`, `deadline`,
+        `effects`, `cache` and `isolate`.
+        """
         declare = self._decorator("task", options)
         return declare if function is None else declare(function)
 
     def decision(self, *, edges: Mapping[str, NodeRef], **options: Unpack[DecisionOptions]) -> Callable[[F], F]:
-        """A task that returns one of the labels in `edges`, or a model whose `next` field is one."""
+        """Declare a task that chooses the next node. It returns a label, or a model whose `next` field is one.
+
+        `edges` maps each allowed label to a node or `END`, and any other label fails the step. `label` names another
+        field than `next`. The other options are those of `task`, without `then`.
+        """
         return self._decorator("decision", {**options, "edges": edges})
 
     @overload
@@ -97,22 +125,38 @@ class Workflow:
     @overload
     def fanout(self, /, *, over: NodeRef, **options: Unpack[FanoutOptions]) -> Callable[[F], F]: ...
     def fanout(self, given_name: Any = None, /, *, over: Any, run: Any = None, **options: Any) -> Any:
-        """Call a function for each item of `over`, or with `run=`, start a child run for each."""
+        """Declare a node that calls a function for each item of `over`, or that starts a child run for each.
+
+        `over` is a node that gives a list, another fan-out, or `"input"`. As a decorator, the function's first
+        parameter receives the item. With a name and `run=`, each item is the input of a run of that workflow, and the
+        node's name is returned.
+
+        Both take `key`, `concurrency`, `per_key`, `tolerate`, `after`, `then`, `on_error`, `max_visits` and
+        `on_max_visits`. The decorator also takes `batch` and the other options of `task`.
+        """
         options = {"name": given_name, **options, "over": over}
         if run is None:
             return self._decorator("fanout", options)
         name = options.pop("name")
-        with self.about(name):
+        with self.errors_about(name):
             checked("run", run, instance_of(Workflow, "a Workflow"))
-            return self.add(Node(name, "children", normalised("children", options), child=run))
+            return self.add(Node(name, "children", checked_node_options("children", options), child=run))
 
     def wait(self, name: str, **options: Unpack[WaitOptions]) -> str:
-        """A node that ends on a signal or a timer, and holds no worker. Returns its name."""
-        with self.about(name):
-            return self.add(Node(name, "wait", normalised("wait", options)))
+        """Declare a node that ends on a signal or a timer, and holds no worker meanwhile. Returns its name.
+
+        Its output is the signal's payload. The options are `payload`, `show`, `edges`, `label`, `count`, `timeout`,
+        `on_timeout`, `after`, `then`, `max_visits` and `on_max_visits`.
+        """
+        with self.errors_about(name):
+            return self.add(Node(name, "wait", checked_node_options("wait", options)))
 
     def events(self, *types: str, node: NodeRef | None = None) -> Events:
-        """What to give `Consumer.subscribe`. With no `types`: every event but those of items."""
+        """Choose events of this workflow, to give to `Consumer.subscribe`.
+
+        Each of `types` is a type of event, such as `"run.succeeded"`, or a pattern, such as `"run.*"`. With none, the
+        subscriber receives every event but those of items. `node` keeps only the events of that node.
+        """
         return events(self, *types, node=node)
 
     def schedule(
@@ -128,27 +172,41 @@ class Workflow:
         labels: Mapping[str, str] | None = None,
         budget: BudgetLike | None = None,
     ) -> None:
-        """Start a run at each instant of `cron`. Unless `overlap`, one waits for the run before it to end."""
-        with about(f"Workflow {self.name!r}, schedule {name!r}"):
+        """Start a run at each instant that `cron` matches.
+
+        Args:
+            cron: Minute, hour, day, month and weekday. A sixth field, in front, gives the second.
+            input: The input of each run.
+            timezone: The IANA name of the zone in which `cron` is read.
+            name: Tells a workflow's schedules apart, and becomes part of each run's id.
+            missed: Which instants that could not fire on time still start a run: the latest, all, or none.
+            overlap: Whether a run may start before the schedule's last one has ended.
+            priority: The priority of each run. Higher goes first.
+            labels: Labels for each run, besides `schedule=NAME`.
+            budget: What each run may spend on model calls, such as `"5usd"` or `"2M tokens"`.
+        """
+        with errors_about(f"Workflow {self.name!r}, schedule {name!r}"):
             schedule = schedule_of(self.name, name, cron, timezone, missed, overlap, input, priority, labels, budget)
             if self.schedules.setdefault(name, schedule) is not schedule:
                 raise WorkflowError("It is declared twice. Give each schedule its own name=.")
 
-    def about(self, node: object) -> AbstractContextManager[None]:
-        return about(f"Workflow {self.name!r}, node {node!r}")
+    def errors_about(self, node: object) -> AbstractContextManager[None]:
+        """Begin the message of any error in the block with the names of this workflow and `node`."""
+        return errors_about(f"Workflow {self.name!r}, node {node!r}")
 
     def _decorator(self, kind: Kind, options: Mapping[str, Any]) -> Callable[[F], F]:
         def declare(function: F) -> F:
             name = options.get("name") or getattr(function, "__name__", function)
-            with self.about(name):
+            with self.errors_about(name):
                 if not callable(function):
                     raise WorkflowError("Only a function can be a handler. To name the node, use name=.")
-                self.add(Node(str(name), kind, normalised(kind, options), function, Scope(function)))
+                self.add(Node(str(name), kind, checked_node_options(kind, options), function, Scope(function)))
             return function
 
         return declare
 
     def add(self, node: Node) -> str:
+        """Add a node whose options have been checked, and return its name. The declaring methods call this."""
         name = node.name
         if not (isinstance(name, str) and name.isidentifier() and name.isascii()) or keyword.iskeyword(name):
             raise WorkflowError("A node's name must be one that a parameter can have, in ASCII. Give it such a name.")

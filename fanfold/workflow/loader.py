@@ -1,7 +1,7 @@
 """Finds the workflows and subscribers that an APP names.
 
-An APP is `path/to/file.py` or `module`, optionally with `:name`. A locator is one or more of those joined by `|`,
-each made independent of the current folder. There, a module that its path does not name is written `folder::module`.
+An APP is `path/to/file.py` or `module`, optionally with `:name`. A locator is one or more APPs joined by `|`, each
+written so that it loads from any folder. A module that cannot be found from its path alone is written `folder::module`.
 """
 
 import importlib
@@ -14,10 +14,11 @@ from pathlib import Path
 from types import ModuleType
 
 from fanfold.workflow.assembly import assemble, top_level
+from fanfold.workflow.consumer import Consumer
 from fanfold.workflow.declaration import Workflow
-from fanfold.workflow.options import Consumer
 from fanfold.workflow.refusals import listed, suggest
 from fanfold_consumers.app import App
+from fanfold_schemas.causes.setup import OnlySubscribers
 from fanfold_schemas.errors import FanfoldError, WorkflowError
 from fanfold_schemas.ids import digest
 
@@ -35,7 +36,7 @@ def load_workflow(locator: str) -> Workflow:
     """The one workflow to run."""
     flows = [each for each in _find(locator)[1] if isinstance(each, Workflow)]
     if not flows:
-        raise WorkflowError(f"{locator} has only subscribers, which records start. Serve it: fanfold worker {locator}")
+        raise WorkflowError(OnlySubscribers(locator))
     flows = top_level(flows) or flows
     if len(flows) > 1:
         names = [flow.name for flow in flows]
@@ -44,21 +45,21 @@ def load_workflow(locator: str) -> Workflow:
 
 
 def app_of(*flows: Workflow | Consumer) -> App:
-    """Another process can load its locator only if the workflows are at the top level of their modules."""
-    places = (f"{_place(sys.modules.get(flow.module)) or flow.module}:{flow.name}" for flow in flows)
-    return assemble(_JOIN.join(places), flows)
+    """The app of workflows that are already imported. Another process can load it only if they are top-level names."""
+    locators = (f"{_locator_of(sys.modules.get(flow.module)) or flow.module}:{flow.name}" for flow in flows)
+    return assemble(_JOIN.join(locators), flows)
 
 
 def _find(locator: str) -> tuple[str, list[Workflow | Consumer]]:
-    places, flows = [], []
+    locators, flows = [], []
     for part in locator.split(_JOIN):
         source, colon, name = part.rpartition(":")
         if not colon or source.endswith(":") or "/" in name or part.endswith(".py"):
             source, name = part, ""
         module = _import(source)
-        places.append(f"{_place(module) or source}{':' * bool(name)}{name}")
+        locators.append(f"{_locator_of(module) or source}{':' * bool(name)}{name}")
         flows += _workflows_in(module, source, name)
-    return _JOIN.join(places), list(dict.fromkeys(flows))
+    return _JOIN.join(locators), list(dict.fromkeys(flows))
 
 
 def _workflows_in(module: ModuleType, source: str, name: str) -> list[Workflow | Consumer]:
@@ -84,7 +85,7 @@ def _import(source: str) -> ModuleType:
     if not all(part.isidentifier() for part in name.split(".")):
         raise WorkflowError(f"{source!r} is not an APP. Give path/to/file.py or a module, optionally with :name.")
     _search_first(Path(folder).resolve())
-    with _explained(source, name):
+    with _import_errors_explained(source, name):
         return importlib.import_module(name)
 
 
@@ -96,7 +97,7 @@ def _import_file(path: Path) -> ModuleType:
     _search_first(root)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
-    with _explained(str(path), name):
+    with _import_errors_explained(str(path), name):
         if root != path.parent:
             module = importlib.import_module(name)
             if _file_of(module) != path:
@@ -120,7 +121,7 @@ def _execute(name: str, path: Path) -> ModuleType:
 
 
 @contextmanager
-def _explained(source: str, module: str) -> Iterator[None]:
+def _import_errors_explained(source: str, module: str) -> Iterator[None]:
     try:
         yield
     except FanfoldError:
@@ -153,7 +154,7 @@ def _file_of(module: ModuleType | None) -> Path | None:
     return Path(file).resolve() if file else None
 
 
-def _place(module: ModuleType | None) -> str | None:
+def _locator_of(module: ModuleType | None) -> str | None:
     if module is None or (path := _file_of(module)) is None:
         return None
     name = module.__spec__.name if module.__spec__ else module.__name__

@@ -10,37 +10,37 @@ from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.graph import FAIL, INPUT, NodeSpec
 
 
-class _Ending(NamedTuple):
+class _Exit(NamedTuple):
     route: str
     target: str | None
     has_output: bool
 
 
-def _endings(node: NodeSpec) -> list[_Ending]:
-    endings = [_Ending(f"edge {label!r}", target, True) for label, target in node.edges.items()]
-    endings = endings or [_Ending("then=", node.then, True)]
+def _exits(node: NodeSpec) -> list[_Exit]:
+    exits = [_Exit(f"edge {label!r}", target, True) for label, target in node.edges.items()]
+    exits = exits or [_Exit("then=", node.then, True)]
     if node.on_error not in (None, FAIL):
-        endings.append(_Ending("on_error=", node.on_error, False))
+        exits.append(_Exit("on_error=", node.on_error, False))
     if node.on_timeout:
-        endings.append(_Ending("on_timeout=", node.on_timeout, False))
-    return endings
+        exits.append(_Exit("on_timeout=", node.on_timeout, False))
+    return exits
 
 
 def check_reachability(nodes: Sequence[NodeSpec], partial_outputs: set[tuple[str, str]]) -> None:
-    """`nodes` are arranged. `partial_outputs` has the source and the receiver of each `Outputs` parameter."""
+    """`nodes` are in running order. `partial_outputs` has the source and the receiver of each `Outputs` parameter."""
     paths = _Paths(nodes, partial_outputs)
     for node in nodes:
         paths.check(node)
 
 
 class _Paths:
-    """Follows one lap of each loop: for a node after the loop, the last."""
+    """Works out when each node runs. It follows one lap of each loop, which for a node after the loop is the last."""
 
     def __init__(self, nodes: Sequence[NodeSpec], partial_outputs: set[tuple[str, str]]) -> None:
         self.nodes = {node.name: node for node in nodes}
         self.partial_outputs = partial_outputs
         self.logic = Conditions()
-        self.ends: dict[str, list[tuple[_Ending, Condition]]] = {}
+        self.ends: dict[str, list[tuple[_Exit, Condition]]] = {}
         self.earlier: dict[str, set[str]] = {}
 
     def check(self, node: NodeSpec) -> None:
@@ -73,35 +73,37 @@ class _Paths:
                 else f"no path gives it all of {listed(needs)}. Annotate those that may be skipped `| None`"
             )
             raise WorkflowError(f"Node {node.name!r} is unreachable: {cause}.")
-        endings = _endings(node)
+        exits = _exits(node)
         self.ends[node.name] = [
-            (ending, logic.choice(len(self.ends), [runs if other is ending else NEVER for other in endings]))
-            for ending in endings
+            (way_out, logic.choice(len(self.ends), [runs if other is way_out else NEVER for other in exits]))
+            for way_out in exits
         ]
 
     def _gives(self, source: str, receiver: NodeSpec) -> Condition:
         partial = (source, receiver.name) in self.partial_outputs
         ways = (
             taken
-            for ending, taken in self.ends[source]
-            if ending.has_output or (partial and ending.target == receiver.name)
+            for way_out, taken in self.ends[source]
+            if way_out.has_output or (partial and way_out.target == receiver.name)
         )
         return reduce(self.logic.either, ways)
 
     def _routes_to(self, node: NodeSpec) -> Iterator[tuple[str, Condition]]:
         for gate in node.gates:
-            for ending, taken in self.ends[gate]:
-                if ending.target == node.name:
-                    yield f"{ending.route} of {gate!r}", taken
-                elif ending.target in self.nodes[gate].back_to and self.nodes[ending.target].on_max_visits == node.name:
-                    yield f"on_max_visits= of {ending.target!r}", taken
+            for way_out, taken in self.ends[gate]:
+                if way_out.target == node.name:
+                    yield f"{way_out.route} of {gate!r}", taken
+                elif (
+                    way_out.target in self.nodes[gate].back_to and self.nodes[way_out.target].on_max_visits == node.name
+                ):
+                    yield f"on_max_visits= of {way_out.target!r}", taken
 
     def _loops_have_ended(self, node: NodeSpec) -> Condition:
         ended = ALWAYS
         for tail in sorted(self.earlier[node.name]):
-            for ending, taken in self.ends[tail]:
-                if ending.target in self.nodes[tail].back_to:
-                    head = self.nodes[ending.target]
+            for way_out, taken in self.ends[tail]:
+                if way_out.target in self.nodes[tail].back_to:
+                    head = self.nodes[way_out.target]
                     if node.name not in head.loop and head.on_max_visits is None:
                         ended = self.logic.both(ended, self.logic.negation(taken))
         return ended

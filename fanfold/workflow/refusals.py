@@ -11,12 +11,12 @@ from fanfold_topics.names import ORCHESTRATOR
 
 
 @contextmanager
-def about(subject: str) -> Iterator[None]:
-    """Says whose fault a refusal is."""
+def errors_about(subject: str) -> Iterator[None]:
+    """Begins the message of any error in the block with `subject`, which names the declaration at fault."""
     try:
         yield
     except FanfoldError as error:
-        raise WorkflowError(f"{subject}: {error}") from None
+        raise WorkflowError(f"{subject}: {error.message}") from None
 
 
 def suggest(wrong: object, choices: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Checks a schedule when it is declared, so that nothing wrong waits for its first instant."""
+"""Checks a schedule when it is declared, so that a mistake shows at once and not when it first fires."""
 
 import json
 import re
@@ -10,20 +10,20 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 from cronsim import CronSim, CronSimError
 from pydantic import TypeAdapter
 
-from fanfold.client.budgets import BudgetLike, budget_of
-from fanfold.workflow.options import checked, flag, one_of, text
-from fanfold.workflow.refusals import about, suggest
+from fanfold.workflow.refusals import errors_about, suggest
+from fanfold.workflow.value_checks import checked, flag, one_of, text
 from fanfold_consumers.app import Schedule
 from fanfold_consumers.errors import Invalid
 from fanfold_consumers.step.codec import encode
 from fanfold_schemas import limits
+from fanfold_schemas.budgets import BudgetLike, budget_of
 from fanfold_schemas.commands import build
 from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.graph import INPUT, GraphSpec
 from fanfold_schemas.validation import Check
 
 _NO_STORE: Any = None
-"""A schedule's input is never a reference."""
+"""A schedule's input is always inline, so checking it needs no value store."""
 
 
 def schedule_of(
@@ -41,7 +41,7 @@ def schedule_of(
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_-]{1,50}", name):
         raise WorkflowError("Its name becomes part of run ids. Use up to 50 ASCII letters, digits, '_' and '-'.")
     _check_cron(text(cron), _zone(text(timezone)))
-    with about("missed="):
+    with errors_about("missed="):
         one_of("latest", "all", "skip")(missed)
     fields = {"priority": priority, "labels": {"schedule": name, **(labels or {})}, "budget": budget_of(budget)}
     body = build("trigger", workflow=workflow, run_id=name, input=_encoded(input), **fields)
@@ -50,7 +50,7 @@ def schedule_of(
 
 
 def check_input(schedule: Schedule, graph: GraphSpec) -> None:
-    with about(f"Workflow {schedule.workflow!r}, schedule {schedule.name!r}"):
+    with errors_about(f"Workflow {schedule.workflow!r}, schedule {schedule.name!r}"):
         Check(graph, INPUT)(_NO_STORE, json.loads(schedule.trigger).get("input", "null").encode())
 
 

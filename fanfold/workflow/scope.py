@@ -16,7 +16,11 @@ _top_level_resources: dict[str, dict[str, Resource]] = {}
 
 
 def resource(make: F) -> F:
-    """Give what `make` returns or yields, made once per worker, to each handler with a parameter of its name."""
+    """Mark a function that makes something costly, such as a model or a client, once in each worker.
+
+    A handler receives the result through a parameter of the function's name. The function may be `async`, and may
+    yield its result and then clean up.
+    """
     name = make.__name__
     if any(p.default is p.empty for p in inspect.signature(make).parameters.values()):
         raise WorkflowError(f"Resource {name!r} is called with no arguments. Remove its parameters, or add defaults.")
@@ -27,7 +31,10 @@ def resource(make: F) -> F:
 
 
 class Scope:
-    """Must be made while `function` is being declared, which is when the functions around it are on the stack."""
+    """The names that a function can see.
+
+    Make it while the function is being declared, because the frames of the functions around it are then on the stack.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         function = inspect.unwrap(getattr(function, "func", function))
@@ -66,7 +73,7 @@ class Scope:
 
 
 def resource_elsewhere(name: str) -> Resource | None:
-    """For a handler whose own module has no resource of that name."""
+    """Find a resource at the top level of any module, for a handler whose own module has none of that name."""
     found = _top_level_resources.get(name, {})
     if len(found) > 1:
         raise WorkflowError(f"The modules {listed(found)} each have a resource {name!r}. Import the one that you mean.")

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from types import NoneType
 from typing import Any
 
-from fanfold.workflow import shapes
+from fanfold.workflow import type_schemas
 from fanfold.workflow.declaration import CONTEXT, Node
-from fanfold.workflow.refusals import about, suggest
+from fanfold.workflow.refusals import errors_about, suggest
 from fanfold.workflow.scope import Scope, resource_elsewhere
 from fanfold_consumers.api.outputs import History, Outputs
 from fanfold_consumers.app import Binding
@@ -21,7 +21,7 @@ class Signature:
     bindings: list[Binding] = field(default_factory=list)
     item: Any = Any
     output: Any = Any
-    """Of one element, if `many`."""
+    """The type of the output, or of one of its elements if `many` is set."""
     many: bool = False
 
     @property
@@ -45,9 +45,9 @@ def read_signature(node: Node, function: Callable[..., Any], scope: Scope, nodes
         found.item = scope.resolve(first.annotation)
         if "batch" in node.options:
             found.item = _in_batch(found.item, f"Annotate {first.name!r} as list[Item]")
-        found.bindings.append(Binding(first.name, "item", shapes.adapter_for(found.item)))
+        found.bindings.append(Binding(first.name, "item", type_schemas.adapter_for(found.item)))
     for parameter in parameters:
-        with about(f"Parameter {parameter.name!r}"):
+        with errors_about(f"Parameter {parameter.name!r}"):
             if binding := _bind(parameter, scope, nodes):
                 found.bindings.append(binding)
     found.output, found.many = _output(node, function, scope.resolve(declared.return_annotation))
@@ -55,9 +55,9 @@ def read_signature(node: Node, function: Callable[..., Any], scope: Scope, nodes
 
 
 def _in_batch(annotation: Any, remedy: str) -> Any:
-    if annotation is not Any and shapes.origin(annotation) not in shapes.LISTS:
+    if annotation is not Any and type_schemas.origin(annotation) not in type_schemas.LISTS:
         raise WorkflowError(f"With batch=, a handler takes a list and returns a list as long. {remedy}.")
-    return shapes.element(annotation)
+    return type_schemas.element(annotation)
 
 
 def _bind(parameter: inspect.Parameter, scope: Scope, nodes: Mapping[str, Node]) -> Binding | None:
@@ -76,34 +76,34 @@ def _bind(parameter: inspect.Parameter, scope: Scope, nodes: Mapping[str, Node])
 
 def _bind_value(parameter: inspect.Parameter, annotation: Any, source: Node | None) -> Binding:
     name = parameter.name
-    present, optional = shapes.without(annotation, NoneType)
+    present, optional = type_schemas.without(annotation, NoneType)
     optional = optional or parameter.default is None
-    container = shapes.origin(present)
+    container = type_schemas.origin(present)
     if container is Outputs:
         if source is None or source.kind not in ("fanout", "children"):
             raise WorkflowError(f"Outputs is for a fan-out, and {name!r} is not one. Use list[T] or Iterator[T].")
-        return Binding(name, "outputs", shapes.adapter_for(shapes.element(present)), optional)
+        return Binding(name, "outputs", type_schemas.adapter_for(type_schemas.element(present)), optional)
     if container is History:
         if source is None:
             raise WorkflowError("History is for a node in a loop. Annotate the input with its own type.")
-        return Binding(name, "history", shapes.adapter_for(shapes.element(present)), optional)
-    if container in shapes.ITERATORS:
-        return Binding(name, "iterator", shapes.adapter_for(shapes.element(present)), optional)
-    return Binding(name, "value", shapes.adapter_for(annotation), optional)
+        return Binding(name, "history", type_schemas.adapter_for(type_schemas.element(present)), optional)
+    if container in type_schemas.ITERATORS:
+        return Binding(name, "iterator", type_schemas.adapter_for(type_schemas.element(present)), optional)
+    return Binding(name, "value", type_schemas.adapter_for(annotation), optional)
 
 
 def _output(node: Node, function: Callable[..., Any], returns: Any) -> tuple[Any, bool]:
     yields = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
-    streams = yields or shapes.origin(returns) in shapes.STREAMS
+    streams = yields or type_schemas.origin(returns) in type_schemas.STREAMS
     if "batch" in node.options:
         if streams:
             raise WorkflowError("With batch=, a handler cannot yield. Return a list with one output for each item.")
         each = _in_batch(returns, "Annotate its result as list[Output], or list[Output | Exception]")
-        return (each if each is NoneType else shapes.without(each, BaseException)[0]), False
-    if not streams and (node.kind == "fanout" or shapes.origin(returns) not in shapes.LISTS):
+        return (each if each is NoneType else type_schemas.without(each, BaseException)[0]), False
+    if not streams and (node.kind == "fanout" or type_schemas.origin(returns) not in type_schemas.LISTS):
         return returns, False
     if node.kind == "decision":
         raise WorkflowError("A decision gives one label. Return a string, or a model that holds it.")
-    if returns is not Any and shapes.origin(returns) not in (*shapes.STREAMS, *shapes.LISTS):
+    if returns is not Any and type_schemas.origin(returns) not in (*type_schemas.STREAMS, *type_schemas.LISTS):
         raise WorkflowError("It yields, so annotate its result as Iterator[T] or AsyncIterator[T].")
-    return shapes.element(returns), True
+    return type_schemas.element(returns), True

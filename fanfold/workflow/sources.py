@@ -1,17 +1,14 @@
 """What a subscriber can read: a workflow's events, or a topic."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from fanfold.workflow.refusals import check_name, suggest
 from fanfold_consumers.subscribers.outgoing import TOPIC_PATTERN
 from fanfold_schemas.errors import WorkflowError
-
-if TYPE_CHECKING:
-    from fanfold.workflow.declaration import Workflow
 
 TYPES = (
     "run.started", "run.running", "run.waiting", "run.paused", "run.blocked", "run.compensating", "run.succeeded",
@@ -20,15 +17,31 @@ TYPES = (
 )  # fmt: skip
 
 
+class DeclaredWorkflow(Protocol):
+    """A `Workflow`. That class is built on this module, which therefore cannot name it."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def nodes(self) -> Mapping[str, object]: ...
+
+
 @dataclass(frozen=True)
 class Events:
-    workflow: "Workflow | str"
+    """Which events of a workflow a subscriber receives."""
+
+    workflow: DeclaredWorkflow | str
     types: tuple[str, ...]
     node: str | Callable[..., Any] | None
 
 
-def events(workflow: "Workflow | str", *types: str, node: str | Callable[..., Any] | None = None) -> Events:
-    """A workflow's events, also by its name. A type may be a pattern, such as `run.*`."""
+def events(workflow: DeclaredWorkflow | str, *types: str, node: str | Callable[..., Any] | None = None) -> Events:
+    """Choose events of a workflow, to give to `Consumer.subscribe`. `workflow` is a `Workflow` or its name.
+
+    Each of `types` is a type of event, such as `"run.succeeded"`, or a pattern, such as `"run.*"`. With none, the
+    subscriber receives every event but those of items. `node` keeps only the events of that node.
+    """
     check_name(getattr(workflow, "name", workflow), "workflow")
     chosen: set[str] = set()
     for pattern in types or (("node.*",) if node else ("run.*", "node.*")):

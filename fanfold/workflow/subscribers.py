@@ -6,11 +6,11 @@ from functools import partial
 from types import NoneType
 from typing import Any
 
-from fanfold.workflow import shapes
+from fanfold.workflow import type_schemas
 from fanfold.workflow.compiler import compile_workflow, node_named
+from fanfold.workflow.consumer import Consumer, Subscriber
 from fanfold.workflow.declaration import CONTEXT, Node, Workflow
-from fanfold.workflow.options import Consumer, Subscriber
-from fanfold.workflow.refusals import about
+from fanfold.workflow.refusals import errors_about
 from fanfold.workflow.sources import Events
 from fanfold_consumers.api.event import Event, event_of
 from fanfold_consumers.api.outputs import Outputs
@@ -22,7 +22,7 @@ from fanfold_schemas.graph import INPUT, GraphSpec
 def compile_subscriber(
     consumer: Consumer, node: str, subscriber: Subscriber
 ) -> tuple[Subscription, GraphSpec, list[Handler]]:
-    with about(f"Consumer {consumer.name!r}, subscriber {node!r}"):
+    with errors_about(f"Consumer {consumer.name!r}, subscriber {node!r}"):
         flow = Workflow(f"{consumer.name}.{node}")
         flow.add(Node(node, "task", subscriber.options, _handler(subscriber), subscriber.scope))
         source, latest = subscriber.source, subscriber.options.get("start") == "latest"
@@ -38,7 +38,7 @@ def _node(source: Events) -> str | None:
     flow = source.workflow
     if source.node is None:
         return None
-    if isinstance(flow, str):
+    if not isinstance(flow, Workflow):
         if not isinstance(source.node, str):
             raise WorkflowError("With a workflow's name, node= must be a name too.")
         return source.node
@@ -62,7 +62,7 @@ def _handler(subscriber: Subscriber) -> Callable[..., Any]:
     convert: Callable[[Any], Any] = lambda record: record  # noqa: E731
     if isinstance(subscriber.source, Events):
         convert, annotation = _event_reader(first.name, annotation), dict[str, Any]
-    elif shapes.origin(annotation) is Event:
+    elif type_schemas.origin(annotation) is Event:
         raise WorkflowError(f"An Event comes from flow.events(...). Annotate {first.name!r} with the records' type.")
 
     def deliver(input: Any, **rest: Any) -> Any:
@@ -77,10 +77,10 @@ def _handler(subscriber: Subscriber) -> Callable[..., Any]:
 
 
 def _event_reader(name: str, annotation: Any) -> Callable[[Any], Event[Any]]:
-    if annotation is not Any and shapes.origin(annotation) is not Event:
+    if annotation is not Any and type_schemas.origin(annotation) is not Event:
         raise WorkflowError(f"{name!r} receives an event. Annotate it as fanfold.Event, or Event[PayloadType].")
-    payload = shapes.element(annotation)
-    present = shapes.without(payload, NoneType)[0]
-    streamed = shapes.origin(present) is Outputs
-    adapter = shapes.adapter_for(shapes.element(present) if streamed else payload)
+    payload = type_schemas.element(annotation)
+    present = type_schemas.without(payload, NoneType)[0]
+    streamed = type_schemas.origin(present) is Outputs
+    adapter = type_schemas.adapter_for(type_schemas.element(present) if streamed else payload)
     return partial(event_of, adapter=adapter, streamed=streamed)

@@ -58,7 +58,7 @@ class _Topology:
         self.gates: dict[str, set[str]] = {name: set() for name in self.nodes}
         self.tails: dict[str, list[str]] = {}
         self.carried: set[tuple[str, str]] = set()
-        """Source and receiver."""
+        """The source and the receiver of each parameter that comes from an earlier lap."""
 
     def arranged(self) -> tuple[NodeSpec, ...]:
         self._link_dependencies()
@@ -94,9 +94,9 @@ class _Topology:
             for source in (*needed, *node.after, node.over, node.show):
                 if source and source != INPUT and (cycle := self.links.add(source, node.name)):
                     raise WorkflowError(
-                        f"Node {node.name!r} depends on itself ({_drawn(cycle)}), so it can never start. Remove one of "
-                        "those dependencies. To see an earlier lap of a loop, use a History parameter, or one that is "
-                        "`| None` on the node with max_visits."
+                        f"Node {node.name!r} depends on itself ({_cycle_text(cycle)}), so it can never start. "
+                        "Remove one of those dependencies. To see an earlier lap of a loop, use a History parameter, "
+                        "or one that is `| None` on the node with max_visits."
                     )
 
     def _link_routes(self) -> None:
@@ -118,7 +118,7 @@ class _Topology:
             else min(unmarked, key=self.position.__getitem__)
         )
         return WorkflowError(
-            f"The cycle {_drawn(cycle)} is unbounded. Put max_visits= on {head!r}, where each lap starts."
+            f"The cycle {_cycle_text(cycle)} is unbounded. Put max_visits= on {head!r}, where each lap starts."
         )
 
     def _undecided(self) -> Iterator[tuple[str, str, bool]]:
@@ -219,5 +219,5 @@ class _Topology:
         return order
 
 
-def _drawn(cycle: list[str]) -> str:
+def _cycle_text(cycle: list[str]) -> str:
     return " -> ".join([*cycle, cycle[0]])

@@ -11,8 +11,8 @@ from harness import until
 
 from fanfold import FanfoldError, Settings
 from fanfold.local.system import free_port
-from fanfold.services.health import Page, health_server
-from fanfold.services.stack import Stack
+from fanfold.services.health import HealthResponse, health_server
+from fanfold.services.stack import ServiceStack
 from fanfold.workflow.loader import load_workflow
 
 APP = Path(__file__).parents[1] / "apps" / "worker_processes.py"
@@ -85,7 +85,7 @@ def test_the_stack_serves_restarts_and_keeps_stdout_clean(cluster, tmp_path, cap
     app = tmp_path / "app.py"
     source = "from fanfold import Workflow\nflow = Workflow('mine')\n@flow.task\ndef say() -> int:\n    print('hi')\n"
     app.write_text(f"{source}    return 1\n")
-    with Stack(str(app), cluster.settings.model_copy(update={"owner": None})) as stack:
+    with ServiceStack(str(app), cluster.settings.model_copy(update={"owner": None})) as stack:
         assert cluster.client.run("mine", timeout=60) == {"say": 1}
         app.write_text("def broken(")
         with pytest.raises(FanfoldError, match="SyntaxError"):
@@ -105,7 +105,7 @@ def test_the_health_check_follows_the_service():
     settings, healthy = Settings(health_port=free_port()), [True]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     address = f"http://127.0.0.1:{settings.health_port}"
-    with health_server(settings, lambda: healthy[0], {"/more": lambda: Page(200, "more")}):
+    with health_server(settings, lambda: healthy[0], {"/more": lambda: HealthResponse(200, "more")}):
         assert opener.open(f"{address}/healthz").status == 200
         assert opener.open(f"{address}/more").read() == b"more"
         healthy[0] = False

@@ -6,10 +6,10 @@ import pytest
 from pydantic import BaseModel
 
 from fanfold import Budget, Refused
-from fanfold.client.budgets import budget_of
 from fanfold.client.input_edits import Typed, edited
 from fanfold.queries.common import command
 from fanfold.queries.stats import quantile
+from fanfold_schemas.budgets import budget_of
 
 
 class Model(BaseModel):

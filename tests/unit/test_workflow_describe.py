@@ -5,7 +5,9 @@ import json
 import pytest
 
 from fanfold import END, Consumer, Redrive, Workflow
-from fanfold.workflow.describe import decision_report, mermaid, runbook
+from fanfold.presentation.decision_report import decision_report
+from fanfold.presentation.mermaid import mermaid
+from fanfold.presentation.runbook import runbook_text
 from fanfold.workflow.loader import app_of
 
 
@@ -44,7 +46,7 @@ def test_labels_stay_text_in_the_picture(app):
 
 
 def test_the_runbook_covers_every_dlq(app):
-    _, cases, partner, orchestrator = runbook(app, "prod", owner="platform").split("\n## ")
+    _, cases, partner, orchestrator = runbook_text(app, "prod", owner="platform").split("\n## ")
     assert "Owner: \\<b\\>ml\\</b\\> # team" in cases
     for fact in ("`prod.dlq.partner`", "1h30m", "2, automatically after 5m", "dlq redrive --consumer partner"):
         assert fact in partner

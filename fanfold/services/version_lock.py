@@ -17,8 +17,8 @@ from fanfold_schemas.ids import digest
 
 
 @contextmanager
-def sole_version(app: App, settings: Settings) -> Iterator[None]:
-    """Only on the local servers. In a deployment, versions overlap on purpose."""
+def hold_version(app: App, settings: Settings) -> Iterator[None]:
+    """Lock the app's workflows to its code, on the local servers. In a deployment, versions overlap on purpose."""
     with ExitStack() as held:
         for workflow, files in _sources(app).items() if is_local(settings) else ():
             folder = default_home() / "serving" / digest(settings.namespace, workflow)

@@ -1,0 +1,47 @@
+"""Runs a service in this process until it is told to stop, and ends the process."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import NoReturn, Protocol
+
+from fanfold.services.health import HealthResponse, health_server
+from fanfold_foundation import telemetry
+from fanfold_foundation.settings import Settings
+
+
+class Service(Protocol):
+    def run(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+    def healthy(self) -> bool: ...
+
+
+def serve(
+    service: Service, settings: Settings, routes: Mapping[str, Callable[[], HealthResponse]] | None = None
+) -> None:
+    """Run `service` until SIGTERM or SIGINT. Call it from the main thread."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            continue
+        # From a thread, because the interrupted code may hold a lock that `stop` takes.
+        signal.signal(number, lambda *_: threading.Thread(target=service.stop, daemon=True).start())
+    # The objects loaded so far live for good, and a batch makes thousands that reference counting alone frees.
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
+    with health_server(settings, service.healthy, routes):
+        service.run()
+
+
+def exit_now(status: int) -> NoReturn:
+    """End the process without waiting for any threads that handlers left behind."""
+    telemetry.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)

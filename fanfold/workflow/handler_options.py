@@ -1,0 +1,55 @@
+"""The options of anything that calls a handler, whether it is a node or a subscriber."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from fanfold.workflow.policies import Retry
+from fanfold.workflow.refusals import suggest
+from fanfold.workflow.value_checks import checked, flag, instance_of, one_or_several, positive_duration, text
+from fanfold_schemas.durations import Duration
+from fanfold_schemas.errors import WorkflowError
+
+Checks = Mapping[str, Callable[[Any], Any]]
+"""The check of each option, by its name."""
+
+
+class HandlerOptions(TypedDict, total=False):
+    name: str | None
+    """The name of the node or subscriber. By default, the function's."""
+    retry: Retry | None
+    """How often a failing call is tried. By default three times, with a backoff that starts at a second."""
+    timeout: Duration | None
+    """The limit on one call, counted from the handler's start. By default there is none."""
+    deadline: Duration | None
+    """The limit on one step, counted from its dispatch, so time in the queue counts. By default there is none."""
+    effects: Sequence[Any] | None
+    """The functions marked with `@fanfold.effect` that the handler may call."""
+    cache: bool
+    """Whether a model call that was already answered gets the recorded answer. True by default."""
+    isolate: Literal["process"] | None
+    """`"process"` runs each call in a separate process, where a timeout can kill it."""
+
+
+def _isolate(value: object) -> bool:
+    if value != "process":
+        raise WorkflowError(f"{value!r} is not allowed. Give 'process', or leave it out.")
+    return True
+
+
+HANDLER_CHECKS: Checks = {
+    "name": text,
+    "retry": lambda value: instance_of(Retry, "a fanfold.Retry, as in Retry(attempts=4)")(value).spec(),
+    "timeout": positive_duration,
+    "deadline": positive_duration,
+    "effects": one_or_several,
+    "cache": flag,
+    "isolate": _isolate,
+}
+
+
+def checked_options(options: Mapping[str, Any], allowed: Collection[str], checks: Checks) -> dict[str, Any]:
+    """The options that were given, checked, with durations in seconds."""
+    for option in options:
+        if option not in allowed:
+            raise WorkflowError(f"It has no option {option!r}. {suggest(option, allowed)}")
+    return {option: checked(option, value, checks[option]) for option, value in options.items() if value is not None}
