@@ -74,9 +74,9 @@ def machine() -> dict:
 
 
 def publish(results: dict, root: Path) -> None:
-    text, page = tables.markdown(results), root / "docs/benchmarks.md"
+    text, page = tables.markdown(results), root / "docs/reference/benchmarks.md"
     print(text)
-    page.parent.mkdir(exist_ok=True)
+    page.parent.mkdir(parents=True, exist_ok=True)
     page.with_suffix(".svg").write_text(chart.svg(results["figures"]))
     if page.exists():
         before, started, rest = page.read_text().partition(START)

@@ -1,4 +1,4 @@
-"""A consumer that knows only docs/other-languages.md and the .avsc files. It uses nothing of Fanfold, and no database.
+"""A consumer that follows docs/how-to/use-another-language.md. It uses the .avsc files, but no Fanfold and no database.
 
 Usage: foreign_consumer.py BROKERS NAMESPACE SCHEMA_FOLDER [worked|produced]
 With the last argument, it says when it has reached that point and hangs there, to be killed.

@@ -1,1 +1,4 @@
-"""Faults under load on servers of its own, and a checker that does not take Fanfold's word. See docs/chaos.md."""
+"""Faults under load on servers of its own, and a checker that does not take Fanfold's word.
+
+See docs/explanation/chaos.md.
+"""

@@ -1,4 +1,4 @@
-"""Kafka, Postgres and PgBouncer on loopback, locked down as docs/deploying.md says."""
+"""Kafka, Postgres and PgBouncer on loopback, locked down as docs/how-to/deploy.md says."""
 
 import contextlib
 import re
@@ -21,7 +21,8 @@ from fanfold.local.server import Server
 from fanfold.local.system import LOOPBACK
 
 ROOT = Path(__file__).parents[2]
-MANUAL = (ROOT / "docs/deploying.md").read_text()
+DEPLOY_GUIDE = (ROOT / "docs/how-to/deploy.md").read_text()
+KAFKA_REFERENCE = (ROOT / "docs/reference/kafka.md").read_text()
 KAFKA_USERS = {
     "migrate": {"all"},
     "orchestrator": {"all", "orchestrator"},
@@ -81,7 +82,7 @@ def copy_keys(source, folder):
 
 def documented_acls():
     """User, resource type, name and operation, for each name in the manual's table."""
-    rows = re.findall(r"^\| (\w+) \| (Topic|Group) \| (.+?) \| (\w+) \|", MANUAL, re.MULTILINE)
+    rows = re.findall(r"^\| (\w+) \| (Topic|Group) \| (.+?) \| (\w+) \|", KAFKA_REFERENCE, re.MULTILINE)
     return [(who, kind, name, allow) for who, kind, names, allow in rows for name in re.findall(r"`(.+?)`", names)]
 
 
@@ -160,7 +161,7 @@ class SecuredServers(contextlib.ExitStack):
             # The server is left as a new one is, and then given what the manual tells an administrator to run.
             first.execute("DROP DATABASE fanfold")
             first.execute("DROP ROLE fanfold_orchestrator, fanfold_worker; ALTER ROLE fanfold RENAME TO postgres")
-            script = re.search(r"```sql\n(.*?)```", MANUAL, re.DOTALL)[1]
+            script = re.search(r"```sql\n(.*?)```", DEPLOY_GUIDE, re.DOTALL)[1]
             for role, login in LOGINS.items():
                 script = script.replace(f"{role}-password", self.passwords[login])
             for statement in script.splitlines():

@@ -126,7 +126,7 @@ def test_a_record_that_unpacks_past_the_record_limit_is_a_letter(cluster):
 
 
 def test_the_manual_states_the_limits():
-    manual = (Path(__file__).parents[2] / "docs/limits.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/limits.md").read_text()
     counts = limits.NESTING, limits.ITEMS, limits.BATCH, limits.RUN_ID_CHARS, limits.KEY_CHARS, limits.ERROR_CHARS
     counts += (limits.WHOLE_LIST_ITEMS, limits.EARLY_SIGNALS)
     stated = [

@@ -86,7 +86,8 @@ def test_a_service_stops_on_a_newer_database_or_a_wrong_password(cluster):
 
 
 def test_the_manual_lists_every_setting():
-    listed = set(re.findall(r"^\| `(FANFOLD_\S+)` \|", (ROOT / "docs/deploying.md").read_text(), re.MULTILINE))
+    page = (ROOT / "docs/reference/settings.md").read_text()
+    listed = set(re.findall(r"^\| `(FANFOLD_\S+)` \|", page, re.MULTILINE))
     settings = {f"FANFOLD_{name.upper()}" for name in Settings.model_fields} - {"FANFOLD_LIBRDKAFKA"}
     assert listed == settings | {
         f"FANFOLD_{name}" for name in ("KAFKA_*", "HOME", "CONSOLE_TOKEN", "CONSOLE_READ_TOKEN")

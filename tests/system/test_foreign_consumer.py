@@ -1,4 +1,4 @@
-"""docs/other-languages.md, followed by a process that has Kafka's address and the .avsc files, and nothing else."""
+"""docs/how-to/use-another-language.md, followed by a process that has only Kafka's address and the .avsc files."""
 
 import subprocess
 import sys
