@@ -19,8 +19,9 @@ from fanfold_foundation.postgres import Database, Session, is_outage
 from fanfold_foundation.settings import Settings
 from fanfold_foundation.telemetry import traced_send
 from fanfold_schemas import limits, values
+from fanfold_schemas.causes import decode_cause
 from fanfold_schemas.commands import Body, Command
-from fanfold_schemas.errors import Refused, Unavailable
+from fanfold_schemas.errors import Cause, Refused, Unavailable
 from fanfold_schemas.fidelity import check_faithful, why_unwritable
 from fanfold_schemas.ids import Ids, complete, new_id
 from fanfold_topics.admin import Admin
@@ -35,7 +36,7 @@ _REMEMBERED_TRIGGERS = 100_000
 
 
 class Answer(NamedTuple):
-    refusal: str | None
+    refusal: Cause | None
     fields: dict[str, Any]
 
 
@@ -159,12 +160,13 @@ class Backend:
             raise Unavailable(f"Kafka refused the {commands[0].body.kind}: {failure.str()}")
 
     def answers(self, command_ids: Sequence[str], kind: str) -> Steps[list[Answer]]:
-        sql = "SELECT id, refusal, answer FROM ns.commands WHERE id = ANY(%s)"
+        sql = "SELECT id, refusal, cause, answer FROM ns.commands WHERE id = ANY(%s)"
         found: dict[str, Answer] = {}
         pending, waited, schedule = list(command_ids), 0.0, pauses()
         while pending:
             rows = yield from self.read(lambda session: session.rows(sql, [pending[:1000]]))
-            found.update({row[0]: Answer(*row[1:]) for row in rows})
+            for command_id, text, cause, fields in rows:
+                found[command_id] = Answer(None if text is None else decode_cause(cause, text), fields)
             pending[:1000] = [each for each in pending[:1000] if each not in found]
             if rows:
                 waited = 0.0

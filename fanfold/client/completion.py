@@ -38,7 +38,8 @@ _NEWS_UNDER_WAY = """
                    AND i.attempt = split_part(g.parent_step, '.', 3)::int
     JOIN ns.visits v ON v.id = i.visit AND v.state = 'open'
     WHERE %(run)s IN (c.root, c.parent)
-      AND i.state IN ('failed', 'held', 'waiting') AND c.version > coalesce(i.heard, 0) AND g.reported <> 'superseded'
+      AND i.state IN ('failed', 'held', 'waiting') AND c.version > coalesce(i.child_version, 0)
+      AND g.reported <> 'superseded'
       AND i.state <> CASE g.reported WHEN 'blocked' THEN 'failed' WHEN 'halted' THEN 'held' ELSE g.reported END
     LIMIT 1"""
 

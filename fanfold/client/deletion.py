@@ -11,13 +11,14 @@ from fanfold.queries import runs as run_queries
 from fanfold.queries.common import Moment, epoch
 from fanfold.queries.generations import missing
 from fanfold_foundation.postgres import Session
+from fanfold_orchestrator.store.deletion import obstacles
 from fanfold_schemas.commands import Delete
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import check_run_id
 
 _AT_A_TIME = 1000
-_JUDGED = """
-    SELECT id, (SELECT true FROM ns.runs r WHERE r.id = w.id), ns.reason_to_keep(id)
+_REMAINING = """
+    SELECT id, (SELECT true FROM ns.runs r WHERE r.id = w.id)
     FROM unnest(%s::text[]) w (id) WHERE NOT ns.is_deleted(id)"""
 
 
@@ -60,7 +61,7 @@ def delete(
         for start in range(0, len(free), _AT_A_TIME):
             some = free[start : start + _AT_A_TIME]
             answers = yield from backend.ask_all([Delete(run_id=run_id) for run_id in some], by, why)
-            reasons.update(zip(some, (answer.refusal for answer in answers), strict=True))
+            reasons.update(zip(some, (str(answer.refusal or "") or None for answer in answers), strict=True))
     kept = {run_id: reason for run_id, reason in reasons.items() if reason}
     if kept and len(kept) == len(reasons) and not dry_run:
         run_id, reason = next(iter(kept.items()))
@@ -79,8 +80,9 @@ def _matching(before: float | None, filters: run_queries.RunFilters, session: Se
 
 def _judged(run_ids: list[str], session: Session) -> dict[str, str | None]:
     """Leaves out those that are already deleted."""
-    rows = session.rows(_JUDGED, [run_ids])
-    for run_id, exists, _ in rows:
+    rows = session.rows(_REMAINING, [run_ids])
+    for run_id, exists in rows:
         if not exists:
             raise missing(session, run_id)
-    return {run_id: reason for run_id, _, reason in rows}
+    found = obstacles(session, run_ids)
+    return {run_id: str(found.get(run_id, "")) or None for run_id, _ in rows}

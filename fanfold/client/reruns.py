@@ -2,19 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypedDict, Unpack
 
 from fanfold.client.backend import Backend, encode, new_command
 from fanfold.client.input_edits import edited
 from fanfold.client.steps import Steps
-from fanfold.client.triggers import check_input
-from fanfold.queries.common import command, graph_of, loaded
-from fanfold.queries.generations import Generation, find_generation, find_visit, stored_input
+from fanfold.queries.common import loaded
+from fanfold.queries.generations import missing
+from fanfold_foundation import catalog
 from fanfold_foundation.postgres import Session
+from fanfold_orchestrator.core.model import Run
+from fanfold_orchestrator.core.rules.rerun_plans import RerunDecision, plan_rerun
+from fanfold_orchestrator.store.reader import read_runs
 from fanfold_schemas import values
-from fanfold_schemas.commands import Body, EffectPolicy, build
+from fanfold_schemas.causes.runs import AncestorCompensated
+from fanfold_schemas.commands import Body, EffectPolicy, Rerun, RerunScope, build
 from fanfold_schemas.errors import NotFound, Refused
-from fanfold_schemas.graph import GraphSpec
+from fanfold_schemas.graph import INPUT, GraphSpec
+from fanfold_schemas.validation import check_of
 
 
 class RerunOptions(TypedDict, total=False):
@@ -33,11 +39,13 @@ class RerunOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Prepared:
-    base: Generation
+class CheckedRerun:
+    run: Run
     graph: GraphSpec
+    scope: RerunScope
     input: bytes | None
     """None if it is unchanged."""
+    decision: RerunDecision
 
 
 @dataclass(frozen=True)
@@ -77,69 +85,72 @@ def _start(backend: Backend, bodies: dict[str, Body], options: RerunOptions) -> 
     for run_id, sent, (refusal, answer) in zip(bodies, commands, answers, strict=True):
         # A parent that still waits for the named children passes the rerun on to them.
         passed_on = yield from backend.answers([f"{sent.id}:{each}" for each in answer.get("children", ())], "rerun")
-        if refusal := refusal or " ".join(each.refusal for each in passed_on if each.refusal):
-            report.refused[run_id] = refusal
+        if refusals := [refusal] if refusal else [each.refusal for each in passed_on if each.refusal]:
+            report.refused[run_id] = " ".join(map(str, refusals))
         else:
             report.started[run_id] = answer["generation"]
     return report
 
 
 def _body(backend: Backend, run_id: str, options: RerunOptions) -> Steps[Body]:
-    data = (yield from backend.read(lambda session: prepare(session, run_id, options))).input
-    value = None if data is None else (yield from backend.stow(run_id, data))
+    checked = yield from backend.read(lambda session: check_rerun(session, run_id, options))
+    value = None if checked.input is None else (yield from backend.stow(run_id, checked.input))
     shadow, effects = options.get("shadow", False), options.get("effects")
-    return build("rerun", run_id=run_id, scope=scope_of(options), input=value, shadow=shadow, effects=effects)
+    return build("rerun", run_id=run_id, scope=checked.scope, input=value, shadow=shadow, effects=effects)
 
 
-def scope_of(options: RerunOptions) -> dict[str, Any]:
-    return {"start": options.get("start"), "items": options.get("items", ()), "reuse": options.get("reuse", ())}
-
-
-def prepare(session: Session, run_id: str, options: RerunOptions) -> Prepared:
+def check_rerun(session: Session, run_id: str, options: RerunOptions) -> CheckedRerun:
+    """Ask the orchestrator's own rule what this rerun would do now. Raises `Refused` or `NotFound`."""
     if unknown := options.keys() - RerunOptions.__annotations__.keys():
         raise TypeError(f"{min(unknown)!r} is not an option of a rerun")
-    base = find_generation(session, run_id)
-    latest = session.value("SELECT graph FROM ns.workflows WHERE name = %s", [base.graph.workflow])
-    graph = graph_of(session, latest) if latest else base.graph
-    _check_items(session, base, options)
-    if not options.get("shadow"):
-        _check_ancestors(session, base)
-    if not (changes := options.get("set")):
-        return Prepared(base, graph, None)
-    before = loaded(session, stored_input(session, run_id, base.number))
-    unchanged = encode(before, "input")
+    asked = {"start": options.get("start"), "items": options.get("items", ()), "reuse": options.get("reuse", ())}
+    body = build("rerun", run_id=run_id, scope=asked)
+    assert isinstance(body, Rerun)
+    run, shadow = _snapshot(session, run_id), options.get("shadow", False)
+    graph = catalog.current_graph(session, run.workflow) or run.current.spec
+    data = _changed_input(session, run, graph, options.get("set"))
+    if not shadow:
+        _check_ancestors(session, run)
+    decision = plan_rerun(run, graph, body.scope, data is not None, shadow)
+    _check_items(session, run, body.scope, decision)
+    return CheckedRerun(run, graph, body.scope, data, decision)
+
+
+def _snapshot(session: Session, run_id: str) -> Run:
+    with session.transaction():
+        session.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        run = read_runs(session, [run_id], partial(catalog.graph_by_hash, session)).get(run_id)
+    if run is None or run.deleting:
+        raise missing(session, run_id)
+    return run
+
+
+def _changed_input(session: Session, run: Run, graph: GraphSpec, changes: Mapping[str, Any] | None) -> bytes | None:
+    if not changes:
+        return None
+    unchanged = encode(loaded(session, run.current.input), "input")
     data = encode(edited(values.parse(unchanged), changes, graph.input_schema), "input")
-    check_input(session, graph, data)
-    return Prepared(base, graph, None if data == unchanged else data)
+    check_of(graph, INPUT).parse(data)
+    return None if data == unchanged else data
 
 
-def _check_ancestors(session: Session, base: Generation) -> None:
+def _check_ancestors(session: Session, run: Run) -> None:
     """Whatever is made under a compensated generation is undone as a late effect."""
-    sql = """SELECT (ns.compensating_generation(r.parent, g.parent_generation)).run
-             FROM ns.runs r JOIN ns.generations g ON g.run_id = r.id WHERE r.id = %s AND g.number = %s"""
-    if ancestor := session.value(sql, [base.run_id, base.number]):
-        raise Refused(
-            f"Run {base.run_id!r} is part of {ancestor!r}, whose effects have been taken back, so any new ones would "
-            f"be undone too. Run that again instead: {command('rerun', ancestor)}"
-        )
+    sql = "SELECT (ns.compensating_generation(%s, %s)).run"
+    if run.parent and (ancestor := session.value(sql, [run.parent, run.current.parent_generation])):
+        raise Refused(AncestorCompensated(run.id, ancestor))
 
 
-def _check_items(session: Session, base: Generation, options: RerunOptions) -> None:
+def _check_items(session: Session, run: Run, scope: RerunScope, decision: RerunDecision) -> None:
     """The orchestrator never reads a run's items by key, so it would start a generation that changes nothing."""
-    node, keys = (options.get("start") or "").partition(".")[0], list(options.get("items", ()))
-    spec = base.graph.by_name.get(node)
-    if not (keys and spec and spec.is_wide):
+    node, keys = scope.start_node or "", list(scope.items)
+    if not (keys and node in run.current.spec.by_name):
         return
-    visit = find_visit(session, base, node) or {}
-    sql = """SELECT key, bool_or(serial IS NOT NULL) FROM ns.items WHERE key = ANY(%s) AND visit IN (
-                 SELECT data FROM ns.visits WHERE run_id = %s AND generation = %s AND node = %s
-             ) GROUP BY key"""
-    passed_on = dict(session.rows(sql, [keys, base.run_id, base.number, node]))
+    sql = "SELECT key, bool_or(serial IS NOT NULL) FROM ns.items WHERE key = ANY(%s) AND visit = ANY(%s) GROUP BY key"
+    passed_on = dict(session.rows(sql, [keys, [visit.data for visit in run.current.visits_to(node)]]))
     if unknown := set(keys) - passed_on.keys():
         raise Refused(f"The node {node!r} has no item {min(unknown)!r}. Name an item by its key, not its index.")
-    awaited = spec.kind == "children" and visit.get("state") == "open"
-    in_place = awaited and not (options.get("shadow") or options.get("set"))
-    if in_place and (taken := [key for key in keys if passed_on[key]]):
+    if decision.awaiting and (taken := [key for key in keys if passed_on[key]]):
         raise Refused(
             f"The fan-out over {node!r} has already taken the output of {taken[0]!r}, and would not see a new one. "
             f"Rerun it once {node!r} has ended."

@@ -9,9 +9,13 @@ from fanfold.client.backend import Backend, encode
 from fanfold.client.control import act
 from fanfold.client.steps import Steps
 from fanfold.queries.common import command, counted
-from fanfold.queries.letters import LetterFilters, triage_facts
+from fanfold.queries.letters import LetterFilters, letters_to_triage
+from fanfold_foundation.postgres import Session
+from fanfold_orchestrator.core.rules.triage import objection
+from fanfold_orchestrator.store.reader import read_letters
+from fanfold_schemas.causes import decode_cause
 from fanfold_schemas.commands import build
-from fanfold_schemas.errors import NotFound, Refused
+from fanfold_schemas.errors import Cause, NotFound, Refused, Stated
 from fanfold_schemas.limits import LETTERS_PER_COMMAND
 
 Letters = int | Iterable[int] | None
@@ -112,38 +116,39 @@ def _triage(
     named = None if ids is None else [ids] if isinstance(ids, int) else list(ids)
     if named is None and not everything and not any(filters.values()):
         raise Refused("Say which dead letters: give their ids or a filter, or ask for all of them (--all).")
-    facts = [] if named == [] else (yield from backend.read(lambda session: triage_facts(session, named, filters)))
-    run_of = {letter: run_id for letter, _, run_id, _, _ in facts}
+    run_of = {} if named == [] else (yield from backend.read(lambda db: letters_to_triage(db, named, filters)))
     among = " that the filters match" if any(filters.values()) else ""
-    refused = {letter: f"There is no letter {letter}{among}." for letter in named or () if letter not in run_of}
+    refused: dict[int, Cause] = {
+        letter: Stated(f"There is no letter {letter}{among}.") for letter in named or () if letter not in run_of
+    }
     if dry_run:
-        refused |= {fact[0]: reason for fact in facts if (reason := _objection(action, *fact))}
+        refused |= yield from backend.read(lambda session: _objections(session, action, list(run_of)))
         done = [letter for letter in run_of if letter not in refused]
     else:
-        value = (yield from backend.stow(facts[0][2], data)) if data and facts else None
+        value = (yield from backend.stow(run_of[min(run_of)], data)) if data and run_of else None
         found, done = list(run_of), []
         chunks = [found[first : first + LETTERS_PER_COMMAND] for first in range(0, len(found), LETTERS_PER_COMMAND)]
         bodies = [build("triage", letters=chunk, action=action, value=value) for chunk in chunks]
         for chunk, (refusal, answer) in zip(chunks, (yield from backend.ask_all(bodies, by, why)), strict=True):
             done += answer.get("done", ())
-            refused |= {int(letter): reason for letter, reason in answer.get("refused", {}).items()}
+            refused |= {int(letter): decode_cause(cause) for letter, cause in answer.get("causes", {}).items()}
             if refusal is not None:
                 refused |= dict.fromkeys(chunk, refusal)
         if refused and not done:
-            others = f"\n{counted(len(refused) - 1, 'other')} refused too." if len(refused) > 1 else ""
-            raise Refused(f"{refused[min(refused)]}{others}")
-    return TriageReport(action, dry_run, done, refused, sorted({run_of[letter] for letter in done}))
+            error = Refused(refused[min(refused)])
+            if len(refused) > 1:
+                error.message += f"\n{counted(len(refused) - 1, 'other')} refused too."
+            raise error
+    reasons = {letter: str(cause) for letter, cause in refused.items()}
+    return TriageReport(action, dry_run, done, reasons, sorted({run_of[letter] for letter in done}))
 
 
-def _objection(
-    action: str, letter: int, letter_class: str, _run_id: str, is_open: bool, redrives_left: int | None
-) -> str | None:
-    """The orchestrator's usual reasons to refuse, for a dry run."""
-    instead = f"For its other ways out: {command('dlq', 'show', letter)}"
-    if not is_open:
-        return f"Letter {letter} is already closed."
-    if action == "redrive" and letter_class != "exhausted":
-        return f"Letter {letter} is {letter_class}, and only exhausted letters can be redriven. {instead}"
-    if action == "redrive" and redrives_left is not None and redrives_left <= 0:
-        return f"Letter {letter} has had all its redrives. {instead}"
-    return None
+def _objections(session: Session, action: str, ids: list[int]) -> dict[int, Cause]:
+    """What the orchestrator would refuse on sight of the letters."""
+    limits = dict(session.rows("SELECT name, redrive_limit FROM ns.consumers"))
+    return {
+        letter.id: cause
+        for first in range(0, len(ids), LETTERS_PER_COMMAND)
+        for letter in read_letters(session, ids[first : first + LETTERS_PER_COMMAND]).values()
+        if (cause := objection(letter, action, limits[letter.consumer]))
+    }

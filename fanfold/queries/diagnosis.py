@@ -7,6 +7,7 @@ from fanfold.queries.generations import Generation
 from fanfold.queries.visits import VisitView
 from fanfold.queries.waits import waits
 from fanfold_foundation.postgres import Session
+from fanfold_schemas.causes import decode_cause
 from fanfold_schemas.durations import spoken
 
 Cause = tuple[str, ...]
@@ -88,7 +89,7 @@ def _holds(
     session: Session, generation: Generation, visits: list[VisitView], top: str, open_letters: int
 ) -> Iterator[Cause]:
     sql = "SELECT halt FROM ns.generations WHERE run_id = %s AND number = %s"
-    halt = session.value(sql, [generation.run_id, generation.number])
+    halt = str(decode_cause(session.value(sql, [generation.run_id, generation.number])))
     sql = "SELECT error FROM ns.items WHERE visit = %s AND state <> 'succeeded' AND state = 'held' LIMIT 1"
     errors = [halt] if halt else [session.value(sql, [visit.id]) for visit in visits if visit.held]
     for error in filter(None, errors):

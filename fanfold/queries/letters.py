@@ -126,15 +126,11 @@ def letter_groups(
     return [LetterGroup(*row) for row in session.rows(sql, where.params)]
 
 
-def triage_facts(
-    session: Session, ids: Sequence[int] | None, filters: LetterFilters
-) -> list[tuple[int, str, str, bool, int | None]]:
-    """For each match: its id, class and run, whether it is open, and how many redrives it has left."""
+def letters_to_triage(session: Session, ids: Sequence[int] | None, filters: LetterFilters) -> dict[int, str]:
+    """The top-level run of each match. Closed letters match only by their ids."""
     where = matching(filters, False if ids is None else None).given("id = ANY(%s)", ids and list(ids))
-    sql = f"""SELECT id, class, coalesce(root, run_id), closed_at IS NULL,
-                     (SELECT redrive_limit FROM ns.consumers c WHERE c.name = l.consumer) - redrives
-              FROM ns.letters l WHERE {where} ORDER BY id"""
-    return session.rows(sql, where.params)
+    sql = f"SELECT id, coalesce(root, run_id) FROM ns.letters l WHERE {where} ORDER BY id"
+    return dict(session.rows(sql, where.params))
 
 
 def letter(session: Session, id: int) -> LetterDetail:

@@ -4,11 +4,7 @@ from dataclasses import dataclass, fields
 
 from fanfold.queries.generations import Generation
 from fanfold_foundation.postgres import Session
-
-ITEM_STATES = (
-    "parked", "ready", "running", "delayed", "waiting", "held",
-    "succeeded", "failed", "discarded", "unevaluated", "cancelled",
-)  # fmt: skip
+from fanfold_schemas.states import ITEM_STATES as ITEM_STATES
 
 
 @dataclass(frozen=True)

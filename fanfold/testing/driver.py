@@ -13,10 +13,11 @@ from fanfold_consumers.handler.invocation import Invocation, Invoker
 from fanfold_consumers.step.execution import Services
 from fanfold_consumers.step.pools import start_thread
 from fanfold_foundation.settings import Settings
-from fanfold_orchestrator.core.messages import Finding, Message, interpret
-from fanfold_orchestrator.core.unit_of_work import ConsumerPolicy, Registry, Seat, World
+from fanfold_orchestrator.core.messages import Message, TimerDue, interpret
+from fanfold_orchestrator.core.registry import ConsumerPolicy, Pacing, Registry, WorkerShare
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_orchestrator.engine import transaction
-from fanfold_orchestrator.store.memory import MemoryStore, MemoryValues
+from fanfold_orchestrator.store.memory import MemoryStore
 from fanfold_schemas.commands import Body, Command
 from fanfold_schemas.durations import spoken
 from fanfold_schemas.envelopes import RESULT, WORK, Result
@@ -35,21 +36,21 @@ class Driver:
 
     def __init__(self, stubs: Stubs) -> None:
         self.app = app = stubs.app
-        self.store = MemoryStore({name: graph.hash for name, graph in app.graphs.items()}, self._can_undo)
-        self.values = MemoryValues(self.store.visits)
         self.effects: list[SimulatedEffect] = []
         self.began = self.now = time.time()
         self._stubs = stubs
         self._ids = itertools.count(1)
         self._inbox: list[Message] = []
         self._secret = os.urandom(16)
-        seat = Seat(_SLOTS, [0], frozenset(f"{workflow}/{node}" for workflow, node in app.handlers))
-        self._registry = Registry(
-            {graph.hash: graph for graph in app.graphs.values()}.__getitem__,
+        share = WorkerShare(_SLOTS, [0], frozenset(f"{workflow}/{node}" for workflow, node in app.handlers))
+        registry = Registry(
             self._secret,
             {name: ConsumerPolicy(1, spec.redrive_limit, spec.redrive_after) for name, spec in app.consumers.items()},
-            {name: [seat] for name in app.consumers},
+            {name: [share] for name in app.consumers},
         )
+        self.store = MemoryStore(app.graphs, registry, self._can_undo)
+        self.values = self.store.stored_values
+        self._pacing = Pacing()
         self._ledger: dict[str, Any] = {"effects": self.effects, "effects.simulated": {}}
         self._worker: tuple[Invoker, weakref.finalize[[], Driver]] | None = None
 
@@ -72,7 +73,7 @@ class Driver:
         self._settle()
         answer = self.store.answers[command.id]
         if answer.refusal:
-            raise Refused(answer.refusal)
+            raise Refused(answer.cause or answer.refusal)
         return answer.answer
 
     def next_timer(self) -> float | None:
@@ -89,7 +90,7 @@ class Driver:
         for item, due_at in self.store.timers.items():
             if due_at <= self.now:
                 run_id = self.store.visits[item.visit].run_id
-                self._inbox.append(Finding(run_id, StepRef(item.visit, item.index, item.attempt), "due", item.state))
+                self._inbox.append(TimerDue(run_id, StepRef(item.visit, item.index, item.attempt), item.state))
         self._settle()
 
     def _receive(self, record: Record) -> None:
@@ -100,12 +101,12 @@ class Driver:
         more_to_do = False
         while self._inbox or more_to_do:
             messages, self._inbox = self._inbox, []
-            world = World(self.now, self._ids, _NAMES, self._registry, self.values)
-            transaction.process(self.store, world, messages)
-            more_to_do = world.more_to_do
-            for work in world.work:
+            unit = UnitOfWork(self.now, self._ids, _NAMES, self.store.registry(), self._pacing)
+            transaction.process(self.store, unit, messages)
+            more_to_do = unit.more_to_do
+            for work in unit.work:
                 self._receive(work._replace(topic=_NAMES.results, value=RESULT.encode(self._run(work))))
-            for record in world.records:
+            for record in unit.records:
                 if record.topic in _NAMES.inbox:
                     self._receive(record)
 

@@ -16,6 +16,7 @@ from fanfold_consumers.effects import SimulatedEffect
 from fanfold_orchestrator.core.model import Generation, Letter, Visit
 from fanfold_orchestrator.core.rules.children import child_id
 from fanfold_schemas import values
+from fanfold_schemas.causes import decode_cause
 from fanfold_schemas.commands import build
 from fanfold_schemas.durations import Duration, seconds
 from fanfold_schemas.errors import FanfoldError, Refused
@@ -106,7 +107,7 @@ class Simulation:
     def output_of(self, node: str) -> Any:
         """What `node` gave in its last visit; a list for a fan-out. None if it gave nothing."""
         visits = self._visits_to(node)
-        return self._read(visits[-1].output) if visits else None
+        return self._read(visits[-1].result.output) if visits else None
 
     @property
     def waiting(self) -> dict[str, Any]:
@@ -181,9 +182,9 @@ class Simulation:
     @errors_worded(as_simulation_call)
     def _triage(self, action: str, letters: Iterable[Letter | int], value: str | None = None) -> Self:
         ids = [one if isinstance(one, int) else one.id for one in letters]
-        refused = self._command("triage", letters=ids, action=action, value=value)["refused"]
-        if refused:
-            raise Refused(next(iter(refused.values())))
+        causes = self._command("triage", letters=ids, action=action, value=value)["causes"]
+        if causes:
+            raise Refused(decode_cause(next(iter(causes.values()))))
         return self
 
     def _visits_to(self, node: str) -> list[Visit]:
@@ -227,4 +228,4 @@ class Simulation:
 
 
 def _awaits_signal(visit: Visit) -> bool:
-    return visit.kind == "wait" and visit.state == "open" and visit.waiting > 0
+    return visit.kind == "wait" and visit.state == "open" and visit.counts.waiting > 0

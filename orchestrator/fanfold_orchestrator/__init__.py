@@ -1,1 +1,1 @@
-"""The one writer of run state: pure decisions, the store that they are loaded from and saved to, and the loop."""
+"""The one writer of run state: a pure core, the engine that runs it on a store, recovery, and the service."""

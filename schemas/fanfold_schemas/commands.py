@@ -39,7 +39,7 @@ class Delivery(_Body):
     origin: Text
     cause: RunId
     lane: Text | None = None
-    """Deliveries in one lane run one at a time, in order."""
+    """Its concurrency key: deliveries that share one run one at a time, in order."""
 
 
 class Trigger(_Body):
@@ -107,6 +107,11 @@ class RerunScope(_Body):
     undone: tuple[Count, ...] = ()
     """For a child run: the generations of its parent whose effects were undone, and its own with them."""
 
+    @property
+    def start_node(self) -> str | None:
+        """The node of this run's own graph that `start` names."""
+        return self.start.partition(".")[0] if self.start else None
+
 
 class Rerun(_Body):
     """Its answer holds `generation`."""
@@ -120,7 +125,7 @@ class Rerun(_Body):
 
 
 class Triage(_Body):
-    """Its answer holds `done`, the letters' ids, and `refused`, a reason by id."""
+    """Its answer holds `done`, the letters' ids. For the others, `refused` holds a text by id and `causes` a cause."""
 
     kind: Literal["triage"] = "triage"
     letters: Annotated[tuple[Annotated[int, Field(ge=0, lt=2**63)], ...], Field(max_length=limits.LETTERS_PER_COMMAND)]
@@ -194,6 +199,8 @@ class ChildChanged(_Body):
     state: ChildState
     output: Value | None = None
     reason: str = ""
+    cause: str | None = None
+    """Encoded: why the child is held or halted."""
 
 
 Body = (

@@ -1,6 +1,7 @@
 -- The whole schema, for reading. Databases are built by `migrations/`, and a test checks that they add up to this.
 --
 -- `ns` stands for the namespace's schema. Times are seconds since the epoch, by the database's clock.
+-- A cause is JSON text with a code and fields. Where it is null, the error or the reason beside it has to do.
 -- Values are bytea: JSON, or a reference. Nothing has a foreign key, so that rows are written and deleted in bulk.
 
 CREATE FUNCTION ns.now() RETURNS float8 LANGUAGE sql VOLATILE AS 'SELECT date_part(''epoch'', clock_timestamp())';
@@ -109,7 +110,7 @@ CREATE TABLE ns.runs (
     traceparent text NOT NULL,
     budget_dollars float8,
     budget_tokens bigint,
-    delivery jsonb,           -- for a subscriber's run: origin, cause and lane
+    delivery jsonb,           -- for a subscriber's run: origin, cause, and lane, which is its concurrency key
     created_at float8 NOT NULL,
     updated_at float8 NOT NULL,
     ended_at float8,
@@ -130,14 +131,16 @@ CREATE TABLE ns.generations (
     input bytea NOT NULL,
     output bytea,
     status text NOT NULL,
-    reason text NOT NULL,
+    reason text NOT NULL,      -- its ending cause and its standing cause in words, a line each
+    standing_cause text,       -- why it is not moving
     shadow boolean NOT NULL,
     base int,                  -- the generation that it runs again
     scope jsonb,               -- of that rerun: start, items, reuse
     effects text,              -- 'keep' or 'redo': what to do about effects that differ from an earlier generation's
     paused boolean NOT NULL,
-    halt text,                 -- why nothing is dispatched until a resume: a budget, an account's quota
+    halt text,                 -- the cause for which nothing is dispatched until a resume, such as a spent budget
     ending text,               -- 'failed' or 'cancelled', once that is decided
+    ending_cause text,
     undo boolean NOT NULL,     -- whether that ending undoes its effects
     concurrency jsonb NOT NULL,  -- by node, where it was changed
     early jsonb NOT NULL,      -- signals that came before their wait
@@ -168,7 +171,8 @@ CREATE TABLE ns.visits (
     output bytea,
     label text,
     route text,                -- the node that it chose, or '@end'
-    error text,
+    error text,                -- of the item that failed or was held last
+    cause text,
     signals jsonb NOT NULL,    -- of a wait: payload, by, at
     digest text NOT NULL,      -- of a fan-out's outputs, or of what a wait shows
     source bytea,              -- the list that a fan-out is over
@@ -193,10 +197,10 @@ CREATE TABLE ns.visits (
     calls int NOT NULL,        -- in flight: one for each running item, or batch
     retries int NOT NULL,
     streak int NOT NULL,       -- failed attempts since the last success
-    press_on boolean NOT NULL, -- a person lifted the early block
-    halted boolean NOT NULL,   -- a child run halted, so no more are started until a resume
-    chore text,                -- what is being done to all its items, a batch at a time
-    chore_cursor int NOT NULL,
+    breaker_overridden boolean NOT NULL,  -- a person resumed the run although nearly all its items failed
+    child_halted boolean NOT NULL,        -- so no more children are started until a resume
+    bulk_action text,          -- cancel, pause or resume: what is being done to all its items, a page at a time
+    bulk_cursor int NOT NULL,
     queue text COLLATE "C",    -- 'consumer/workflow/node' while it has work to dispatch; '' for work that needs no worker
     priority int NOT NULL,
     turn float8 NOT NULL,      -- when it was last served
@@ -216,19 +220,20 @@ CREATE TABLE ns.items (
     losses int NOT NULL DEFAULT 0,    -- workers that died holding it
     redrives int NOT NULL DEFAULT 0,
     partition int NOT NULL,
-    leads boolean NOT NULL,    -- the first of its batch
+    leads_call boolean NOT NULL,  -- it is alone in its call, or the first of its batch
     state text COLLATE "C" NOT NULL,  -- one of the counters of its visit
     key text COLLATE "C" NOT NULL,
     input bytea NOT NULL,      -- the item, or what a wait shows; empty for a task
     output bytea,
     error text,
     reason text,               -- of its last failure
+    cause text,
     letter bigint,
     unanswered jsonb,          -- attempts that were superseded before any result
     position text COLLATE "C", -- input order in a chained fan-out, whose indexes follow arrival
     serial int,                -- order of success, where a chained fan-out reads it
-    lane text COLLATE "C",     -- its concurrency key
-    heard bigint,              -- the version of the child run that it last heard of
+    concurrency_key text COLLATE "C",
+    child_version bigint,      -- of its child run, when that last reported
     worker text,
     due_at float8,             -- of a retry, a deadline or a wait's timer
     queued_at float8 NOT NULL, -- its last dispatch
@@ -240,7 +245,7 @@ CREATE INDEX ON ns.items (visit, state, index) WHERE state <> 'succeeded';
 CREATE INDEX ON ns.items (state, due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX ON ns.items (visit, position) WHERE position IS NOT NULL;
 CREATE INDEX ON ns.items (visit, serial) WHERE serial IS NOT NULL;
-CREATE INDEX ON ns.items (lane, state, queued_at, visit, index) WHERE lane IS NOT NULL;
+CREATE INDEX ON ns.items (concurrency_key, state, queued_at, visit, index) WHERE concurrency_key IS NOT NULL;
 
 -- Steps that did not succeed. The one that did is on its item.
 CREATE TABLE ns.attempts (
@@ -272,6 +277,7 @@ CREATE TABLE ns.letters (
     reason text NOT NULL,
     summary text NOT NULL,  -- the error's first line with its numbers and quotations blanked, to group by
     error text NOT NULL,
+    cause text,
     run_id text COLLATE "C" NOT NULL,
     root text COLLATE "C",
     step_id text NOT NULL,
@@ -304,6 +310,7 @@ CREATE TABLE ns.commands (
     sender text NOT NULL,
     why text NOT NULL,
     refusal text,  -- null if it was accepted
+    cause text,    -- of the refusal
     answer jsonb NOT NULL,
     at float8 NOT NULL
 );
@@ -334,7 +341,7 @@ CREATE TABLE ns.loads (
 ) WITH (fillfactor = 20);
 
 -- Concurrency keys in which an item was parked or a place came free.
-CREATE TABLE ns.lane_wakeups (lane text COLLATE "C" NOT NULL, places int NOT NULL);
+CREATE TABLE ns.concurrency_wakeups (concurrency_key text COLLATE "C" NOT NULL, places int NOT NULL);
 
 -- Minute 0 holds the totals of all time. Shadow generations are left out.
 CREATE TABLE ns.node_stats (
@@ -1014,31 +1021,30 @@ BEGIN
         OR (SELECT bool_or(state = 'open') FROM ns.visits WHERE run_id = run) IS TRUE;
 END $$;
 
--- Null if the run, with its tree, may be deleted.
-CREATE FUNCTION ns.reason_to_keep(run text) RETURNS text LANGUAGE plpgsql
+-- Nulls if the run, with its tree, may be deleted.
+CREATE FUNCTION ns.obstacle_to_deletion(run text, OUT obstacle text, OUT other_run text) LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = on SET jit = off AS $$
 DECLARE
-    top text := (SELECT root FROM ns.runs WHERE id = run);
     tree text[] := ARRAY(SELECT id FROM ns.runs WHERE root = run) || run;
-    other text;
 BEGIN
-    IF top IS NOT NULL THEN
-        RETURN format('It is a child, and goes only with its whole tree. Delete %L.', top);
+    other_run := (SELECT root FROM ns.runs WHERE id = run);
+    IF other_run IS NOT NULL THEN
+        obstacle := 'is_child';
+        RETURN;
     ELSIF ns.is_live(run) THEN
-        RETURN 'It has not ended, or a shadow of it has not. Wait for it, or cancel it.';
+        obstacle := 'live';
+        RETURN;
     END IF;
-    SELECT child INTO other FROM unnest(tree) child WHERE child <> run AND ns.is_live(child) LIMIT 1;
+    SELECT child INTO other_run FROM unnest(tree) child WHERE child <> run AND ns.is_live(child) LIMIT 1;
     IF FOUND THEN
-        RETURN format('Its child %L has not ended. Wait for it, or cancel it.', other);
+        obstacle := 'live_child';
     ELSIF (SELECT bool_or(closed_at IS NULL) FROM ns.letters WHERE run_id = ANY (tree)) THEN
-        RETURN 'It has open dead letters. Resolve or discard them: fanfold dlq list';
+        obstacle := 'open_letters';
     ELSIF EXISTS (SELECT FROM ns.effects_pending(ARRAY[run])) THEN
-        RETURN 'One of its effects is in doubt or has yet to be undone. See: fanfold effects list';
+        obstacle := 'unsettled_effects';
+    ELSE
+        SELECT min(id) FILTER (WHERE ended_at IS NULL) INTO other_run FROM ns.runs
+        WHERE delivery IS NOT NULL AND (delivery ->> 'cause') COLLATE "C" = ANY (tree);
+        obstacle := CASE WHEN other_run IS NOT NULL THEN 'live_delivery' END;
     END IF;
-    SELECT min(id) FILTER (WHERE ended_at IS NULL) INTO other FROM ns.runs
-    WHERE delivery IS NOT NULL AND (delivery ->> 'cause') COLLATE "C" = ANY (tree);
-    IF other IS NOT NULL THEN
-        RETURN format('The delivery %L of one of its events has not ended. Wait for it, or cancel it.', other);
-    END IF;
-    RETURN NULL;
 END $$;

@@ -1,6 +1,6 @@
 """A state machine as a table. Every change of state is looked up in one, and the manual's diagrams come from it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Generic, TypeVar
 
 State = TypeVar("State", bound=str)
@@ -29,10 +29,10 @@ class Transitions(Generic[State, Event]):
     def allows(self, state: State, event: Event) -> bool:
         return (state, event) in self.edges
 
-    def mermaid(self) -> str:
+    def mermaid(self, leave_out: Collection[Event] = ()) -> str:
         labels: dict[tuple[State, State], list[str]] = {}
         for (source, event), target in self.edges.items():
-            if source != target:
+            if source != target and event not in leave_out:
                 labels.setdefault((source, target), []).append(event)
         lines = [f"[*] --> {state}" for state in self.initial]
         lines += [f"{source} --> {target}: {', '.join(events)}" for (source, target), events in labels.items()]

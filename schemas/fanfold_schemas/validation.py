@@ -1,7 +1,6 @@
 """Checks values against a graph's JSON Schemas."""
 
-from collections.abc import Iterable
-from functools import lru_cache
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import jsonschema_rs
@@ -11,6 +10,8 @@ from fanfold_schemas.errors import NotFound, Refused
 from fanfold_schemas.graph import INPUT, GraphSpec, NodeSpec
 from fanfold_schemas.keys import FieldKeys
 from fanfold_schemas.limits import VALUE_BYTES, WHOLE_LIST_ITEMS, bounded
+
+_UNREADABLE = ValueError, TypeError, NotFound
 
 
 class Check:
@@ -29,21 +30,18 @@ class Check:
             self._is_list = self._is_list and node.count == 1
 
     def __call__(self, store: values.ValueStore, value: bytes) -> Any:
-        """Returns the parsed value, or None for a chunked list."""
+        return self.parse(value, lambda reference: values.read_untrusted(store, reference))
+
+    def parse(self, value: bytes, content: Callable[[bytes], bytes] | None = None) -> Any:
+        """Returns the parsed value. `content` gives the JSON behind a reference."""
         try:
-            if value[:1] == b"@":
-                target = values.check_reference(value)
-                if "chunks" in target and self._each:
-                    # Whoever wrote the chunks has checked their keys, which takes memory.
-                    for chunk in values.checked_chunks(store, target):
-                        self._fit(chunk)
-                    return None
-                value = values.resolve_within_limits(store, value)
+            if content and value[:1] == b"@":
+                value = content(value)
             elif len(value) > VALUE_BYTES:
                 values.check_size(len(value))
             parsed = values.parse_within_limits(value)
-        except (ValueError, TypeError, NotFound) as error:
-            raise Refused(f"{self._subject} cannot be read as JSON: {error}") from None
+        except _UNREADABLE as error:
+            raise self._unreadable(error) from None
         if self._is_list:
             if not isinstance(parsed, list):
                 raise Refused(f"{self._subject} must be a list, and is {bounded(repr(parsed), 200)}.")
@@ -58,6 +56,17 @@ class Check:
         self._fit(parsed if self._each else (parsed,))
         return parsed
 
+    def chunks(self, store: values.ValueStore, value: bytes) -> None:
+        """For a list that is stored in chunks. Whoever wrote them has checked their keys, which takes memory."""
+        try:
+            for chunk in values.checked_chunks(store, values.check_reference(value)):
+                self._fit(chunk)
+        except _UNREADABLE as error:
+            raise self._unreadable(error) from None
+
+    def _unreadable(self, error: Exception) -> Refused:
+        return Refused(f"{self._subject} cannot be read as JSON: {error}")
+
     def _fit(self, instances: Iterable[Any]) -> None:
         if self._validator is None:
             return
@@ -68,11 +77,13 @@ class Check:
                 raise Refused(f"{self._subject} does not fit its schema{where}: {bounded(error.message, 500)}")
 
 
-class Checks:
-    """The checks of one graph, each compiled when first needed."""
+_checks: dict[tuple[str, str], Check] = {}
 
-    def __init__(self, graph: GraphSpec) -> None:
-        self.of = lru_cache(maxsize=None)(lambda source: Check(graph, source))
+
+def check_of(graph: GraphSpec, source: str) -> Check:
+    """Compiled once for each graph."""
+    place = graph.hash, source
+    return _checks.get(place) or _checks.setdefault(place, Check(graph, source))
 
 
 def _never_fetch(uri: str) -> NoReturn:

@@ -50,9 +50,11 @@ class FailedItem(NamedTuple):
     state: str
 
 
-class ValueStore(Protocol):
+class BlobSink(Protocol):
     def put(self, blob: Blob) -> None: ...
 
+
+class ValueStore(BlobSink, Protocol):
     def get(self, run_id: str, blob_id: str, part: int) -> Blob:
         """Raises `NotFound`."""
 
@@ -147,7 +149,7 @@ def detach(run_id: str, data: bytes) -> tuple[bytes, Blob]:
     return refer(blob=blob.id, run=run_id), blob
 
 
-def stow(store: ValueStore, run_id: str, data: bytes, inline_bytes: int = limits.INLINE_BYTES) -> bytes:
+def stow(store: BlobSink, run_id: str, data: bytes, inline_bytes: int = limits.INLINE_BYTES) -> bytes:
     """`data` itself if it is small or already a reference, else a reference to it."""
     if len(data) <= inline_bytes or is_reference(data):
         return data
@@ -204,7 +206,12 @@ def read_part(store: ValueStore, value: bytes, part: int) -> tuple[list[str], li
     if "chunks" in target:
         blob = store.get(target["run"], target["chunks"], part)
         return blob.keys.split("\n"), blob.data[1:-1].split(_SEPARATOR)
-    members = [to_json(element) for element in parse(resolve(store, value))]
+    return split_list(resolve(store, value))
+
+
+def split_list(data: bytes) -> tuple[list[str], list[bytes]]:
+    """The content keys and elements of a JSON list."""
+    members = [to_json(element) for element in parse(data)]
     return ContentKeys().of(members), members
 
 
@@ -275,6 +282,13 @@ def resolve_within_limits(store: ValueStore, value: bytes) -> bytes:
         check_size(size := size + len(piece))
         pieces.append(piece)
     return b"".join(pieces)
+
+
+def read_untrusted(store: ValueStore, value: bytes) -> bytes:
+    """The JSON of a value that came from outside. Raises `ValueError`, `TypeError`, `NotFound` or `Refused`."""
+    if is_reference(value):
+        check_reference(value)
+    return resolve_within_limits(store, value)
 
 
 def object_of(members: Mapping[str, bytes]) -> bytes:

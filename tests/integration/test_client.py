@@ -166,7 +166,7 @@ def test_triage_reports_what_was_done_and_what_was_refused(cluster):
     assert [(q.open, q.owner, q.breached) for q in client.dlq_status()] == [(2, "ml", False), (1, "ml", False)]
     (invalid,) = client.letters(error="NEGATIVE")
     assert client.letter(invalid.id).input == {"id": "d4", "score": -1}
-    with pytest.raises(Refused, match="dlq resolve"):
+    with pytest.raises(Refused, match=r"client\.resolve\(\d+, retry=True\)"):
         client.redrive(invalid.id)
     with pytest.raises(Refused, match="Say which"):
         client.discard()

@@ -21,6 +21,19 @@ REQUIRED_COLUMNS = """
     WHERE table_schema = %s AND is_nullable = 'NO' AND column_default IS NULL AND is_identity = 'NO'
       AND table_name IN (SELECT tablename FROM pg_tables WHERE schemaname = table_schema) GROUP BY 1"""
 CHOICES = {"class": "poison", "missed": "all", "remedy": "keep", "state": "made"}
+RENAMED = {
+    "0006_causes_and_names": {
+        "press_on": "breaker_overridden",
+        "halted": "child_halted",
+        "chore": "bulk_action",
+        "chore_cursor": "bulk_cursor",
+        "lane": "concurrency_key",
+        "heard": "child_version",
+        "leads": "leads_call",
+        "lane_wakeups": "concurrency_wakeups",
+    },
+}
+"""By migration: the tables and columns that it renames."""
 SAMPLES = {"jsonb": "{}", "ARRAY": "{}", "uuid": uuid.UUID(int=1).hex}
 
 
@@ -45,6 +58,8 @@ def test_each_migration_keeps_the_rows_of_those_before_it(empty, monkeypatch):
             require_current(database)
         assert migrate(settings) == [name]
         require_current(database)
+        new = RENAMED.get(name, {})
+        rows = {new.get(table, table): {new.get(k, k): v for k, v in row.items()} for table, row in rows.items()}
         for table, row in rows.items():
             assert any(row.items() <= found.items() for found in session.dicts(f"SELECT * FROM ns.{table}")), table
         for table, columns, types in session.rows(REQUIRED_COLUMNS, [settings.namespace]):

@@ -40,13 +40,13 @@ def test_the_rules_hold_in_memory():
 def test_a_missing_fence_is_caught(monkeypatch):
     fenced = results.apply_result
 
-    def take_any_attempt_for_the_current_one(world, message):
-        found = [results.locate(world, message.ids.run_id, step) for step in message.steps]
+    def take_any_attempt_for_the_current_one(unit, message):
+        found = [unit.locate(message.ids.run_id, step) for step in message.steps]
         steps = [
             (*step[:2], one[1].attempt) if one and one[1].state == "running" and step[2] < one[1].attempt else step
             for step, one in zip(message.steps, found, strict=True)
         ]
-        fenced(world, type(message)(message.ids, message.origin, message.record, message.result, steps))
+        fenced(unit, type(message)(message.ids, message.origin, message.record, message.result, steps))
 
     monkeypatch.setattr(results, "apply_result", take_any_attempt_for_the_current_one)
     with pytest.raises(AssertionError, match=r"a stale result was applied|a late result is no letter"):

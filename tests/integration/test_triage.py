@@ -88,9 +88,9 @@ def test_poison_and_invalid_letters_cannot_be_redriven_but_can_be_resolved(clust
     [poison] = until(lambda: client.letters(letter_class="poison"))
     ids = [row["id"] for row in cluster.sql("SELECT id FROM ns.letters WHERE class = 'invalid' ORDER BY index")]
 
-    with pytest.raises(Refused, match="dlq discard"):
+    with pytest.raises(Refused, match=r"client\.discard\(\d+\)"):
         client.redrive([poison.id])
-    with pytest.raises(Refused, match="dlq resolve"):
+    with pytest.raises(Refused, match=r"client\.resolve\(\d+, retry=True\)"):
         client.redrive(ids[:1])
     with pytest.raises(Refused, match="schema"):
         client.resolve(ids[:1], output="not a number")
@@ -141,7 +141,7 @@ def test_a_tolerated_item_comes_back_through_a_rerun_of_that_item(cluster):
     run = client.trigger("numbers", 10)
     assert client.wait(run, timeout=60).status == "succeeded"
     [letter, _] = cluster.sql("SELECT id, key FROM ns.letters ORDER BY index")
-    with pytest.raises(Refused, match=r"rerun .* --from work --item"):
+    with pytest.raises(Refused, match=r"client\.rerun\(.*, start='work', items=\["):
         client.redrive([letter["id"]])
 
     broken.clear()

@@ -110,6 +110,6 @@ def remedies(rng, state):
         if any(generation.status in ("paused", "blocked") for generation in live):
             found.append(commands.Resume(run_id=run.id))
         for visit in run.visits.values():
-            if visit.kind == "wait" and visit.state == "open" and visit.waiting:
+            if visit.kind == "wait" and visit.state == "open" and visit.counts.waiting:
                 found.append(signal(rng, run, visit.spec, visit.number))
     return found

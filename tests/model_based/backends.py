@@ -6,10 +6,11 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 
 from fanfold_foundation.postgres import Database
-from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_orchestrator.core.registry import Pacing
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_orchestrator.engine import transaction
 from fanfold_orchestrator.store import outbox
-from fanfold_orchestrator.store.memory import MemoryStore, MemoryValues
+from fanfold_orchestrator.store.memory import MemoryStore
 from fanfold_orchestrator.store.postgres import PostgresStore
 from fanfold_orchestrator.store.tables import GENERATIONS, ITEMS, LETTERS, RUNS, VISITS
 from fanfold_topics.names import Names
@@ -39,21 +40,21 @@ class Snapshot:
 class InMemory:
     """The simulation's store: many times quicker, with no rollbacks and no outbox."""
 
-    def reset(self, graphs):
-        self._store = MemoryStore({name: graph.hash for name, graph in graphs.items()})
-        self._values, self._ids = MemoryValues(self._store.visits), itertools.count(1)
+    def reset(self, graphs, registry):
+        self._store = MemoryStore(graphs, registry)
+        self._ids, self._pacing = itertools.count(1), Pacing()
         self._unpublished = []
 
-    def transact(self, rng, now, registry, messages):
-        world = World(now, self._ids, NAMES, registry, self._values)
-        transaction.process(self._store, world, messages)
-        return world
+    def transact(self, rng, now, messages):
+        unit = UnitOfWork(now, self._ids, NAMES, self._store.registry(), self._pacing)
+        transaction.process(self._store, unit, messages)
+        return unit
 
-    def publish(self, world, network):
-        network.deliver(world.work + world.records)
+    def publish(self, unit, network):
+        network.deliver(unit.work + unit.records)
 
-    def abandon(self, world):
-        self._unpublished += world.records
+    def abandon(self, unit):
+        self._unpublished += unit.records
 
     def publish_abandoned(self, network):
         network.deliver(self._unpublished)
@@ -71,7 +72,8 @@ class OnPostgres(ExitStack):
     """Two orchestrators' stores take turns at random, so each finds its cached runs now fresh and now stale."""
 
     _TABLES = (
-        "runs generations visits items attempts repeats letters commands outbox loads lane_wakeups blobs workflows"
+        "runs generations visits items attempts repeats letters commands outbox loads concurrency_wakeups blobs "
+        "workflows"
     )
 
     def __init__(self, settings):
@@ -84,7 +86,7 @@ class OnPostgres(ExitStack):
         session.execute("SET synchronous_commit = off")
         return session
 
-    def reset(self, graphs):
+    def reset(self, graphs, registry):
         for table in self._TABLES.split():
             self._owner.execute(f"DELETE FROM ns.{table}")
         self._owner.execute("ALTER SEQUENCE ns.ids RESTART")  # ids seed the jitter of retries
@@ -94,22 +96,26 @@ class OnPostgres(ExitStack):
             self._owner.execute("INSERT INTO ns.workflows VALUES (%s, %s)", [name, graph.hash])
         self._graphs = {graph.hash: graph for graph in graphs.values()}
         self._stores = [PostgresStore(session) for session in self._sessions]
+        self._pacing = Pacing()
+        for store in self._stores:
+            store.registry = lambda: registry
 
-    def transact(self, rng, now, registry, messages):
+    def transact(self, rng, now, messages):
         while True:
             store = self._last = rng.choice(self._stores)
-            world = World(now, store.ids, NAMES, registry, store.values)
-            with suppress(_RollBack), store.transaction(world):
-                transaction.process(store, world, messages)
+            unit = UnitOfWork(now, store.ids, NAMES, store.registry(), self._pacing.copy())
+            with suppress(_RollBack), store.transaction(unit):
+                transaction.process(store, unit, messages)
                 if rng.random() < 0.05:
                     raise _RollBack
-                return world
+                self._pacing = unit.pacing
+                return unit
 
-    def publish(self, world, network):
+    def publish(self, unit, network):
         if self._last.outbox_id is not None:
-            outbox.publish(self._last.session, network, self._last.outbox_id, world.work + world.records, bool)
+            outbox.publish(self._last.session, network, self._last.outbox_id, unit.work + unit.records, bool)
 
-    def abandon(self, world):
+    def abandon(self, unit):
         """Its records are in the outbox."""
 
     def publish_abandoned(self, network):

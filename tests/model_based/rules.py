@@ -1,12 +1,12 @@
-"""What must hold. It reads committed rows and the messages that went in, and asks the decisions nothing."""
+"""What must hold. It reads committed rows and the messages that went in, and asks the core nothing."""
 
 from collections import Counter
 from typing import get_args
 
-from fanfold_orchestrator.core.messages import Finding, ResultMessage
-from fanfold_orchestrator.core.model import LIVE_STATES, ItemState
+from fanfold_orchestrator.core.messages import ResultMessage, StepLost, TimerDue
 from fanfold_schemas.graph import END
 from fanfold_schemas.ids import child_run_id, step_id
+from fanfold_schemas.states import LIVE_STATES, ItemState
 
 RESOLVED = b'"resolved"'
 """In every output that a person gives."""
@@ -21,11 +21,11 @@ class Rules:
         self._answered = set()
         self.dispatched = set()
 
-    def after_transaction(self, state, messages, world):
+    def after_transaction(self, state, messages, unit):
         _counters(state)
         _letters(state)
         _routes(state)
-        self._limits(state, world)
+        self._limits(state, unit)
         self._results(state, messages)
         self._endings(state)
         self._before = {
@@ -33,9 +33,9 @@ class Rules:
             for visit, item in state.items()
         }
 
-    def _limits(self, state, world):
+    def _limits(self, state, unit):
         """A child that stops waiting takes its place back unasked, so children are judged when one is started."""
-        lanes, entered = Counter(), {}
+        keys, entered = Counter(), {}
         for visit in state.visits():
             started = [
                 item
@@ -44,19 +44,19 @@ class Rules:
             ]
             limit = visit.owner.concurrency.get(visit.node) or visit.spec.concurrency
             if started:
-                assert not limit or visit.calls <= limit, f"concurrency exceeded: {visit}"
+                assert not limit or visit.counts.calls <= limit, f"concurrency exceeded: {visit}"
                 assert not visit.owner.paused, f"a paused run dispatched: {visit}"
             for item in visit.items.values() if visit.spec.per_key and visit.kind == "fanout" else ():
                 if item.state == "running" and b'"tenant"' in item.input:
-                    lane = visit.owner.run.workflow, visit.node, item.input.partition(b'"tenant":')[2][:1]
-                    lanes[lane] += 1
-                    entered[lane] = visit.spec.per_key[1]
-        assert all(lanes[lane] <= places for lane, places in entered.items()), f"per_key exceeded: {lanes}"
+                    key = visit.owner.run.workflow, visit.node, item.input.partition(b'"tenant":')[2][:1]
+                    keys[key] += 1
+                    entered[key] = visit.spec.per_key[1]
+        assert all(keys[key] <= places for key, places in entered.items()), f"per_key exceeded: {keys}"
 
     def _results(self, state, messages):
         lettered = {letter.origin for letter in state.letters.values()}
         now = {(visit.id, item.index): (visit, item) for visit, item in state.items()}
-        offered, swept = {}, {message.step for message in messages if isinstance(message, Finding)}
+        offered, swept = {}, {message.step for message in messages if isinstance(message, StepLost | TimerDue)}
         for message in messages:
             outcomes = message.result["outcomes"] if isinstance(message, ResultMessage) else ()
             for outcome, step in zip(outcomes, getattr(message, "steps", ()), strict=True):
@@ -97,19 +97,25 @@ def _counters(state):
     loads = Counter()
     for visit in state.visits():
         if visit.data != visit.id:
-            assert not (visit.live or visit.calls or visit.items), f"a reused visit has work of its own: {visit}"
+            assert not (visit.counts.live or visit.counts.calls or visit.items), (
+                f"a reused visit has work of its own: {visit}"
+            )
             continue
         counted = Counter(item.state for item in visit.items.values())
-        assert all(getattr(visit, name) == counted[name] for name in get_args(ItemState)), f"{counted} in {visit}"
-        assert list(visit.items) == list(range(visit.made)), f"item rows are missing: {visit}"
-        assert len({item.key for item in visit.items.values()}) == visit.made, f"keys repeat: {visit.items}"
-        leaders = [item for item in visit.items.values() if item.state == "running" and item.leads]
-        assert visit.calls == len(leaders), f"calls are miscounted: {visit}"
+        assert all(getattr(visit.counts, name) == counted[name] for name in get_args(ItemState)), (
+            f"{counted} in {visit}"
+        )
+        assert list(visit.items) == list(range(visit.counts.made)), f"item rows are missing: {visit}"
+        assert len({item.key for item in visit.items.values()}) == visit.counts.made, f"keys repeat: {visit.items}"
+        leaders = [item for item in visit.items.values() if item.state == "running" and item.leads_call]
+        assert visit.counts.calls == len(leaders), f"calls are miscounted: {visit}"
         loads.update((visit.consumer, item.partition) for item in leaders if visit.kind != "children")
         if visit.state == "succeeded":
-            assert visit.made == visit.total and not visit.live, f"a join passed too early: {visit}"
-            allowed = max(visit.spec.tolerate_count, visit.spec.tolerate_share * visit.total)
-            assert visit.failed <= allowed, f"too much was tolerated: {visit}"
+            assert visit.counts.made == visit.source.total and not visit.counts.live, (
+                f"a join passed too early: {visit}"
+            )
+            allowed = max(visit.spec.tolerate_count, visit.spec.tolerate_share * visit.source.total)
+            assert visit.counts.failed <= allowed, f"too much was tolerated: {visit}"
     assert loads == Counter(state.loads), f"loads are {state.loads}, and calls {loads}"
 
 
@@ -136,9 +142,11 @@ def _routes(state):
             spec = visit.spec
             exits = [generation.spec.by_name[head].on_max_visits for head in spec.back_to]
             routes = (None, END, *spec.edges.values(), spec.then, spec.on_error, spec.on_timeout, *exits)
-            assert visit.route in routes, f"a route outside the graph: {visit}"
-            if visit.kind == "wait" and visit.label and visit.signals:
-                assert visit.output.decode().rstrip("]").endswith(f'"{visit.label}"'), f"another's payload: {visit}"
+            assert visit.result.route in routes, f"a route outside the graph: {visit}"
+            if visit.kind == "wait" and visit.result.label and visit.result.signals:
+                assert visit.result.output.decode().rstrip("]").endswith(f'"{visit.result.label}"'), (
+                    f"another's payload: {visit}"
+                )
         for head in generation.spec.loop_heads:
             bound = 1
             for outer in generation.spec.loop_heads:
@@ -174,11 +182,13 @@ def at_rest(state, published_letters):
             if generation.status in ("running", "compensating"):
                 # Only behind a cancelled child whose undoing a person must see to.
                 behind = [visit for visit in generation.visits if visit.kind == "children" and visit.state != "open"]
-                assert any(visit.waiting for visit in behind), f"stuck: {generation} {generation.visits}"
+                assert any(visit.counts.waiting for visit in behind), f"stuck: {generation} {generation.visits}"
 
 
 def at_end(state):
     for visit in state.visits():
-        assert not (visit.live or visit.calls or visit.chore) and visit.queue is None, f"left over: {visit}"
+        assert (
+            not (visit.counts.live or visit.counts.calls or visit.dispatch.bulk_action) and visit.dispatch.queue is None
+        ), f"left over: {visit}"
         assert visit.state != "open", f"left open: {visit}"
     assert not any(state.loads.values()), f"a slot leaked: {state.loads}"

@@ -5,9 +5,9 @@ import random
 from contextlib import ExitStack
 from unittest.mock import patch
 
-from fanfold_orchestrator.core.messages import Finding, interpret
-from fanfold_orchestrator.core.rules import status
-from fanfold_orchestrator.core.unit_of_work import ConsumerPolicy, Registry, Seat
+from fanfold_orchestrator.core.messages import StepLost, TimerDue, interpret
+from fanfold_orchestrator.core.registry import ConsumerPolicy, Registry, WorkerShare
+from fanfold_orchestrator.core.rules import breaker, queues
 from fanfold_orchestrator.engine import dispatcher
 from fanfold_schemas import commands
 from fanfold_schemas.envelopes import RESULT, WORK
@@ -20,9 +20,9 @@ from model_based.graphs import TOP, random_graphs
 _ROUNDS_TO_END = 200
 # With these, a handful of items behave as a million do: they block early, and are cancelled in several transactions.
 _SMALL_LIMITS = [
-    (status, "_EARLY_FAILURES", 2),
-    (status, "_FAILING_STREAK", 3),
-    (status, "CHILDREN_AT_A_TIME", 3),
+    (breaker, "_EARLY_FAILURES", 2),
+    (breaker, "_FAILING_STREAK", 3),
+    (queues, "CHILDREN_AT_A_TIME", 3),
     (dispatcher, "_ITEMS_AT_A_TIME", 2),
     (dispatcher, "_VISITS_AT_A_TIME", 2),
 ]
@@ -57,16 +57,18 @@ class Scenario:
         self.failure_rate = rng.choice([0.05, 0.2, 0.5])
         self.now, self.more_to_do, self.faulty = 1000.0, False, True
         self.log = []
-        self._findings = []
+        self._swept = []
         self._command_ids = itertools.count()
         nodes = frozenset(f"{name}/{node}" for name, graph in self.graphs.items() for node in graph.by_name)
-        self.registry = Registry(
-            {graph.hash: graph for graph in self.graphs.values()}.__getitem__,
+        registry = Registry(
             b"secret",
             {"plain": ConsumerPolicy(3), "redriving": ConsumerPolicy(2, 1, 30), "unserved": ConsumerPolicy(2)},
-            {"plain": [Seat(1, [0], nodes), Seat(2, [1, 2], nodes)], "redriving": [Seat(1, [0, 1], nodes)]},
+            {
+                "plain": [WorkerShare(1, [0], nodes), WorkerShare(2, [1, 2], nodes)],
+                "redriving": [WorkerShare(1, [0, 1], nodes)],
+            },
         )
-        backend.reset(self.graphs)
+        backend.reset(self.graphs, registry)
         self.state = backend.snapshot()
 
     def play(self):
@@ -120,19 +122,19 @@ class Scenario:
 
     def _orchestrate(self):
         messages = [interpret(NAMES, *record) for record in self._take(self.network.inbox)]
-        messages += self._take(self._findings)
+        messages += self._take(self._swept)
         if not messages and not self.more_to_do and self.faulty:
             return
         self.now += 0.01
         self.log.append([getattr(one, "command", None) or getattr(one, "result", one) for one in messages])
-        world = self.backend.transact(self.rng, self.now, self.registry, messages)
-        self.more_to_do = world.more_to_do or bool(world.changes.visits)
+        unit = self.backend.transact(self.rng, self.now, messages)
+        self.more_to_do = unit.more_to_do or bool(unit.changes.visits)
         if self._chance(0.1):
-            self.backend.abandon(world)  # the orchestrator died between its commit and its publish
+            self.backend.abandon(unit)  # the orchestrator died between its commit and its publish
         else:
-            self.backend.publish(world, self.network)
+            self.backend.publish(unit, self.network)
         self.state = self.backend.snapshot()
-        self.rules.after_transaction(self.state, messages, world)
+        self.rules.after_transaction(self.state, messages, unit)
 
     def _work(self):
         for ids, work in self._take(self.network.work):
@@ -162,9 +164,9 @@ class Scenario:
             if visit.state != "open":
                 continue
             if item.due_at is not None and item.due_at <= self.now:
-                self._findings.append(Finding(visit.run_id, step, "due", item.state))
+                self._swept.append(TimerDue(visit.run_id, step, item.state))
             elif item.state == "running" and visit.kind != "children" and self._chance(0.1) | (step not in coming):
-                self._findings.append(Finding(visit.run_id, step, self.rng.choice(["vanished", "worker_died"])))
+                self._swept.append(StepLost(visit.run_id, step, self.rng.choice([False, True])))
 
     def _come_to_rest(self):
         for _ in range(5000):
@@ -176,6 +178,6 @@ class Scenario:
             retries = [item.due_at for _, item in self.state.items() if item.state == "delayed"]
             self.now = max([self.now, *retries])
             self._sweep()
-            if not self._findings:
+            if not self._swept:
                 return
         raise AssertionError("never came to rest")

@@ -356,7 +356,7 @@ def test_a_child_of_a_compensated_run_is_run_again_through_its_parent(cluster):
     writes, failing = [], [True]
     client = cluster.serve(family(writes, failing))
     assert client.wait(client.trigger("parent", {"ids": [1]}, run_id="r"), timeout=60).status == "failed"
-    with pytest.raises(Refused, match=r"fanfold rerun r$"):
+    with pytest.raises(Refused, match=r"client\.rerun\('r'\)$"):
         client.rerun("r/each/1")
     failing.clear()
     assert client.wait("r", generation=client.rerun("r"), timeout=60).status == "succeeded"

@@ -4,32 +4,17 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
 import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException, Message
 
 from fanfold_foundation.settings import Settings
-from fanfold_schemas.commands import Command
 from fanfold_schemas.errors import Unavailable
-from fanfold_schemas.ids import Headers, Ids
 from fanfold_topics.config import make_client
-from fanfold_topics.names import Names
+from fanfold_topics.records import Record as Record
+from fanfold_topics.records import command_record as command_record
 
 OnDelivery = Callable[[KafkaError | None, Message], None]
-
-
-class Record(NamedTuple):
-    topic: str
-    key: str | None
-    value: bytes
-    headers: Headers
-    partition: int = -1
-
-
-def command_record(names: Names, command: Command, ids: Ids, key: str | None = None) -> Record:
-    """Keyed by run, so that the commands of one run keep their order."""
-    return Record(names.for_command(command.body.kind), key or ids.run_id, command.encode(), ids.headers())
 
 
 class Producer:

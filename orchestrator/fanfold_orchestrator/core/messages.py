@@ -41,14 +41,23 @@ class Unusable(Received):
 
 
 @dataclass(slots=True, frozen=True)
-class Finding:
-    """What a sweep found out about a step."""
+class TimerDue:
+    """The time has come for a retry, a deadline or a wait's timeout."""
 
     run_id: str
     step: StepRef
-    kind: Literal["due", "worker_died", "vanished"]
-    state: str = "running"
-    """Of its item, when it was found."""
+    state: str
+    """Of its item, when the timer was found."""
+
+
+@dataclass(slots=True, frozen=True)
+class StepLost:
+    """Its result will never come."""
+
+    run_id: str
+    step: StepRef
+    worker_died: bool
+    """Or else its work record or its result has vanished."""
 
 
 @dataclass(slots=True, frozen=True)
@@ -61,14 +70,14 @@ class LateEffects:
 
 @dataclass(slots=True, frozen=True)
 class Fault:
-    """Deciding for this generation raised an error, so it is halted to let the others go on."""
+    """A rule raised an error for this generation, so it is halted to let the others go on."""
 
     run_id: str
     generation: int
     error: str
 
 
-Message = Received | Finding | LateEffects | Fault
+Message = Received | TimerDue | StepLost | LateEffects | Fault
 
 
 def interpret(names: Names, topic: str, ids: Ids, origin: str, record: bytes, written_at: int = 0) -> Received:

@@ -1,21 +1,14 @@
-"""Run state in memory. Each class mirrors a table: its `init` fields are the columns, described in the migration."""
+"""Run state in memory. Each class mirrors a table: its `init` fields are the columns that `schema.sql` describes."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from fanfold_orchestrator.core.visit_parts import Breaker, ItemCounts, ItemSource, QueueEntry, VisitResult
 from fanfold_schemas.envelopes import LetterClass
+from fanfold_schemas.errors import Cause
 from fanfold_schemas.graph import GraphSpec, NodeSpec
+from fanfold_schemas.states import ItemState, VisitState
 from fanfold_schemas.statuses import Status
-
-VisitState = Literal["open", "succeeded", "skipped", "routed", "unevaluated", "cancelled"]
-ItemState = Literal[
-    "parked", "ready", "running", "delayed", "waiting", "held", "succeeded", "failed", "discarded", "unevaluated",
-    "cancelled",
-]  # fmt: skip
-Chore = Literal["cancel", "pause", "resume"]
-
-LIVE_STATES: tuple[ItemState, ...] = ("parked", "ready", "running", "delayed", "waiting", "held")
-LANE_HOLDING_STATES: tuple[ItemState, ...] = ("ready", "running", "delayed")
 
 
 @dataclass(slots=True, eq=False)
@@ -27,20 +20,21 @@ class Item:
     input: bytes
     queued_at: float
     position: str | None = None
-    lane: str | None = None
+    concurrency_key: str | None = None
     attempt: int = 0
     failures: int = 0
     losses: int = 0
     redrives: int = 0
     partition: int = -1
-    leads: bool = False
+    leads_call: bool = False
     output: bytes | None = None
     error: str | None = None
     reason: str | None = None
+    cause: Cause | None = None
     letter: int | None = None
     unanswered: list[int] | None = None
     serial: int | None = None
-    heard: int | None = None
+    child_version: int | None = None
     worker: str | None = None
     due_at: float | None = None
     started_at: float | None = None
@@ -62,46 +56,17 @@ class Visit:
     kind: str
     consumer: str
     data: int
-    priority: int
-    turn: float
+    """The visit that holds its items: itself, or the one that a rerun reuses."""
     started_at: float
+    dispatch: QueueEntry
     state: VisitState = "open"
     cleared: bool = False
-    carry: int | None = None
+    """A later lap of its loop has begun."""
     arguments: dict[str, str] = field(default_factory=dict)
-    output: bytes | None = None
-    label: str | None = None
-    route: str | None = None
-    error: str | None = None
-    signals: list[dict[str, Any]] = field(default_factory=list)
-    digest: str = ""
-    source: bytes | None = None
-    upstream: int | None = None
-    streaming: bool = False
-    part: int = 0
-    cursor: int = 0
-    drained: bool = True
-    total: int | None = 0
-    made: int = 0
-    parked: int = 0
-    ready: int = 0
-    running: int = 0
-    delayed: int = 0
-    waiting: int = 0
-    held: int = 0
-    succeeded: int = 0
-    failed: int = 0
-    discarded: int = 0
-    unevaluated: int = 0
-    cancelled: int = 0
-    calls: int = 0
-    retries: int = 0
-    streak: int = 0
-    press_on: bool = False
-    halted: bool = False
-    chore: Chore | None = None
-    chore_cursor: int = -1
-    queue: str | None = None
+    source: ItemSource = field(default_factory=ItemSource)
+    counts: ItemCounts = field(default_factory=ItemCounts)
+    breaker: Breaker = field(default_factory=Breaker)
+    result: VisitResult = field(default_factory=VisitResult)
     ended_at: float | None = None
 
     stored: bool = field(init=False, default=False)
@@ -109,12 +74,6 @@ class Visit:
     spec: NodeSpec = field(init=False, repr=False)
     items: dict[int, Item] = field(init=False, default_factory=dict, repr=False)
     """Those that are loaded, by index."""
-    read_ahead: tuple[list[str], list[bytes]] | None = field(init=False, default=None, repr=False)
-    """The keys and elements of the source's current part."""
-
-    @property
-    def live(self) -> int:
-        return self.parked + self.ready + self.running + self.delayed + self.waiting + self.held
 
 
 @dataclass(slots=True, eq=False)
@@ -134,9 +93,12 @@ class Generation:
     output: bytes | None = None
     status: Status = "running"
     reason: str = ""
+    """Its ending cause and its standing cause in words, a line each."""
+    standing_cause: Cause | None = None
     paused: bool = False
-    halt: str | None = None
+    halt: Cause | None = None
     ending: Literal["failed", "cancelled"] | None = None
+    ending_cause: Cause | None = None
     undo: bool = False
     concurrency: dict[str, int] = field(default_factory=dict)
     early: list[dict[str, Any]] = field(default_factory=list)
@@ -150,6 +112,8 @@ class Generation:
     visits: list[Visit] = field(init=False, default_factory=list, repr=False)
     current: dict[str, Visit] = field(init=False, default_factory=dict, repr=False)
     """By node: its visit in this lap."""
+    input_keys: dict[str, str | Exception] | None = field(init=False, default=None, repr=False)
+    """By field: the concurrency keys that its nodes take from its input. None until they have been read."""
     announced: Status | None = field(init=False, default=None)
     """The status that subscribers were last told."""
     saved: str = field(init=False, default="", repr=False)
@@ -208,7 +172,7 @@ class Run:
 class Letter:
     id: int
     consumer: str
-    letter_class: LetterClass
+    letter_class: LetterClass = field(metadata={"column": "class"})
     reason: str
     summary: str
     error: str
@@ -229,6 +193,7 @@ class Letter:
     action: str | None = None
     closed_by: str | None = None
     why: str | None = None
+    cause: Cause | None = None
 
 
 @dataclass(slots=True)
@@ -255,4 +220,5 @@ class Answer:
     why: str
     at: float
     refusal: str | None = None
+    cause: Cause | None = None
     answer: dict[str, Any] = field(default_factory=dict)

@@ -1,130 +1,52 @@
-"""What one transaction knows, and all that it has decided to change."""
+"""One transaction, as the rules see it: what was loaded for them, and what they have changed."""
 
-from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any
 
-from fanfold_orchestrator.core.model import Answer, Attempt, Generation, Item, Letter, Run, Visit
+from fanfold_orchestrator.core.changes import Changes, NodeStats
+from fanfold_orchestrator.core.model import Generation, Item, Letter, Run, Visit
+from fanfold_orchestrator.core.registry import ConsumerPolicy, Pacing, Registry
+from fanfold_schemas import limits, values
 from fanfold_schemas.commands import Body, Command
+from fanfold_schemas.errors import Cause
 from fanfold_schemas.graph import GraphSpec
-from fanfold_schemas.ids import Ids
-from fanfold_schemas.stats import BUCKETS
-from fanfold_schemas.validation import Check, Checks
-from fanfold_schemas.values import ValueStore
+from fanfold_schemas.ids import Ids, StepRef
+from fanfold_schemas.validation import check_of
 from fanfold_topics.names import Names
-from fanfold_topics.producer import Record, command_record
-
-
-class ConsumerPolicy(NamedTuple):
-    partitions: int = 1
-    redrive_limit: int = 3
-    redrive_after: float | None = None
-    external_slots: int | None = None
-    paused: bool = False
-
-
-class Seat(NamedTuple):
-    """One live worker's place in one consumer."""
-
-    slots: int
-    partitions: list[int]
-    nodes: frozenset[str]
+from fanfold_topics.records import Record, command_record
 
 
 @dataclass
-class Registry:
-    """What deployed code has declared and who serves it, as last read."""
+class Prefetched:
+    """What one message needs beyond run state. An exception stands for what could not be read, or did not fit."""
 
-    graph: Callable[[str], GraphSpec]
-    """By hash. Raises `NotFound`."""
-    token_secret: bytes
-    consumers: dict[str, ConsumerPolicy] = field(default_factory=dict)
-    seats: dict[str, list[Seat]] = field(default_factory=dict)
-    item_events: set[tuple[str, str | None]] = field(default_factory=set)
-    """The workflows and nodes (None for all) whose items someone subscribes to."""
-    call_seconds: dict[str, float] = field(default_factory=dict)
-    """A moving average for each queue, which sizes its window."""
-    visits_served: Counter[str] = field(default_factory=Counter)
-    """By each queue's last refill."""
-    _checks: dict[str, Checks] = field(default_factory=dict)
-
-    def policy(self, consumer: str) -> ConsumerPolicy:
-        return self.consumers.get(consumer) or ConsumerPolicy()
-
-    def check(self, graph: GraphSpec, source: str) -> Check:
-        checks = self._checks.get(graph.hash) or self._checks.setdefault(graph.hash, Checks(graph))
-        return checks.of(source)
-
-
-@dataclass(slots=True)
-class NodeStats:
-    succeeded: int = 0
-    failed: int = 0
-    retries: int = 0
-    repeats: int = 0
-    replay_stopped: int = 0
-    replay_failed: int = 0
-    work_seconds: float = 0.0
-    queue_seconds: float = 0.0
-    work: list[int] = field(default_factory=lambda: [0] * (len(BUCKETS) + 1))
-    queue: list[int] = field(default_factory=lambda: [0] * (len(BUCKETS) + 1))
-
-    def time(self, queued: float, worked: float, items: int) -> None:
-        self.work_seconds += worked * items
-        self.queue_seconds += queued * items
-        self.work[bisect_left(BUCKETS, worked)] += items
-        self.queue[bisect_left(BUCKETS, queued)] += items
-
-
-class Closing(NamedTuple):
-    """Closes one letter, or all the open letters of one visit."""
-
-    letter: int | None
-    visit: int | None
-    action: str
-    by: str
-    why: str
+    contents: dict[bytes, bytes | Exception] = field(default_factory=dict)
+    """The JSON behind each reference."""
+    checked_lists: dict[tuple[str, bytes], Exception | None] = field(default_factory=dict)
+    """By node and reference: the verdicts on lists that are too long to hold."""
+    objection: Cause | None = None
+    """Why a command cannot be carried out, where that depends on rows outside its run."""
 
 
 @dataclass
-class Changes:
-    """Not yet saved. The dicts are ordered sets."""
-
-    generations: dict[Generation, None] = field(default_factory=dict)
-    visits: dict[Visit, None] = field(default_factory=dict)
-    items: dict[Item, None] = field(default_factory=dict)
-    inputs: list[Item] = field(default_factory=list)
-    """Items whose input a person corrected."""
-    announced: list[Generation] = field(default_factory=list)
-    """Those whose status is new."""
-    attempts: list[Attempt] = field(default_factory=list)
-    repeats: dict[tuple[int, int], bytes] = field(default_factory=dict)
-    letters: list[Letter] = field(default_factory=list)
-    closings: list[Closing] = field(default_factory=list)
-    answers: list[Answer] = field(default_factory=list)
-    controls: list[tuple[str, bool | None, float | None]] = field(default_factory=list)
-    wakeups: dict[str, int] = field(default_factory=dict)
-    loads: Counter[tuple[str, int]] = field(default_factory=Counter)
-    stats: defaultdict[tuple[str, str], NodeStats] = field(default_factory=lambda: defaultdict(NodeStats))
-
-
-@dataclass
-class World:
+class UnitOfWork:
     now: float
     ids: Iterator[int]
     names: Names
     registry: Registry
-    values: ValueStore
+    pacing: Pacing
 
-    # Loaded for the messages at hand.
     runs: dict[str, Run] = field(default_factory=dict)
     letters: dict[int, Letter] = field(default_factory=dict)
     known_commands: set[str] = field(default_factory=set)
     deleted_runs: set[str] = field(default_factory=set)
     undoable_runs: set[str] = field(default_factory=set)
-    latest_graphs: dict[str, str] = field(default_factory=dict)
+    graphs: dict[str, GraphSpec] = field(default_factory=dict)
+    """Those that the commands name, by hash."""
+    current_graphs: dict[str, GraphSpec] = field(default_factory=dict)
+    """By workflow."""
+    prefetched: Prefetched = field(default_factory=Prefetched)
 
     changes: Changes = field(default_factory=Changes)
     unsettled: dict[Generation, None] = field(default_factory=dict)
@@ -132,10 +54,50 @@ class World:
     records: list[Record] = field(default_factory=list)
     """For the outbox."""
     work: list[Record] = field(default_factory=list)
-    """Published with them. Item rows are their outbox: a step that never reaches Kafka is found lost."""
+    """Published with them, but kept out of the outbox: a step that never reaches Kafka is found lost."""
     next_due: float | None = None
     more_to_do: bool = False
     """Dispatch stopped at a limit on the transaction's size."""
+
+    def locate(self, run_id: str, step: StepRef | None) -> tuple[Visit, Item] | None:
+        """The step's item, whatever attempt it is at."""
+        run = self.runs.get(run_id)
+        visit = run.visits.get(step[0]) if run and step else None
+        item = visit.items.get(step[1]) if visit and step else None
+        return (visit, item) if visit and item else None
+
+    def policy(self, consumer: str) -> ConsumerPolicy:
+        policy = self.registry.consumers.get(consumer) or ConsumerPolicy()
+        for control in self.changes.controls:
+            if control.consumer == consumer and control.paused is not None:
+                policy = policy._replace(paused=control.paused)
+        return policy
+
+    def content(self, value: bytes) -> bytes:
+        """The JSON of a value that is inline, or was prefetched."""
+        found = self.prefetched.contents[value] if value[:1] == b"@" else value
+        if isinstance(found, Exception):
+            raise found
+        return found
+
+    def check(self, graph: GraphSpec, source: str, value: bytes) -> Any:
+        """`value` parsed, or None for a long list. Raises `Refused` unless it fits `source`, a node or the input."""
+        verdicts = self.prefetched.checked_lists
+        if verdicts and (source, value) in verdicts:
+            if refusal := verdicts[source, value]:
+                raise refusal
+            return None
+        return check_of(graph, source).parse(value, self.content)
+
+    def stow(self, run_id: str, data: bytes, inline_bytes: int = limits.INLINE_BYTES) -> bytes:
+        """`data` itself if it is small or already a reference, else a reference to it."""
+        value = values.stow(self, run_id, data, inline_bytes)
+        if value is not data:
+            self.prefetched.contents[value] = data
+        return value
+
+    def put(self, blob: values.Blob) -> None:
+        self.changes.blobs.append(blob)
 
     def touch(self, generation: Generation) -> None:
         self.changes.generations[generation] = self.unsettled[generation] = None

@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection
 from itertools import groupby
 
 from fanfold_orchestrator.core.model import Item, Visit
-from fanfold_orchestrator.core.rules import dispatch, fanouts, items, progress, status
+from fanfold_orchestrator.core.rules import bulk_actions, dispatch, items, progress, queues
 from fanfold_orchestrator.core.rules.windows import Window
-from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
+from fanfold_orchestrator.engine.loader import lock_runs
+from fanfold_orchestrator.engine.sources import make_items
 from fanfold_orchestrator.store.protocol import Store
 
 # These bound a transaction, and with it how long any other message waits.
@@ -19,172 +20,156 @@ _TURNS_AT_A_TIME = 8
 """Free places are split at most this many ways. Slivers for every run would have every transaction touch them all."""
 
 
-def refill(store: Store, world: World) -> None:
-    queues, stored_loads, lanes_wait = store.backlog()
-    budget = _Budget()
-    for _ in range(_ROUNDS):
-        if lanes_wait or world.changes.wakeups:
-            _promote_lanes(store, world)
-        served = _serve_queues(store, world, queues, stored_loads, budget)
-        progress.advance_all(world)
-        # Serving can itself make work: a lane's new items, the node after an empty fan-out, an undo after a cancel.
-        fresh = any(visit.queue is not None and visit not in budget.offered for visit in world.changes.visits)
-        if not served or not (fresh or world.changes.wakeups):
-            return
-        queues, lanes_wait = [], False
-    world.more_to_do = True
+def refill(store: Store, unit: UnitOfWork) -> None:
+    _Refill(store, unit).run()
 
 
-class _Budget:
-    def __init__(self) -> None:
-        self.offered: set[Visit] = set()
-        self.items: defaultdict[str, int] = defaultdict(lambda: _ITEMS_AT_A_TIME)
-        """Left in this transaction, for each queue."""
+class _Refill:
+    """It locks further runs without waiting, because others are already held and no order could be kept."""
 
+    def __init__(self, store: Store, unit: UnitOfWork) -> None:
+        self._store, self._unit = store, unit
+        self._stored_queues, self._stored_loads, self._keys_awake = store.backlog()
+        self._offered: set[Visit] = set()
+        self._items_left: defaultdict[str, int] = defaultdict(lambda: _ITEMS_AT_A_TIME)
+        """In this transaction, for each queue."""
+        self._windows: dict[str, Window] = {}
 
-def _lock(store: Store, world: World, run_ids: Collection[str]) -> None:
-    """Without waiting, because other runs are already held and no order could be kept."""
-    if absent := set(run_ids) - world.runs.keys():
-        world.runs.update(store.lock_runs(absent, wait=False))
+    def run(self) -> None:
+        unit = self._unit
+        for _ in range(_ROUNDS):
+            if self._keys_awake or unit.changes.wakeups:
+                self._admit_parked_items()
+            served = self._serve_queues()
+            progress.advance_all(unit)
+            # Serving can itself make work: newly parked items, the node after an empty fan-out, an undo after a cancel.
+            fresh = any(one.dispatch.queue is not None and one not in self._offered for one in unit.changes.visits)
+            if not served or not (fresh or unit.changes.wakeups):
+                return
+            self._stored_queues, self._keys_awake = [], False
+        unit.more_to_do = True
 
+    def _admit_parked_items(self) -> None:
+        store, unit = self._store, self._unit
+        admissions = store.admissions(unit)
+        lock_runs(store, unit, {each.run_id for each in admissions}, wait=False)
+        wanted: defaultdict[Visit, set[int]] = defaultdict(set)
+        for each in admissions:
+            if run := unit.runs.get(each.run_id):
+                wanted[run.visits[each.visit]].add(each.item)
+        store.load_items(wanted)
+        for each in admissions:
+            run = unit.runs.get(each.run_id)
+            visit = run.visits[each.visit] if run else None
+            if each.key not in unit.changes.wakeups and visit and visit.items[each.item].state == "parked":
+                items.move(unit, visit, visit.items[each.item], "admit")
+            else:
+                unit.changes.wakeups[each.key] = each.limit  # look again, and let nothing overtake it meanwhile
+        progress.advance_all(unit)
 
-def _promote_lanes(store: Store, world: World) -> None:
-    heads = store.lane_heads(world)
-    _lock(store, world, {head.run_id for head in heads})
-    wanted: defaultdict[Visit, set[int]] = defaultdict(set)
-    for head in heads:
-        if run := world.runs.get(head.run_id):
-            wanted[run.visits[head.visit]].add(head.item)
-    store.load_items(wanted)
-    for head in heads:
-        run = world.runs.get(head.run_id)
-        visit = run.visits[head.visit] if run else None
-        if head.lane not in world.changes.wakeups and visit and visit.items[head.item].state == "parked":
-            items.move(world, visit, visit.items[head.item], "ready")
-        else:
-            world.changes.wakeups[head.lane] = head.places  # look again, and let nothing overtake it meanwhile
-    progress.advance_all(world)
+    def _free(self, queue: str) -> int:
+        return self._windows[queue.partition("/")[0]].free(queue) if queue else _ITEMS_AT_A_TIME
 
+    def _serve_queues(self) -> bool:
+        unit = self._unit
+        waiting = {visit: None for visit in unit.changes.visits if visit.dispatch.queue is not None}
+        if not (waiting or self._stored_queues):
+            return False
+        self._open_windows({*self._stored_queues, *(visit.dispatch.queue or "" for visit in waiting)})
+        # About as many visits are locked as the last refill had use for: a few wide ones, or many tasks.
+        used = unit.pacing.visits_served
+        counts = {
+            queue: min(free, 2 * max(used.get(queue, 0), _TURNS_AT_A_TIME), _VISITS_AT_A_TIME)
+            for queue in self._stored_queues
+            if (free := self._free(queue))
+        }
+        waiting.update(dict.fromkeys(self._first_in_line(counts) if counts else ()))
+        self._offered.update(waiting)
+        # Tasks have one item each, so theirs are fetched together.
+        self._store.load_items({visit: {0} for visit in waiting if visit.counts.ready and not visit.spec.is_wide})
 
-def _serve_queues(
-    store: Store, world: World, stored_queues: list[str], stored_loads: dict[tuple[str, int], int], budget: _Budget
-) -> bool:
-    waiting = {visit: None for visit in world.changes.visits if visit.queue is not None}
-    by_consumer: defaultdict[str, list[str]] = defaultdict(list)
-    for queue in {*stored_queues, *(visit.queue or "" for visit in waiting)}:
-        by_consumer[queue.partition("/")[0]].append(queue)
-    if not by_consumer:
-        return False
-    loads = dict(stored_loads)
-    for partition, change in world.changes.loads.items():
-        loads[partition] = loads.get(partition, 0) + change
-    windows = {name: Window(world.registry, name, queues, loads) for name, queues in by_consumer.items() if name}
+        def rank(visit: Visit) -> tuple[str, int]:
+            return visit.consumer if visit.dispatch.queue else "", -visit.dispatch.priority
 
-    def free(queue: str) -> int:
-        return windows[queue.partition("/")[0]].free(queue) if queue else _ITEMS_AT_A_TIME
+        served: Counter[str] = Counter()
+        for _, equals in groupby(sorted(waiting, key=lambda visit: (*rank(visit), visit.dispatch.turn)), rank):
+            # An equal share first; then those that used all of theirs share what the others left.
+            self._share_out(self._share_out(list(equals), served), served)
+        for queue, count in counts.items():
+            used[queue] = served[queue]
+            unit.more_to_do |= served[queue] >= count and self._free(queue) > 0
+        return bool(served)
 
-    # About as many visits are locked as the last refill had use for: a few wide ones, or many tasks.
-    used = world.registry.visits_served
-    counts = {
-        queue: min(free(queue), 2 * max(used[queue], _TURNS_AT_A_TIME), _VISITS_AT_A_TIME)
-        for queue in stored_queues
-        if free(queue)
-    }
-    first = store.first_in_line(counts) if counts else []
-    _lock(store, world, {run_id for run_id, _ in first})
-    for run_id, visit_id in first:
-        if (run := world.runs.get(run_id)) and run.visits[visit_id].queue is not None:
-            waiting[run.visits[visit_id]] = None
-    budget.offered.update(waiting)
-    # Tasks have one item each, so theirs are fetched together.
-    store.load_items({visit: {0} for visit in waiting if visit.ready and not visit.spec.is_wide})
+    def _open_windows(self, all_queues: set[str]) -> None:
+        by_consumer: defaultdict[str, list[str]] = defaultdict(list)
+        for queue in filter(None, all_queues):
+            by_consumer[queue.partition("/")[0]].append(queue)
+        loads = dict(self._stored_loads)
+        for partition, change in self._unit.changes.loads.items():
+            loads[partition] = loads.get(partition, 0) + change
+        self._windows = {name: Window(self._unit, name, own, loads) for name, own in by_consumer.items()}
 
-    def rank(visit: Visit) -> tuple[str, int]:
-        return visit.consumer if visit.queue else "", -visit.priority
+    def _first_in_line(self, counts: dict[str, int]) -> list[Visit]:
+        first, runs = self._store.first_in_line(counts), self._unit.runs
+        lock_runs(self._store, self._unit, {run_id for run_id, _ in first}, wait=False)
+        visits = (runs[run_id].visits[visit_id] for run_id, visit_id in first if run_id in runs)
+        return [visit for visit in visits if visit.dispatch.queue is not None]
 
-    served: Counter[str] = Counter()
-    for (consumer, _), equals in groupby(sorted(waiting, key=lambda visit: (*rank(visit), visit.turn)), rank):
-        line = list(equals)
-        # An equal share first; then those that used all of theirs share what the others left.
-        for _ in range(2):
-            hungry = []
-            shares: dict[str, int] = {}
-            for visit in line:
-                queue = visit.queue or ""
-                room = min(free(queue), math.ceil(budget.items[queue] / visit.spec.batch))
-                if room <= 0:
-                    world.more_to_do |= free(queue) > 0
-                    continue
-                share = min(room, shares.setdefault(queue, math.ceil(room / min(len(line), _TURNS_AT_A_TIME))))
-                try:
-                    calls = _serve(store, world, visit, share, windows.get(consumer), budget)
-                except Exception as error:
-                    raise progress.Faulted(visit.owner) from error
-                served[queue] += 1
-                if calls >= share and status.queue_for(visit) == queue:
-                    hungry.append(visit)
-            line = hungry
-    for queue, count in counts.items():
-        used[queue] = served[queue]
-        world.more_to_do |= served[queue] >= count and free(queue) > 0
-    return bool(served)
+    def _share_out(self, line: list[Visit], served: Counter[str]) -> list[Visit]:
+        """Returns the visits that could use more."""
+        hungry = []
+        shares: dict[str, int] = {}
+        for visit in line:
+            queue = visit.dispatch.queue or ""
+            room = min(self._free(queue), math.ceil(self._items_left[queue] / visit.spec.batch))
+            if room <= 0:
+                self._unit.more_to_do |= self._free(queue) > 0
+                continue
+            share = min(room, shares.setdefault(queue, math.ceil(room / min(len(line), _TURNS_AT_A_TIME))))
+            try:
+                calls = self._do_bulk_action(visit, share) if visit.dispatch.bulk_action else self._serve(visit, share)
+            except Exception as error:
+                raise progress.Faulted(visit.owner) from error
+            served[queue] += 1
+            if calls >= share and queues.queue_for(visit) == queue:
+                hungry.append(visit)
+        return hungry
 
-
-def _serve(store: Store, world: World, visit: Visit, share: int, window: Window | None, budget: _Budget) -> int:
-    """Returns how many calls it sent."""
-    queue = visit.queue or ""
-    if visit.chore:
-        some = store.items_in(world, visit, dispatch.chore_states(visit), visit.chore_cursor, share)
-        dispatch.do_chore(world, visit, some, last=len(some) < share)
-        budget.items[queue] -= len(some)
-        world.more_to_do = True
+    def _do_bulk_action(self, visit: Visit, share: int) -> int:
+        states = bulk_actions.states_concerned(visit)
+        page = self._store.items_in(self._unit, visit, states, visit.dispatch.bulk_cursor, share)
+        bulk_actions.apply(self._unit, visit, page, is_last=len(page) < share)
+        self._items_left[visit.dispatch.queue or ""] -= len(page)
+        self._unit.more_to_do = True
         return 0
-    free_calls = status.free_calls(visit)
-    limit = share if free_calls is None else min(share, free_calls)
-    wanted = limit * visit.spec.batch
-    ready = _ready_items(store, world, visit, wanted)
-    if len(ready) < wanted and status.can_feed(visit):
-        # Items that are taken over or parked use no place in the window, so more of them are read.
-        sifting = visit.carry is not None or visit.spec.per_key is not None
-        ready += _feed(store, world, visit, max(wanted - len(ready), budget.items[queue] if sifting else 0))
-        world.more_to_do |= len(ready) < wanted and status.can_feed(visit)
-    calls = dispatch.form_calls(visit, ready, limit)
-    if window:
-        dispatch.send_work(world, visit, calls, window.take(queue, len(calls)) if calls else [])
-    else:
-        dispatch.start_children(world, visit, [call[0] for call in calls])
-    budget.items[queue] -= sum(map(len, calls))
-    world.more_to_do |= budget.items[queue] <= 0
-    visit.turn = world.now
-    world.touch_visit(visit)
-    return len(calls)
 
+    def _serve(self, visit: Visit, share: int) -> int:
+        """Returns how many calls it sent."""
+        unit, queue, free_calls = self._unit, visit.dispatch.queue or "", queues.free_calls(visit)
+        limit = share if free_calls is None else min(share, free_calls)
+        wanted = limit * visit.spec.batch
+        ready = self._ready_items(visit, wanted)
+        if len(ready) < wanted and queues.can_make_items(visit):
+            # Items that are carried over or parked use no place in the window, so more of them are read.
+            sifting = visit.source.carry is not None or visit.spec.per_key is not None
+            count = max(wanted - len(ready), self._items_left[queue] if sifting else 0)
+            ready += make_items(self._store, unit, visit, count)
+            unit.more_to_do |= len(ready) < wanted and queues.can_make_items(visit)
+        calls = dispatch.form_calls(visit, ready, limit)
+        if queue == queues.NO_WORKER_NEEDED:
+            dispatch.start_children(unit, visit, [call[0] for call in calls])
+        elif calls:
+            dispatch.send_work(unit, visit, calls, self._windows[visit.consumer].take(queue, len(calls)))
+        self._items_left[queue] -= sum(map(len, calls))
+        unit.more_to_do |= self._items_left[queue] <= 0
+        visit.dispatch.turn = unit.now
+        unit.touch_visit(visit)
+        return len(calls)
 
-def _ready_items(store: Store, world: World, visit: Visit, limit: int) -> list[Item]:
-    if not visit.ready:
-        return []
-    loaded = [item for item in visit.items.values() if item.state == "ready"]
-    if len(loaded) >= min(limit, visit.ready):
-        return sorted(loaded, key=lambda item: item.index)[:limit]
-    return store.items_in(world, visit, ("ready",), -1, limit)
-
-
-def _feed(store: Store, world: World, visit: Visit, count: int) -> list[Item]:
-    """Make about `count` more items, and return those that are ready."""
-    first = visit.made
-    exhausted = False
-    if visit.upstream is None:
-        entries = fanouts.from_list(world, visit, count)
-    else:
-        upstream = visit.owner.run.visits[visit.upstream]
-        sources = store.successes(world, upstream.data, visit.streaming, visit.cursor, count)
-        entries = fanouts.from_upstream(world, visit, upstream, sources, count)
-        exhausted = not visit.streaming and len(sources) < count and (not sources or visit.cursor == sources[-1].index)
-    earlier: list[Item] = []
-    if visit.carry is not None and entries:
-        positions = [entry.position for entry in entries if entry.position]
-        earlier = store.items_at(visit.carry, positions or range(first, first + len(entries)))
-    fanouts.admit(world, visit, entries, {item.key: item for item in earlier})
-    if exhausted:
-        fanouts.finish(world, visit)
-    return [item for index in range(first, visit.made) if (item := visit.items[index]).state == "ready"]
+    def _ready_items(self, visit: Visit, limit: int) -> list[Item]:
+        if not visit.counts.ready:
+            return []
+        loaded = [item for item in visit.items.values() if item.state == "ready"]
+        if len(loaded) >= min(limit, visit.counts.ready):
+            return sorted(loaded, key=lambda item: item.index)[:limit]
+        return self._store.items_in(self._unit, visit, ("ready",), -1, limit)

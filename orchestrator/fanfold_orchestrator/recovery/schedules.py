@@ -1,4 +1,4 @@
-"""Fires cron schedules. One statement settles an instant and puts its trigger in the outbox, so it fires once."""
+"""Works out which instants of each cron schedule are due, and fires them."""
 
 import json
 import logging
@@ -14,6 +14,7 @@ from cronsim import CronSim, CronSimError
 
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.store import outbox
+from fanfold_orchestrator.store.schedules import due_schedules, settle_schedule
 from fanfold_schemas.commands import Command, build
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import Ids, complete
@@ -24,24 +25,6 @@ log = logging.getLogger("fanfold.orchestrator")
 
 ON_TIME_SECONDS = 60.0
 """An instant that is older than this has been missed."""
-
-# A trigger that has no answer yet holds its schedule as a live run does, but not for ever, in case it was lost.
-_DUE = """
-    SELECT s.*, s.xmin::text AS version, ns.now() AS now FROM ns.schedules s
-    WHERE coalesce(due_at, 0) <= ns.now() AND (overlap OR last_run IS NULL OR coalesce(
-        (SELECT ended_at IS NOT NULL FROM ns.runs WHERE id = last_run),
-        fired_at < ns.now() - 3600 OR ns.is_deleted(last_run)
-            OR (SELECT true FROM ns.commands WHERE id = 'schedule:' || last_run)))
-    ORDER BY due_at NULLS FIRST LIMIT 100"""
-
-_SETTLE = """
-    WITH settled AS (
-        UPDATE ns.schedules SET settled_until = %(until)s, due_at = %(next)s, last_run = coalesce(%(run)s, last_run),
-            fired_at = CASE WHEN %(run)s::text IS NULL THEN fired_at ELSE ns.now() END
-        WHERE workflow = %(workflow)s AND name = %(name)s AND xmin::text = %(version)s RETURNING 1
-    )
-    INSERT INTO ns.outbox (id, created_at, records)
-    SELECT nextval('ns.ids'), ns.now(), %(records)b FROM settled WHERE %(run)s::text IS NOT NULL RETURNING id"""
 
 
 def instants(cron: str, timezone: str, after: float) -> Iterator[float]:
@@ -65,7 +48,7 @@ def instant_to_fire(cron: str, timezone: str, missed: str, after: float, now: fl
 
 
 def fire_schedules(names: Names, producer: Producer, stopping: Callable[[], bool], session: Session) -> None:
-    for schedule in session.dicts(_DUE):
+    for schedule in due_schedules(session):
         cron, zone, after, now = (schedule[field] for field in ("cron", "timezone", "settled_until", "now"))
         try:
             instant = instant_to_fire(cron, zone, schedule["missed"], after, now)
@@ -81,8 +64,7 @@ def fire_schedules(names: Names, producer: Producer, stopping: Callable[[], bool
                     "The schedule %s.%s passes over the instants that it missed since %s (missed=%r).",
                     *(schedule["workflow"], schedule["name"], _written(after), schedule["missed"]),
                 )
-        change = {"until": until, "next": following, "run": records[0].key if records else None}
-        if row := session.value(_SETTLE, schedule | change | {"records": outbox.encode(records)}):
+        if row := settle_schedule(session, schedule, until, following, records):
             outbox.publish(session, producer, row, records, stopping)
 
 

@@ -12,12 +12,12 @@ import psycopg
 from fanfold_foundation.postgres import Database, Session, is_outage
 from fanfold_foundation.settings import Settings
 from fanfold_orchestrator.core.messages import Message
-from fanfold_orchestrator.core.unit_of_work import World
-from fanfold_orchestrator.recovery.jobs import Duty, duties
-from fanfold_orchestrator.recovery.lost_steps import LossFinder
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
+from fanfold_orchestrator.recovery.jobs import PeriodicJob, periodic_jobs
+from fanfold_orchestrator.recovery.lost_steps import LostStepFinder
 from fanfold_orchestrator.recovery.outages import Outages
 from fanfold_orchestrator.recovery.triage_groups import TriageGroups
-from fanfold_orchestrator.store import outbox
+from fanfold_orchestrator.store import outbox, sweeps
 from fanfold_schemas.errors import Unavailable
 from fanfold_topics.admin import Admin, Place
 from fanfold_topics.names import Names
@@ -32,16 +32,6 @@ _SILENCE_SECONDS = 5.0
 _SLOW_KAFKA_SECONDS = 0.5
 _RETRY_SECONDS = 0.25
 
-_PULSE = """
-    SELECT ns.now(),
-        (SELECT min(due_at) FROM ns.items WHERE state = 'delayed' AND due_at IS NOT NULL),
-        least((SELECT min(due_at) FROM ns.items WHERE state = 'waiting' AND due_at IS NOT NULL),
-              (SELECT min(due_at) FROM ns.items WHERE state = 'running' AND due_at IS NOT NULL)),
-        EXISTS (SELECT FROM ns.loads WHERE calls > 0),
-        (SELECT min(queue) FROM ns.visits WHERE queue IS NOT NULL) IS NOT NULL OR EXISTS (SELECT FROM ns.lane_wakeups),
-        (SELECT min(created_at) FROM ns.outbox),
-        (SELECT count(*) FROM ns.consumers)"""
-
 
 class Sweeper(threading.Thread):
     def __init__(self, settings: Settings, database: Database, producer: Producer, stopping: threading.Event) -> None:
@@ -54,7 +44,7 @@ class Sweeper(threading.Thread):
         self._names = Names(settings.namespace)
         self._admin = Admin(settings, timeout=3)
         self._outages = Outages(settings.worker_timeout)
-        self._losses = LossFinder(self._admin, self._names, self._outages)
+        self._lost_steps = LostStepFinder(self._admin, self._names, self._outages)
         self._triage = TriageGroups(self._admin, self._names)
         self._wake = threading.Event()
         self._wakes_at = math.inf
@@ -64,18 +54,18 @@ class Sweeper(threading.Thread):
         self._postgres_failed = False
         self._kafka_failed_at: float | None = None
         self._results: list[Place] = []
-        self._duties = [
-            *duties(self._names, producer, stopping.is_set, settings.schedules),
-            Duty(60, self._verify_triage_groups, time.monotonic()),
+        self._jobs = [
+            *periodic_jobs(self._names, producer, stopping.is_set, settings.schedules),
+            PeriodicJob(60, self._verify_triage_groups, time.monotonic()),
         ]
 
-    def notice(self, world: World) -> None:
+    def notice(self, unit: UnitOfWork) -> None:
         """Called by the loop after each commit."""
-        letters_changed = bool(world.changes.letters or world.changes.closings)
+        letters_changed = bool(unit.changes.letters or unit.changes.closings)
         if letters_changed and not self._letters_changed:
             self._letters_changed = True
             self._wake.set()
-        if world.next_due is not None and world.next_due < self._wakes_at:
+        if unit.next_due is not None and unit.next_due < self._wakes_at:
             self._wake.set()
 
     def stop(self) -> None:
@@ -106,10 +96,10 @@ class Sweeper(threading.Thread):
 
     def _sweep(self, session: Session) -> float:
         """Returns how long to sleep."""
-        [(now, retry_due, timer_due, in_flight, self.backlog, oldest_record, consumers)] = session.rows(_PULSE)
+        now, retry_due, timer_due, in_flight, self.backlog, oldest_record, consumers = sweeps.outlook(session)
         age = _ABANDONED_SECONDS if self._swept_at else 0.5
         if not self._swept_at:
-            self._outages.begin(now, session.value("SELECT date_part('epoch', pg_postmaster_start_time())"))
+            self._outages.begin(now, sweeps.postgres_started_at(session))
         elif self._postgres_failed or now - self._swept_at > _SILENCE_SECONDS + _IDLE_SECONDS:
             # We cannot tell what happened while we were not looking, so workers get time to show that they live.
             self._outages.note(self._swept_at, now, of_heartbeats=True)
@@ -119,16 +109,16 @@ class Sweeper(threading.Thread):
 
         found: list[Message] = []
         if retry_due is not None and retry_due <= now:
-            found += self._losses.due_retries(session, now)
+            found += sweeps.due_timers(session, "delayed", now, self._outages.spans)
         timers_due = timer_due is not None and timer_due <= now
-        if self._losses.pending or timers_due or (in_flight and now - self._looked_at >= _IDLE_SECONDS):
+        if self._lost_steps.pending or timers_due or (in_flight and now - self._looked_at >= _IDLE_SECONDS):
             self._looked_at = now
             self._probe_kafka(now)
-            found += self._losses.find(session, now, timers_due)
-        for duty in self._duties:
-            if time.monotonic() - duty.done_at >= duty.every:
-                duty.done_at = time.monotonic()
-                found += duty.do(session) or ()
+            found += self._lost_steps.find(session, now, timers_due)
+        for job in self._jobs:
+            if time.monotonic() - job.done_at >= job.every:
+                job.done_at = time.monotonic()
+                found += job.do(session) or ()
         if found:
             self.found.put(found)
             while self.found.unfinished_tasks and not self._stopping.wait(0.005):
@@ -141,7 +131,7 @@ class Sweeper(threading.Thread):
         if found:
             return 0
         next_due = min((due for due in (retry_due, timer_due) if due is not None), default=math.inf)
-        busy = self._losses.pending or self._letters_changed or consumers != self._consumer_count or next_due <= now
+        busy = self._lost_steps.pending or self._letters_changed or consumers != self._consumer_count or next_due <= now
         pause = _BUSY_SECONDS if busy else min(_IDLE_SECONDS, next_due - now)
         self._wakes_at = now + pause
         return float(pause)

@@ -6,6 +6,8 @@ import time
 from confluent_kafka import TopicPartition
 
 from fanfold_foundation.postgres import Session
+from fanfold_orchestrator.store.registry import consumer_names
+from fanfold_orchestrator.store.sweeps import oldest_open_letters
 from fanfold_topics.admin import Admin
 from fanfold_topics.names import Names
 
@@ -22,14 +24,10 @@ class TriageGroups:
 
     def update(self, session: Session, verify: bool) -> bool:
         """False if a letter is still on its way to Kafka. With `verify`, mend what others may have moved."""
-        places = {name: (self._names.dlq(name), 0) for (name,) in session.rows("SELECT name FROM ns.consumers")}
+        places = {name: (self._names.dlq(name), 0) for name in consumer_names(session)}
         # The ends first: a letter written after this lies beyond them.
         ends = self._admin.end_offsets(places.values())
-        oldest = dict(
-            session.rows(
-                "SELECT consumer, min(coalesce(dlq_offset, -1)) FROM ns.letters WHERE closed_at IS NULL GROUP BY 1"
-            )
-        )
+        oldest = oldest_open_letters(session)
         for name, place in places.items():
             offset, group = oldest.get(name, ends[place]), self._names.triage_group(name)
             last, at = self._committed.get(name, (-1, 0.0))

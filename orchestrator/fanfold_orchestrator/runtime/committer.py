@@ -8,8 +8,9 @@ import psycopg
 
 from fanfold_foundation.postgres import Database, is_outage
 from fanfold_orchestrator.core.messages import CommandMessage, Fault, Message, Received, RefusalMessage, Unusable
+from fanfold_orchestrator.core.registry import Pacing
 from fanfold_orchestrator.core.rules.progress import Faulted
-from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_orchestrator.engine import transaction
 from fanfold_orchestrator.runtime.tracing import trace_commit
 from fanfold_orchestrator.store import outbox
@@ -33,11 +34,12 @@ class Committer:
         producer: Producer,
         names: Names,
         stopping: Callable[[], bool],
-        on_commit: Callable[[World], None],
+        on_commit: Callable[[UnitOfWork], None],
     ) -> None:
         self._database, self._producer, self._names = database, producer, names
         self._stopping, self._on_commit = stopping, on_commit
         self._store: PostgresStore | None = None
+        self._pacing = Pacing()
 
     def handle(self, messages: Sequence[Message]) -> bool:
         """Returns once every message has taken effect or is a dead letter. True if dispatch has more to do."""
@@ -73,8 +75,7 @@ class Committer:
                 self._commit([Unusable(message.ids, message.origin, message.record, "unprocessable", text)], False)
 
     def _halt(self, fault: Faulted) -> None:
-        error = f"The orchestrator cannot go on with this run: {_describe(fault)}. Rerun, resume or cancel it."
-        self._commit([Fault(fault.run_id, fault.generation, bounded(error))], dispatching=False)
+        self._commit([Fault(fault.run_id, fault.generation, _describe(fault))], dispatching=False)
 
     def _commit(self, messages: Sequence[Message], dispatching: bool) -> bool:
         pause, races, timeouts = 0.05, 0, 0
@@ -103,25 +104,26 @@ class Committer:
 
     def _commit_once(self, messages: Sequence[Message], dispatching: bool) -> bool:
         store = self._store = self._store or PostgresStore(self._database.connect())
+        registry = store.registry_reader
         if any(map(_names_a_consumer, messages)):
-            store.registry.refresh()
-        else:
-            store.registry.refresh_if_stale()
-        world = World(store.registry.now(), store.ids, self._names, store.registry.registry, store.values)
+            registry.expire()
+        registry.refresh_if_stale()
+        unit = UnitOfWork(registry.now(), store.ids, self._names, registry.current, self._pacing.copy())
         # 1. Decide and commit.
-        with store.transaction(world):
-            transaction.process(store, world, messages, dispatching)
-        trace_commit(world)
+        with store.transaction(unit):
+            transaction.process(store, unit, messages, dispatching)
+        self._pacing = unit.pacing
+        trace_commit(unit)
         # 2. Publish. The caller then commits the offsets, last.
         if store.outbox_id is not None:
             try:
-                records = world.work + world.records
+                records = unit.work + unit.records
                 outbox.publish(store.session, self._producer, store.outbox_id, records, self._stopping)
             except psycopg.Error:
                 log.warning("Postgres went away after a commit. Its records will be published again.")
                 self.close()
-        self._on_commit(world)
-        return world.more_to_do
+        self._on_commit(unit)
+        return unit.more_to_do
 
     def close(self) -> None:
         if self._store:

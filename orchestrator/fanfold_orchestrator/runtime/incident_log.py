@@ -3,7 +3,7 @@
 import logging
 import time
 
-from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas.ids import Ids
 
 log = logging.getLogger("fanfold.troubles")
@@ -13,9 +13,9 @@ LINES_PER_WINDOW = 50
 WINDOW_SECONDS = 10.0
 
 
-class _Allowance:
-    def __init__(self, what: str, command: str) -> None:
-        self._what, self._command = what, command
+class _RateLimit:
+    def __init__(self, what: str) -> None:
+        self._what = what
         self._began, self._count = 0.0, 0
 
     def take(self) -> bool:
@@ -27,22 +27,22 @@ class _Allowance:
     def renew(self, early: bool) -> None:
         if self._count and (early or time.monotonic() - self._began > WINDOW_SECONDS):
             if (left_out := self._count - LINES_PER_WINDOW) > 0:
-                log.warning("%d more %s were not logged. See: %s", left_out, self._what, self._command)
+                log.warning("%d more %s were not logged.", left_out, self._what)
             self._count = 0
 
 
-class TroubleLog:
+class IncidentLog:
     def __init__(self) -> None:
-        self._letters = _Allowance("dead letters", "fanfold dlq list")
-        self._runs = _Allowance("blocked or failed runs", "fanfold runs list")
+        self._letters = _RateLimit("dead letters")
+        self._runs = _RateLimit("blocked or failed runs")
 
-    def notice(self, world: World) -> None:
-        for letter in world.changes.letters:
+    def notice(self, unit: UnitOfWork) -> None:
+        for letter in unit.changes.letters:
             if letter.closed_at is None and self._letters.take():
                 ids = Ids(letter.run_id, letter.step_id, letter.traceparent)
                 facts = {"letter": letter.id, "consumer": letter.consumer, "node": letter.node, "key": letter.key}
                 log.warning("Dead letter (%s): %s", letter.letter_class, letter.summary, extra=ids._asdict() | facts)
-        for generation in world.changes.announced:
+        for generation in unit.changes.announced:
             if generation.status in ("blocked", "failed") and self._runs.take():
                 run = generation.run
                 ids = Ids(run.id, f"generation-{generation.number}", run.traceparent)

@@ -13,11 +13,12 @@ from fanfold_foundation.migrator import require_current
 from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import Settings
 from fanfold_orchestrator.core.messages import Message, interpret
-from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_orchestrator.recovery.sweeper import Sweeper
 from fanfold_orchestrator.runtime.committer import Committer
-from fanfold_orchestrator.runtime.incident_log import TroubleLog
+from fanfold_orchestrator.runtime.incident_log import IncidentLog
 from fanfold_orchestrator.runtime.tracing import trace_received
+from fanfold_orchestrator.store.registry import register_orchestrator
 from fanfold_schemas.errors import FanfoldError, Unavailable
 from fanfold_schemas.ids import read_ids
 from fanfold_topics.admin import Admin, consumer_topics
@@ -50,7 +51,7 @@ class Orchestrator:
         self._stopping = threading.Event()
         self._sweeper: Sweeper | None = None
         self._running = self._backlog = False
-        self._troubles = TroubleLog()
+        self._incidents = IncidentLog()
         self.ready = threading.Event()
 
     def stop(self) -> None:
@@ -83,34 +84,30 @@ class Orchestrator:
             finally:
                 self._running = False
                 self._stopping.set()
-                self._troubles.tick(last=True)
+                self._incidents.tick(last=True)
                 sweeper.stop()
                 sweeper.join(5)
 
     def _register(self, database: Database) -> None:
         settings = self._settings
         partitions = Admin(settings).provision(consumer_topics(settings, ORCHESTRATOR))[self._names.results]
+        owner, respond_within = settings.owner or "", settings.respond_within or 0
         database.patiently(
-            lambda session: session.execute(
-                """INSERT INTO ns.consumers (name, owner, respond_within, partitions) VALUES (%s, %s, %s, %s)
-                   ON CONFLICT (name) DO UPDATE SET owner = excluded.owner, respond_within = excluded.respond_within""",
-                [ORCHESTRATOR, settings.owner, settings.respond_within, partitions],
-            ),
-            self._stopping.is_set,
+            lambda session: register_orchestrator(session, owner, respond_within, partitions), self._stopping.is_set
         )
 
-    def _committed(self, world: World) -> None:
-        self._backlog = any(visit.queue is not None for visit in world.changes.visits)
-        self._troubles.notice(world)
+    def _committed(self, unit: UnitOfWork) -> None:
+        self._backlog = any(visit.dispatch.queue is not None for visit in unit.changes.visits)
+        self._incidents.notice(unit)
         if self._sweeper:
-            self._sweeper.notice(world)
+            self._sweeper.notice(unit)
 
     def _serve(self, reader: Reader, committer: Committer, sweeper: Sweeper) -> None:
         more_to_do = True
         uncommitted = False
         handled_at = committed_at = recommitted_at = 0.0
         while not self._stopping.is_set():
-            self._troubles.tick()
+            self._incidents.tick()
             if not sweeper.is_alive() and not self._stopping.is_set():
                 raise FanfoldError("The orchestrator's timer thread died; the error is above.")
             records = reader.read(_BATCH_RECORDS, 0 if more_to_do else _POLL_SECONDS)

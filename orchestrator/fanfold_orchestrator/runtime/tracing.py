@@ -1,4 +1,4 @@
-"""The orchestrator's spans. The decisions derive each step's trace context, and its span is made here with those ids.
+"""The orchestrator's spans. The rules derive each step's trace context, and its span is made here with those ids.
 
 A run's trace holds its trigger, its tasks, and one span for each fan-out and wait. An item has a trace of its own,
 linked to the run's. The sampler's verdict goes into the record's header, so that those downstream follow it.
@@ -14,11 +14,11 @@ from fanfold_foundation import telemetry
 from fanfold_foundation.telemetry import Attributes, id_attributes, messaging_attributes, span_context, under
 from fanfold_orchestrator.core.messages import CommandMessage, Message
 from fanfold_orchestrator.core.model import Generation, Visit
-from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas.commands import ChildChanged, StartChild, decode_command
 from fanfold_schemas.envelopes import WORK
 from fanfold_schemas.ids import Ids, parse_step_id, step_traceparent
-from fanfold_topics.producer import Record
+from fanfold_topics.records import Record
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
@@ -36,10 +36,10 @@ def trace_received(message: Message, headers: Ids) -> Message:
     return message
 
 
-def trace_commit(world: World) -> None:
+def trace_commit(unit: UnitOfWork) -> None:
     """Call it between the commit and the publishing, because it changes the records' headers."""
     if spans := _spans():
-        spans.committed(world)
+        spans.committed(unit)
 
 
 def _was_minted(ids: Ids) -> bool:
@@ -99,25 +99,25 @@ class _Spans:
         if sampled:
             self._emit(ids, self._no_parent, name, kind, about)
 
-    def committed(self, world: World) -> None:
-        visits = {visit.id: visit for visit in world.changes.visits}
+    def committed(self, unit: UnitOfWork) -> None:
+        visits = {visit.id: visit for visit in unit.changes.visits}
         described: dict[tuple[int, str], Attributes] = {}
-        for records in (world.work, world.records):
+        for records in (unit.work, unit.records):
             for record in records:
                 step = parse_step_id(str(record.headers[1][1]))
                 if step and (visit := visits.get(step[0])):
                     if (about := described.get((visit.id, record.topic))) is None:
                         about = messaging_attributes("send", record.topic) | _node_attributes(visit)
                         described[visit.id, record.topic] = about
-                    self._sent(world, visit, record, about, records is world.work)
+                    self._sent(unit, visit, record, about, records is unit.work)
         for visit in visits.values():
-            if visit.ended_at == world.now and visit.data == visit.id and visit.number:
-                self._visit_ended(visit, world.now)
-        for generation in world.changes.generations:
-            if generation.ended_at == world.now:
-                self._generation_ended(generation, world.now)
+            if visit.ended_at == unit.now and visit.data == visit.id and visit.number:
+                self._visit_ended(visit, unit.now)
+        for generation in unit.changes.generations:
+            if generation.ended_at == unit.now:
+                self._generation_ended(generation, unit.now)
 
-    def _sent(self, world: World, visit: Visit, record: Record, about: Attributes, is_work: bool) -> None:
+    def _sent(self, unit: UnitOfWork, visit: Visit, record: Record, about: Attributes, is_work: bool) -> None:
         headers, of_run, is_wide = record.headers, visit.owner.run.traceparent, visit.spec.is_wide
         if not (is_work or is_wide):
             return
@@ -125,7 +125,7 @@ class _Spans:
         parent = self._no_parent if is_wide else under(of_run)
         sampled = self._sampled(traceparent, parent, name, kind, about)
         headers[2] = "traceparent", (sent := _flagged(traceparent, sampled))
-        if sampled and (is_work or _starts_child(world, record)):
+        if sampled and (is_work or _starts_child(unit, record)):
             ids = Ids(visit.run_id, str(headers[1][1]), traceparent)
             self._emit(ids, parent, name, kind, about, [of_run] if is_wide else [])
         if is_work and visit.spec.batch > 1:
@@ -140,7 +140,10 @@ class _Spans:
         if visit.kind == "wait" or visit.spec.is_wide:
             about = _node_attributes(visit) | {"fanfold.step_id": f"visit-{visit.id}", "fanfold.state": visit.state}
             if visit.spec.is_wide:
-                about |= {"fanfold.items": visit.made, "fanfold.items.failed": visit.failed + visit.discarded}
+                about |= {
+                    "fanfold.items": visit.counts.made,
+                    "fanfold.items.failed": visit.counts.failed + visit.counts.discarded,
+                }
             self._lasted(visit.owner, f"{visit.kind} {visit.node}", about, visit.started_at, now, False)
 
     def _generation_ended(self, generation: Generation, now: float) -> None:
@@ -164,8 +167,8 @@ class _Spans:
         span.end(int(ended * 1e9))
 
 
-def _starts_child(world: World, record: Record) -> bool:
-    return record.topic == world.names.commands and isinstance(decode_command(record.value).body, StartChild)
+def _starts_child(unit: UnitOfWork, record: Record) -> bool:
+    return record.topic == unit.names.commands and isinstance(decode_command(record.value).body, StartChild)
 
 
 def _generation_attributes(generation: Generation) -> Attributes:

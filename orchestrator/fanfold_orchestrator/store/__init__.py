@@ -1,1 +1,1 @@
-"""All SQL that writes run state."""
+"""Where run state is kept. All the orchestrator's SQL is here."""

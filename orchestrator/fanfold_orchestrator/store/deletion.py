@@ -1,4 +1,4 @@
-"""Deleting ended runs: a run is marked, gets a tombstone, and then loses its rows, a bounded batch at a time."""
+"""Deletes ended runs: a run is marked, gets a tombstone, and then loses its rows, a bounded batch at a time."""
 
 import math
 import time
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fanfold_foundation.postgres import Session
+from fanfold_schemas.causes.runs import MustBeKept
 from fanfold_schemas.statuses import ENDED
 
 RUNS_AT_A_TIME = 500
@@ -37,7 +38,8 @@ _MARK = """
     )
     UPDATE ns.runs SET deleting = true, version = version + 1 WHERE id = ANY (ARRAY(SELECT id FROM locked))"""
 _MARK_EXPIRED = _MARK.format(
-    "SELECT * FROM unnest(%s::text[], %s::int8[]) w (id, version) WHERE ns.reason_to_keep(id) IS NULL"
+    """SELECT id, version FROM unnest(%s::text[], %s::int8[]) w (id, version), ns.obstacle_to_deletion(id)
+       WHERE obstacle IS NULL"""
 )
 _MARK_CHILDREN = _MARK.format(
     f"""SELECT child.* FROM ns.runs top, LATERAL (
@@ -61,10 +63,10 @@ _EXPIRED = f"""
     ORDER BY created_at, id LIMIT {RUNS_AT_A_TIME}"""
 
 
-def refusal_to_delete(session: Session, run_id: str) -> str | None:
-    """Why the run, which the caller has locked, must stay."""
-    reason: str | None = session.value("SELECT ns.reason_to_keep(%s)", [run_id])
-    return reason
+def obstacles(session: Session, run_ids: list[str]) -> dict[str, MustBeKept]:
+    """Why runs must stay, for those that must."""
+    sql = "SELECT * FROM unnest(%s::text[]) id, ns.obstacle_to_deletion(id) WHERE obstacle IS NOT NULL"
+    return {row[0]: MustBeKept(*row) for row in session.rows(sql, [run_ids])}
 
 
 @contextmanager

@@ -1,21 +1,29 @@
-"""Run state and values in memory, for the orchestrator's own decisions to work on."""
+"""Run state and values in memory, for a simulation and for tests of the rules."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-from fanfold_orchestrator.core.model import LANE_HOLDING_STATES, Answer, Item, ItemState, Letter, Run, Visit
-from fanfold_orchestrator.core.unit_of_work import World
-from fanfold_orchestrator.store.protocol import LaneHead
+from fanfold_orchestrator.core.model import Answer, Item, Letter, Run, Visit
+from fanfold_orchestrator.core.registry import Registry
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
+from fanfold_orchestrator.store.protocol import Admission
 from fanfold_schemas.commands import Command
-from fanfold_schemas.errors import NotFound, Refused
+from fanfold_schemas.errors import Cause, NotFound, Stated
+from fanfold_schemas.graph import GraphSpec
+from fanfold_schemas.states import KEY_HOLDING_STATES, ItemState
 from fanfold_schemas.values import Blob, FailedItem
 
 
 class MemoryStore:
     """A `Store` whose visits always hold all their items, in the order of their indexes. It cannot roll back."""
 
-    def __init__(self, graphs: Mapping[str, str], can_undo: Callable[[str], bool] = lambda run_id: False) -> None:
-        """`graphs` holds each workflow's hash."""
+    def __init__(
+        self,
+        graphs: Mapping[str, GraphSpec],
+        registry: Registry,
+        can_undo: Callable[[str], bool] = lambda run_id: False,
+    ) -> None:
+        """`graphs` holds each workflow's current one."""
         self.runs: dict[str, Run] = {}
         self.visits: dict[int, Visit] = {}
         """In the order in which they began."""
@@ -23,9 +31,11 @@ class MemoryStore:
         self.answers: dict[str, Answer] = {}
         self.loads: Counter[tuple[str, int]] = Counter()
         self.timers: dict[Item, float] = {}
-        self._graphs, self._can_undo = graphs, can_undo
+        self.stored_values = MemoryValues(self.visits)
+        self._graphs, self._registry, self._can_undo = graphs, registry, can_undo
+        self._by_hash = {graph.hash: graph for graph in graphs.values()}
         self._queued: dict[Visit, str] = {}
-        self._lanes: defaultdict[str, dict[Item, None]] = defaultdict(dict)
+        self._by_key: defaultdict[str, dict[Item, None]] = defaultdict(dict)
         self._wakeups: dict[str, int] = {}
 
     def lock_runs(self, run_ids: Collection[str], wait: bool) -> dict[str, Run]:
@@ -49,31 +59,44 @@ class MemoryStore:
     def undoable(self, run_ids: Collection[str]) -> set[str]:
         return set(filter(self._can_undo, run_ids))
 
-    def latest_graphs(self, workflows: Collection[str]) -> dict[str, str]:
+    def registry(self) -> Registry:
+        return self._registry
+
+    def graph(self, graph_hash: str) -> GraphSpec | None:
+        return self._by_hash.get(graph_hash)
+
+    def current_graphs(self, workflows: Collection[str]) -> dict[str, GraphSpec]:
         return dict(self._graphs)
 
-    def carry_out(self, command: Command) -> None:
-        raise Refused(f"A simulation cannot {command.body.kind}. Test that in a real run.")
+    def values(self, unit: UnitOfWork) -> "MemoryValues":
+        while unit.changes.blobs:
+            self.stored_values.put(unit.changes.blobs.pop())
+        return self.stored_values
+
+    def carry_out(self, command: Command) -> Cause | None:
+        return Stated(f"A simulation cannot {command.body.kind}. Test that in a real run.")
 
     def backlog(self) -> tuple[list[str], dict[tuple[str, int], int], bool]:
         return sorted(set(self._queued.values())), dict(self.loads), bool(self._wakeups)
 
     def first_in_line(self, counts: Mapping[str, int]) -> list[tuple[str, int]]:
         left, first = dict(counts), []
-        for visit in sorted(self._queued, key=lambda visit: (-visit.priority, visit.turn)):
+        for visit in sorted(self._queued, key=lambda visit: (-visit.dispatch.priority, visit.dispatch.turn)):
             if left.get(self._queued[visit]):
                 left[self._queued[visit]] -= 1
                 first.append((visit.run_id, visit.id))
         return first
 
-    def items_in(self, world: World, visit: Visit, states: Sequence[ItemState], after: int, limit: int) -> list[Item]:
+    def items_in(
+        self, unit: UnitOfWork, visit: Visit, states: Sequence[ItemState], after: int, limit: int
+    ) -> list[Item]:
         return [item for item in visit.items.values() if item.state in states and item.index > after][:limit]
 
-    def successes(self, world: World, visit: int, by_serial: bool, after: int, limit: int) -> list[Item]:
+    def successes(self, unit: UnitOfWork, visit: int, by_serial: bool, after: int, limit: int) -> list[Item]:
         def place(item: Item) -> int:
             return (item.serial or 0) if by_serial else item.index
 
-        self._note_items(world)
+        self._note_items(unit)
         found = (item for item in self.visits[visit].items.values() if item.state == "succeeded")
         return sorted((item for item in found if place(item) > after), key=place)[:limit]
 
@@ -81,42 +104,45 @@ class MemoryStore:
         wanted, items = set(places), self.visits[visit].items.values() if visit in self.visits else ()
         return [item for item in items if wanted & {item.index, item.position}]
 
-    def lane_heads(self, world: World) -> list[LaneHead]:
-        self._note_items(world)
+    def admissions(self, unit: UnitOfWork) -> list[Admission]:
+        self._note_items(unit)
         woken, self._wakeups = self._wakeups, {}
         heads = []
-        for lane, places in woken.items():
-            here = (item for item in self._lanes[lane] if item.lane == lane)  # a corrected input may have moved it
+        for key, places in woken.items():
+            here = (
+                item for item in self._by_key[key] if item.concurrency_key == key
+            )  # a corrected input may have moved it
             members = sorted(here, key=lambda item: (item.queued_at, item.visit, item.index))
-            free = max(0, places - sum(item.state in LANE_HOLDING_STATES for item in members))
+            free = max(0, places - sum(item.state in KEY_HOLDING_STATES for item in members))
             for item in [item for item in members if item.state == "parked"][:free]:
-                heads.append(LaneHead(self.visits[item.visit].run_id, item.visit, item.index, lane, places))
+                heads.append(Admission(self.visits[item.visit].run_id, item.visit, item.index, key, places))
         return heads
 
-    def _note_items(self, world: World) -> None:
-        changes = world.changes
+    def _note_items(self, unit: UnitOfWork) -> None:
+        changes = unit.changes
         self.visits.update((visit.id, visit) for visit in sorted(changes.visits, key=lambda visit: visit.id))
         for item in changes.items:
             if item.due_at is None:
                 self.timers.pop(item, None)
             else:
                 self.timers[item] = item.due_at
-            if item.lane and item.state in ("parked", *LANE_HOLDING_STATES):
-                self._lanes[item.lane][item] = None
-            elif item.lane:
-                self._lanes[item.lane].pop(item, None)
+            if item.concurrency_key and item.state in ("parked", *KEY_HOLDING_STATES):
+                self._by_key[item.concurrency_key][item] = None
+            elif item.concurrency_key:
+                self._by_key[item.concurrency_key].pop(item, None)
         self._wakeups |= changes.wakeups
         changes.items, changes.wakeups = {}, {}
 
-    def save(self, world: World) -> None:
-        changes = world.changes
-        self._note_items(world)
+    def save(self, unit: UnitOfWork) -> None:
+        changes = unit.changes
+        self._note_items(unit)
+        self.values(unit)
         self.runs.update((generation.run_id, generation.run) for generation in changes.generations)
         for visit in changes.visits:
-            if visit.queue is None:
+            if visit.dispatch.queue is None:
                 self._queued.pop(visit, None)
             else:
-                self._queued[visit] = visit.queue
+                self._queued[visit] = visit.dispatch.queue
         self.loads.update(changes.loads)
         self.answers.update((answer.id, answer) for answer in changes.answers)
         self.all_letters.update((letter.id, letter) for letter in changes.letters)
@@ -127,7 +153,7 @@ class MemoryStore:
                 closed = [letter for letter in self.all_letters.values() if letter.visit == closing.visit]
             for letter in closed:
                 if letter.closed_at is None:
-                    letter.closed_at, letter.action, letter.closed_by, letter.why = world.now, *closing[2:]
+                    letter.closed_at, letter.action, letter.closed_by, letter.why = unit.now, *closing[2:]
 
 
 class MemoryValues:
@@ -154,5 +180,5 @@ class MemoryValues:
         return (FailedItem(item.key, item.error or "", item.state) for item in items if item.state != "succeeded")
 
     def counts(self, visit: int) -> tuple[int, int]:
-        found = self._visits[visit]
+        found = self._visits[visit].counts
         return found.succeeded, found.made - found.succeeded

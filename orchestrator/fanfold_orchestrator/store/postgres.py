@@ -10,19 +10,24 @@ from contextlib import contextmanager, suppress
 import psycopg
 
 from fanfold_foundation.blobs import PostgresValues
-from fanfold_foundation.postgres import Session, int_array
-from fanfold_orchestrator.core.model import LANE_HOLDING_STATES, Item, ItemState, Letter, Run, Visit
-from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_foundation.postgres import Session
+from fanfold_orchestrator.core.model import Item, Letter, Run, Visit
+from fanfold_orchestrator.core.registry import Registry
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_orchestrator.store import deletion, outbox, writer
-from fanfold_orchestrator.store.protocol import LaneHead
+from fanfold_orchestrator.store.protocol import Admission
+from fanfold_orchestrator.store.reader import read_letters, read_runs, rows_among
 from fanfold_orchestrator.store.registry import RegistryReader
-from fanfold_orchestrator.store.tables import GENERATIONS, ITEMS, LETTERS, RUNS, VISITS, as_json, selecting
+from fanfold_orchestrator.store.tables import ITEMS, VISITS, as_json, selecting
 from fanfold_schemas import commands
-from fanfold_schemas.errors import Refused
+from fanfold_schemas.errors import Cause, Stated
+from fanfold_schemas.graph import GraphSpec
+from fanfold_schemas.states import KEY_HOLDING_STATES, ItemState
+from fanfold_schemas.values import ValueStore
 
 _CACHED_RUNS = 4096
 _CACHED_PARTS = 32
-_LANES_AT_A_TIME = 2000
+_KEYS_AT_A_TIME = 2000
 
 # Every statement here is a handful of index look-ups, however small or stale the statistics say that a table is.
 # The timeout frees the locks of an orchestrator that has been frozen.
@@ -43,20 +48,21 @@ _BACKLOG = """
     )
     SELECT name, null::int, null::int FROM queues WHERE name IS NOT NULL
     UNION ALL SELECT consumer, partition, calls FROM ns.loads WHERE calls <> 0
-    UNION ALL (SELECT null, null, null FROM ns.lane_wakeups LIMIT 1)"""
+    UNION ALL (SELECT null, null, null FROM ns.concurrency_wakeups LIMIT 1)"""
 
-_LANE_HEADS = f"""
+_ADMISSIONS = f"""
     WITH woken AS (
-        DELETE FROM ns.lane_wakeups WHERE ctid = ANY (ARRAY(SELECT ctid FROM ns.lane_wakeups LIMIT {_LANES_AT_A_TIME}))
-        RETURNING lane, places
+        DELETE FROM ns.concurrency_wakeups
+        WHERE ctid = ANY (ARRAY(SELECT ctid FROM ns.concurrency_wakeups LIMIT {_KEYS_AT_A_TIME}))
+        RETURNING concurrency_key, places
     )
-    SELECT v.run_id, head.visit, head.index, l.lane, l.places
-    FROM (SELECT lane, min(places) AS places FROM woken GROUP BY lane) l,
+    SELECT v.run_id, head.visit, head.index, k.concurrency_key, k.places
+    FROM (SELECT concurrency_key, min(places) AS places FROM woken GROUP BY 1) k,
     LATERAL (
-        SELECT visit, index, queued_at FROM ns.items WHERE lane = l.lane AND state = 'parked'
+        SELECT visit, index, queued_at FROM ns.items WHERE concurrency_key = k.concurrency_key AND state = 'parked'
         ORDER BY queued_at, visit, index
-        LIMIT greatest(0, l.places - (
-            SELECT count(*) FROM ns.items WHERE lane = l.lane AND state IN {LANE_HOLDING_STATES}
+        LIMIT greatest(0, k.places - (
+            SELECT count(*) FROM ns.items WHERE concurrency_key = k.concurrency_key AND state IN {KEY_HOLDING_STATES}
         ))
     ) head
     JOIN ns.visits v ON v.id = head.visit
@@ -66,8 +72,8 @@ _LANE_HEADS = f"""
 class PostgresStore:
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.values = PostgresValues(lambda action: action(session))
-        self.registry = RegistryReader(session)
+        self._values = PostgresValues(lambda action: action(session))
+        self.registry_reader = RegistryReader(session)
         self.ids = self._ids()
         self.outbox_id: int | None = None
         """Of the last transaction, if it had anything to publish."""
@@ -83,11 +89,11 @@ class PostgresStore:
             yield from range(first, first + 1000)
 
     @contextmanager
-    def transaction(self, world: World) -> Iterator[None]:
+    def transaction(self, unit: UnitOfWork) -> Iterator[None]:
         connection = self.session.connection
         self.outbox_id = None
         try:
-            connection.execute(_BEGIN + self._replanning(world.now), prepare=False)
+            connection.execute(_BEGIN + self._replanning(unit.now), prepare=False)
             yield
             connection.execute("COMMIT", prepare=False)
         except BaseException:
@@ -96,7 +102,9 @@ class PostgresStore:
             with suppress(psycopg.Error):
                 connection.execute("ROLLBACK", prepare=False)
             raise
-        self._remember(world)
+        self._remember(unit)
+        if unit.changes.controls:
+            self.registry_reader.expire()
 
     def _replanning(self, now: float) -> str:
         """Whenever the rows that this connection has written have doubled, and now and then for the others'."""
@@ -105,14 +113,14 @@ class PostgresStore:
         self._planned_at, self._written_when_planned = now, self._written
         return _REPLAN
 
-    def _remember(self, world: World) -> None:
-        for visit in world.changes.visits:
+    def _remember(self, unit: UnitOfWork) -> None:
+        for visit in unit.changes.visits:
             self._reading.pop(visit, None)
-            if visit.read_ahead:
+            if visit.source.read_ahead:
                 self._reading[visit] = None
         for visit in list(self._reading)[:-_CACHED_PARTS]:
-            visit.read_ahead = self._reading.pop(visit)
-        for run in world.runs.values():
+            visit.source.read_ahead = self._reading.pop(visit)
+        for run in unit.runs.values():
             if run.ended_at is not None or run.status in ("waiting", "blocked"):
                 self._cache.pop(run.id, None)
                 continue
@@ -134,22 +142,7 @@ class PostgresStore:
             run_id: run for run_id, version in versions if (run := self._cache.get(run_id)) and run.version == version
         }
         if stale := [run_id for run_id, _ in versions if run_id not in runs]:
-            runs.update(self._load_runs(stale))
-        return runs
-
-    def _among(self, sql: str, names: Collection[str]) -> list[tuple[object, ...]]:
-        return self.session.rows(sql.format("ARRAY(SELECT jsonb_array_elements_text(%s::jsonb))"), [as_json(names)])
-
-    def _load_runs(self, run_ids: list[str]) -> dict[str, Run]:
-        rows = self._among(f"SELECT {RUNS.columns} FROM ns.runs WHERE id = ANY ({{}})", run_ids)
-        runs = {run.id: run for run in map(RUNS.read, rows)}
-        sql = f"SELECT {GENERATIONS.columns} FROM ns.generations WHERE run_id = ANY ({{}}) ORDER BY number"
-        for generation in map(GENERATIONS.read, self._among(sql, run_ids)):
-            generation.announced = generation.status
-            runs[generation.run_id].add(generation, self.registry.graph(generation.graph))
-        sql = f"SELECT {VISITS.columns} FROM ns.visits WHERE run_id = ANY ({{}}) ORDER BY generation, sequence"
-        for visit in map(VISITS.read, self._among(sql, run_ids)):
-            runs[visit.run_id].generations[visit.generation].add(visit)
+            runs.update(read_runs(self.session, stale, self.graph))
         return runs
 
     def load_items(self, wanted: Mapping[Visit, Collection[int]]) -> None:
@@ -167,16 +160,10 @@ class PostgresStore:
                 visits[item.visit].items[item.index] = item
 
     def letters(self, ids: Collection[int], lock: bool) -> dict[int, Letter]:
-        # Only a trigger's or a signal's record is ever read again.
-        columns = LETTERS.columns.replace("record", "CASE WHEN visit IS NULL THEN record ELSE '' END")
-        rows = self.session.rows(
-            f"SELECT {columns} FROM ns.letters WHERE id = ANY (%s::int8[]) ORDER BY id {'FOR UPDATE' if lock else ''}",
-            [int_array(list(ids))],
-        )
-        return {letter.id: letter for letter in map(LETTERS.read, rows)}
+        return read_letters(self.session, ids, lock)
 
     def _names(self, sql: str, names: Collection[str]) -> set[str]:
-        return {str(name) for (name,) in self._among(sql, names)}
+        return {str(name) for (name,) in rows_among(self.session, sql, names)}
 
     def known_commands(self, ids: Collection[str]) -> set[str]:
         return self._names("SELECT id FROM ns.commands WHERE id = ANY ({})", ids)
@@ -187,9 +174,20 @@ class PostgresStore:
     def undoable(self, run_ids: Collection[str]) -> set[str]:
         return self._names("SELECT * FROM ns.undoable({})", run_ids)
 
-    def latest_graphs(self, workflows: Collection[str]) -> dict[str, str]:
-        rows = self._among("SELECT name, graph FROM ns.workflows WHERE name = ANY ({})", workflows)
-        return {str(name): str(graph) for name, graph in rows}
+    def registry(self) -> Registry:
+        return self.registry_reader.current
+
+    def graph(self, graph_hash: str) -> GraphSpec | None:
+        return self.registry_reader.graph(graph_hash)
+
+    def current_graphs(self, workflows: Collection[str]) -> dict[str, GraphSpec]:
+        rows = rows_among(self.session, "SELECT name, graph FROM ns.workflows WHERE name = ANY ({})", workflows)
+        return {name: graph for name, graph_hash in rows if (graph := self.graph(graph_hash))}
+
+    def values(self, unit: UnitOfWork) -> ValueStore:
+        while unit.changes.blobs:
+            self._values.put(unit.changes.blobs.pop())
+        return self._values
 
     def known_origins(self, letters: Sequence[Letter]) -> set[tuple[str, str]]:
         return set(
@@ -200,19 +198,17 @@ class PostgresStore:
             )
         )
 
-    def carry_out(self, command: commands.Command) -> None:
+    def carry_out(self, command: commands.Command) -> Cause | None:
         body = command.body
-        refusal = None
         if isinstance(body, commands.Delete):
-            refusal = deletion.refusal_to_delete(self.session, body.run_id)
-        elif isinstance(body, commands.ResolveEffect):
-            result = None if body.result is None else body.result.encode()
-            refusal = self.session.value(
-                "SELECT ns.resolve_effect(%s, %s, %s, %s, %s, %s)",
-                [body.effect, body.run_id, body.verdict, result, command.by, command.why],
-            )
-        if refusal:
-            raise Refused(refusal)
+            return deletion.obstacles(self.session, [body.run_id]).get(body.run_id)
+        assert isinstance(body, commands.ResolveEffect)
+        result = None if body.result is None else body.result.encode()
+        refusal = self.session.value(
+            "SELECT ns.resolve_effect(%s, %s, %s, %s, %s, %s)",
+            [body.effect, body.run_id, body.verdict, result, command.by, command.why],
+        )
+        return Stated(refusal) if refusal else None
 
     def backlog(self) -> tuple[list[str], dict[tuple[str, int], int], bool]:
         rows = self.session.rows(_BACKLOG)
@@ -228,13 +224,15 @@ class PostgresStore:
             [as_json(counts.items())],
         )
 
-    def _save_items(self, world: World) -> None:
+    def _save_items(self, unit: UnitOfWork) -> None:
         statement = writer.Statement()
-        writer.add_items(self.session, statement, world.changes)
+        writer.add_items(self.session, statement, unit.changes)
         statement.run(self.session)
 
-    def items_in(self, world: World, visit: Visit, states: Sequence[ItemState], after: int, limit: int) -> list[Item]:
-        self._save_items(world)
+    def items_in(
+        self, unit: UnitOfWork, visit: Visit, states: Sequence[ItemState], after: int, limit: int
+    ) -> list[Item]:
+        self._save_items(unit)
         rows = self.session.rows(
             f"""SELECT some_items.* FROM unnest(%(states)s::text[]) wanted, LATERAL (
                     SELECT {ITEMS.columns} FROM ns.items
@@ -245,8 +243,8 @@ class PostgresStore:
         )
         return [visit.items.setdefault(item.index, item) for item in map(ITEMS.read, rows)]
 
-    def successes(self, world: World, visit: int, by_serial: bool, after: int, limit: int) -> list[Item]:
-        self._save_items(world)
+    def successes(self, unit: UnitOfWork, visit: int, by_serial: bool, after: int, limit: int) -> list[Item]:
+        self._save_items(unit)
         order = "serial" if by_serial else "index"
         rows = self.session.rows(
             f"""SELECT index, key, position, serial, output FROM ns.items
@@ -267,20 +265,21 @@ class PostgresStore:
         )
         return list(map(ITEMS.read, rows))
 
-    def lane_heads(self, world: World) -> list[LaneHead]:
-        self._save_items(world)
+    def admissions(self, unit: UnitOfWork) -> list[Admission]:
+        self._save_items(unit)
         statement = writer.Statement()
-        statement.add_table(VISITS, [visit for visit in world.changes.visits if not visit.stored])
+        statement.add_table(VISITS, [visit for visit in unit.changes.visits if not visit.stored])
         statement.run(self.session)
-        # Only the holder of this lock lets items into lanes, which is what makes their limits exact.
-        if not self.session.value("SELECT pg_try_advisory_xact_lock('ns.lane_wakeups'::regclass::oid::int8)"):
+        # Only the holder of this lock admits parked items, which is what makes the limits of their keys exact.
+        if not self.session.value("SELECT pg_try_advisory_xact_lock('ns.concurrency_wakeups'::regclass::oid::int8)"):
             return []
-        return [LaneHead(*row) for row in self.session.rows(_LANE_HEADS)]
+        return [Admission(*row) for row in self.session.rows(_ADMISSIONS)]
 
-    def save(self, world: World) -> None:
+    def save(self, unit: UnitOfWork) -> None:
+        self.values(unit)
         statement = writer.Statement()
-        self._written += len(world.changes.items) + len(world.changes.visits)
-        if world.records or world.work:
+        self._written += len(unit.changes.items) + len(unit.changes.visits)
+        if unit.records or unit.work:
             self.outbox_id = next(self.ids)
-            statement.add(outbox.INSERT, self.outbox_id, world.now, outbox.encode(world.records))
-        writer.save(self.session, statement, world.changes, world.now)
+            statement.add(outbox.INSERT, self.outbox_id, unit.now, outbox.encode(unit.records))
+        writer.save(self.session, statement, unit.changes, unit.now)

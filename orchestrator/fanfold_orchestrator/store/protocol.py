@@ -3,22 +3,36 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from fanfold_orchestrator.core.model import Item, ItemState, Letter, Run, Visit
-from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_orchestrator.core.model import Item, Letter, Run, Visit
+from fanfold_orchestrator.core.registry import Registry
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas.commands import Command
+from fanfold_schemas.errors import Cause
+from fanfold_schemas.graph import GraphSpec
+from fanfold_schemas.states import ItemState
+from fanfold_schemas.values import ValueStore
 
 
-class LaneHead(NamedTuple):
-    """A parked item for which its lane has a place."""
+class Admission(NamedTuple):
+    """A parked item whose concurrency key has room for it."""
 
     run_id: str
     visit: int
     item: int
-    lane: str
-    places: int
+    key: str
+    limit: int
 
 
 class Store(Protocol):
+    """The methods that take the unit of work see its changes so far."""
+
+    def registry(self) -> Registry:
+        """It knows the consumers of every graph that has been read."""
+
+    def graph(self, graph_hash: str) -> GraphSpec | None: ...
+
+    def current_graphs(self, workflows: Collection[str]) -> dict[str, GraphSpec]: ...
+
     def lock_runs(self, run_ids: Collection[str], wait: bool) -> dict[str, Run]:
         """Those that exist, with their generations and visits. Without `wait`, those that are free."""
 
@@ -36,30 +50,30 @@ class Store(Protocol):
 
     def undoable(self, run_ids: Collection[str]) -> set[str]: ...
 
-    def latest_graphs(self, workflows: Collection[str]) -> dict[str, str]: ...
-
-    def carry_out(self, command: Command) -> None:
-        """Do the part of a `ResolveEffect` or a `Delete` that lies outside run state. Raises `Refused`."""
+    def carry_out(self, command: Command) -> Cause | None:
+        """Do the part of a `ResolveEffect` or a `Delete` that lies outside run state, or say why not."""
 
     def backlog(self) -> tuple[list[str], dict[tuple[str, int], int], bool]:
         """As of the last transaction: the queues with work, the calls in flight by consumer and partition, and
-        whether any lane needs a look."""
+        whether any concurrency key may have room."""
 
     def first_in_line(self, counts: Mapping[str, int]) -> list[tuple[str, int]]:
         """The run and id of the first visits in each queue, by priority and turn."""
 
-    # The next four see this transaction's changes.
-
-    def items_in(self, world: World, visit: Visit, states: Sequence[ItemState], after: int, limit: int) -> list[Item]:
-        """In the order of their indexes, and loaded into `Visit.items`."""
-
-    def successes(self, world: World, visit: int, by_serial: bool, after: int, limit: int) -> list[Item]:
-        """In the order of their serials, or of their indexes."""
-
     def items_at(self, visit: int, places: Sequence[int] | Sequence[str]) -> list[Item]:
         """By index, or by position."""
 
-    def lane_heads(self, world: World) -> list[LaneHead]:
-        """Takes the lanes that need a look. Empty while another transaction is doing so."""
+    def values(self, unit: UnitOfWork) -> ValueStore: ...
 
-    def save(self, world: World) -> None: ...
+    def items_in(
+        self, unit: UnitOfWork, visit: Visit, states: Sequence[ItemState], after: int, limit: int
+    ) -> list[Item]:
+        """In the order of their indexes, and loaded into `Visit.items`."""
+
+    def successes(self, unit: UnitOfWork, visit: int, by_serial: bool, after: int, limit: int) -> list[Item]:
+        """In the order of their serials, or of their indexes."""
+
+    def admissions(self, unit: UnitOfWork) -> list[Admission]:
+        """For the concurrency keys that may have room. Empty while another transaction is admitting items."""
+
+    def save(self, unit: UnitOfWork) -> None: ...

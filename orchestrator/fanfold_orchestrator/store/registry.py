@@ -3,10 +3,11 @@
 import time
 from collections import defaultdict
 
+from fanfold_foundation import catalog
 from fanfold_foundation.postgres import Session
-from fanfold_orchestrator.core.unit_of_work import ConsumerPolicy, Registry, Seat
-from fanfold_schemas.errors import NotFound
-from fanfold_schemas.graph import GraphSpec, parse_graph
+from fanfold_orchestrator.core.registry import ConsumerPolicy, Registry, WorkerShare
+from fanfold_schemas.graph import GraphSpec
+from fanfold_topics.names import ORCHESTRATOR
 
 _FRESH_SECONDS = 0.25
 
@@ -15,30 +16,41 @@ _READ = """
         (SELECT jsonb_object_agg(name, jsonb_build_array(
                     partitions, redrive_limit, redrive_after, external_slots, coalesce(paused, false)))
          FROM ns.consumers LEFT JOIN ns.consumer_controls USING (name)),
-        (SELECT jsonb_agg(serving ORDER BY id) FROM ns.workers WHERE NOT stopped AND expires_at > ns.now()),
+        (SELECT jsonb_agg(serving ORDER BY id) FROM ns.live_workers),
         (SELECT jsonb_agg(jsonb_build_array(workflow, node)) FROM ns.subscriptions
          WHERE EXISTS (SELECT FROM unnest(types) AS type WHERE starts_with(type, 'item')))"""
+
+
+def register_orchestrator(session: Session, owner: str, respond_within: float, partitions: int) -> None:
+    """It is a consumer too, with a DLQ of its own."""
+    session.execute(
+        """INSERT INTO ns.consumers (name, owner, respond_within, partitions) VALUES (%s, %s, %s, %s)
+           ON CONFLICT (name) DO UPDATE SET owner = excluded.owner, respond_within = excluded.respond_within""",
+        [ORCHESTRATOR, owner, respond_within, partitions],
+    )
+
+
+def consumer_names(session: Session) -> list[str]:
+    return [name for (name,) in session.rows("SELECT name FROM ns.consumers")]
 
 
 class RegistryReader:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._graphs: dict[str, GraphSpec] = {}
-        secret = session.value("SELECT value FROM ns.secrets WHERE name = 'signal_tokens'")
-        self.registry = Registry(self.graph, secret)
+        self._seen_graphs: set[str] = set()
+        self.current = Registry(catalog.token_secret(session))
         self._read_at = self._clock_offset = self._last_now = 0.0
         self.refresh()
 
-    def graph(self, graph_hash: str) -> GraphSpec:
-        if graph_hash not in self._graphs:
-            spec = self._session.value("SELECT spec FROM ns.graphs WHERE hash = %s", [graph_hash])
-            if spec is None:
-                raise NotFound(f"No graph {graph_hash!r} is registered. Start a worker that has it.")
-            self._graphs[graph_hash] = graph = parse_graph(spec)
-            # Its hash is that of the text as stored, whatever defaults this version would write.
-            vars(graph)["hash"] = graph_hash
+    def graph(self, graph_hash: str) -> GraphSpec | None:
+        graph = catalog.graph_by_hash(self._session, graph_hash)
+        if graph and graph_hash not in self._seen_graphs:
+            self._seen_graphs.add(graph_hash)
             self.refresh()  # its consumers may be as new as it is
-        return self._graphs[graph_hash]
+        return graph
+
+    def expire(self) -> None:
+        self._read_at = -_FRESH_SECONDS
 
     def refresh_if_stale(self) -> None:
         if time.monotonic() - self._read_at > _FRESH_SECONDS:
@@ -48,13 +60,16 @@ class RegistryReader:
         [(now, consumers, workers, item_events)] = self._session.rows(_READ)
         self._read_at = time.monotonic()
         self._clock_offset = now - self._read_at
-        seats = defaultdict(list)
+        shares = defaultdict(list)
         for serving in workers or ():
-            for consumer, seat in serving.items():
-                seats[consumer].append(Seat(seat["slots"], seat["partitions"], frozenset(seat["nodes"])))
-        self.registry.consumers = {name: ConsumerPolicy(*policy) for name, policy in (consumers or {}).items()}
-        self.registry.seats = dict(seats)
-        self.registry.item_events = {(workflow, node) for workflow, node in item_events or ()}
+            for consumer, share in serving.items():
+                shares[consumer].append(WorkerShare(share["slots"], share["partitions"], frozenset(share["nodes"])))
+        self.current = Registry(
+            self.current.token_secret,
+            {name: ConsumerPolicy(*policy) for name, policy in (consumers or {}).items()},
+            dict(shares),
+            frozenset((workflow, node) for workflow, node in item_events or ()),
+        )
 
     def now(self) -> float:
         """The database's time, which all orchestrators share. It never repeats or goes back."""

@@ -1,17 +1,38 @@
-"""How the classes of `state` map to tables. Rows go to Postgres as one JSON array per table, or by COPY."""
+"""How the classes of `core.model` map to tables. Rows go to Postgres as one JSON array per table, or by COPY."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from pydantic_core import to_json
 
 from fanfold_orchestrator.core.model import Answer, Attempt, Generation, Item, Letter, Run, Visit
+from fanfold_schemas.causes import decode_cause
+from fanfold_schemas.errors import Cause
 
 T = TypeVar("T")
+RowGetter = Callable[[Any], Sequence[Any]]
 
-_COLUMN_NAMES = {"letter_class": "class"}
+
+class _Column(NamedTuple):
+    path: str
+    """Of its attribute. A field that is itself a dataclass gives a column for each of its own."""
+    sql_type: str
+    holds_cause: bool
+
+
+def _fields(kind: Any) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(kind) if field.init]
+
+
+def _columns(kind: Any, prefix: str = "") -> Iterator[tuple[str, _Column]]:
+    for field in _fields(kind):
+        if dataclasses.is_dataclass(field.type):
+            yield from _columns(field.type, f"{prefix}{field.name}.")
+        else:
+            column = _Column(prefix + field.name, _sql_type(field.type), field.type == Cause | None)
+            yield field.metadata.get("column", field.name), column
 
 
 def _sql_type(annotation: object) -> str:
@@ -43,24 +64,52 @@ def selecting(types: Sequence[str]) -> str:
 class Table(Generic[T]):
     def __init__(self, name: str, kind: type[T], key: Sequence[str] = (), fixed: Sequence[str] = ()) -> None:
         """`fixed` columns never change, so updates leave them out."""
-        self.name, self.kind, self._key = name, kind, key
-        fields = dataclasses.fields(kind)  # type: ignore[arg-type]
-        self.types = {field.name: _sql_type(field.type) for field in fields if field.init}
-        self.columns = ", ".join(_COLUMN_NAMES.get(name, name) for name in self.types)
-        self.values = attrgetter(*self.types)
-        self.insert = f"INSERT INTO ns.{name} ({self.columns}) {selecting(list(self.types.values()))}"
-        self.update, self.changed_values = self.updating([name for name in self.types if name not in (*key, *fixed)])
+        self.name, self._kind, self._key = name, kind, key
+        self._columns = columns = dict(_columns(kind))
+        self._causes = [position for position, column in enumerate(columns.values()) if column.holds_cause]
+        # The last first, so that folding one part's columns into an object does not move the others.
+        self._parts = [
+            (position, field.type, len(_fields(field.type)))
+            for field in reversed(_fields(kind))
+            for position, column in enumerate(columns.values())
+            if dataclasses.is_dataclass(field.type) and column.path == f"{field.name}.{_fields(field.type)[0].name}"
+        ]
+        self.columns = ", ".join(columns)
+        self.values = self._getter(list(columns))
+        self.insert = f"INSERT INTO ns.{name} ({self.columns}) {self._selecting(list(columns))}"
+        self.update, self.changed_values = self.updating([name for name in columns if name not in (*key, *fixed)])
 
-    def updating(self, columns: Sequence[str]) -> tuple[str, "attrgetter[Any]"]:
+    def _selecting(self, names: Sequence[str]) -> str:
+        return selecting([self._columns[name].sql_type for name in names])
+
+    def _getter(self, names: Sequence[str]) -> RowGetter:
+        plain = attrgetter(*(self._columns[name].path for name in names))
+        causes = [position for position, name in enumerate(names) if self._columns[name].holds_cause]
+
+        def encoding_causes(row: Any) -> Sequence[Any]:
+            values: Sequence[Any] = plain(row)
+            for position in causes:
+                if cause := values[position]:
+                    values = [*values[:position], cause.encode(), *values[position + 1 :]]
+            return values
+
+        return encoding_causes if causes else plain
+
+    def updating(self, columns: Sequence[str]) -> tuple[str, RowGetter]:
         names = [*self._key, *columns]
         pairs = [f"{name} = new.c{position}" for position, name in enumerate(names)]
-        matches, assignments = pairs[: len(self._key)], pairs[len(self._key) :]
-        source = selecting([self.types[name] for name in names])
-        sql = f"UPDATE ns.{self.name} SET {', '.join(assignments)} FROM ({source}) new WHERE {' AND '.join(matches)}"
-        return sql, attrgetter(*names)
+        matches, assignments = " AND ".join(pairs[: len(self._key)]), ", ".join(pairs[len(self._key) :])
+        sql = f"UPDATE ns.{self.name} SET {assignments} FROM ({self._selecting(names)}) new WHERE {matches}"
+        return sql, self._getter(names)
 
     def read(self, row: Sequence[Any]) -> T:
-        value = self.kind(*row)
+        values = list(row)
+        for position in self._causes:
+            if values[position]:
+                values[position] = decode_cause(values[position], "Its cause is of a kind that this release lacks.")
+        for position, part, size in self._parts:
+            values[position : position + size] = [part(*values[position : position + size])]  # type: ignore[operator]
+        value = self._kind(*values)
         if self._key:
             value.stored = True  # type: ignore[attr-defined]
         return value

@@ -6,8 +6,8 @@ from operator import attrgetter
 from typing import Any
 
 from fanfold_foundation.postgres import Session, int_array, qualified
+from fanfold_orchestrator.core.changes import Changes, NodeStats
 from fanfold_orchestrator.core.model import Generation, Item
-from fanfold_orchestrator.core.unit_of_work import Changes, NodeStats
 from fanfold_orchestrator.store import tables
 from fanfold_orchestrator.store.tables import ITEMS, Table, as_json, selecting
 
@@ -15,8 +15,9 @@ _COPY_FROM_ROWS = 32
 
 # The two shapes that nearly every item row takes: dispatched for the first time, and then succeeded.
 _DISPATCHED = {
-    "visit": "int8", "index": "int4", "attempt": "int4", "partition": "int4", "leads": "bool", "state": "text",
-    "key": "text", "input": "bytea", "position": "text", "lane": "text", "due_at": "float8", "queued_at": "float8",
+    "visit": "int8", "index": "int4", "attempt": "int4", "partition": "int4", "leads_call": "bool",
+    "state": "text", "key": "text", "input": "bytea", "position": "text", "concurrency_key": "text",
+    "due_at": "float8", "queued_at": "float8",
 }  # fmt: skip
 _COPY_ITEMS = f"COPY ns.items ({', '.join(_DISPATCHED)}) FROM STDIN (FORMAT BINARY)"
 _dispatched_values = attrgetter(*_DISPATCHED)
@@ -42,7 +43,7 @@ _ADD_LOADS = f"""
 _KEEP_REPEATS = f"""
     INSERT INTO ns.repeats (visit, index, output, at) {selecting(["int8", "int4", "bytea", "float8"])}
     ON CONFLICT (visit, index) DO UPDATE SET output = excluded.output, at = excluded.at"""
-_WAKE_LANES = f"INSERT INTO ns.lane_wakeups (lane, places) {selecting(['text', 'int4'])}"
+_WAKE_KEYS = f"INSERT INTO ns.concurrency_wakeups (concurrency_key, places) {selecting(['text', 'int4'])}"
 _CLOSE = f"""
     UPDATE ns.letters SET closed_at = c4, action = c1, closed_by = c2, why = c3
     FROM ({selecting(["int8", "text", "text", "text", "float8"])}) closing WHERE {{}} = c0 AND closed_at IS NULL"""
@@ -105,7 +106,7 @@ def add_items(session: Session, statement: Statement, changes: Changes) -> None:
                 item.stored = True
     statement.add_rows(_SUCCEED, succeeded)
     statement.add_table(ITEMS, others)
-    statement.add_rows(_WAKE_LANES, changes.wakeups.items())
+    statement.add_rows(_WAKE_KEYS, changes.wakeups.items())
     changes.items, changes.wakeups = {}, {}
 
 

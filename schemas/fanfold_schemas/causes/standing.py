@@ -40,6 +40,19 @@ class ItemsFailed(Cause, code="items_failed"):
 
 
 @dataclass(frozen=True)
+class BreakerTripped(ItemsFailed, code="breaker_tripped"):
+    """A fan-out with concurrency keys makes all its items at once, so only a halt can spare the rest."""
+
+    run_id: str
+
+    def __str__(self) -> str:
+        return f"Resume it to go on: {super().__str__()}"
+
+    def remedies(self) -> Iterator[Remedy]:
+        yield Remedy("Go on in spite of the failures", "resume", self.run_id)
+
+
+@dataclass(frozen=True)
 class ItemsHeld(Cause, code="items_held"):
     """Each held item has a cause of its own, with its remedies."""
 

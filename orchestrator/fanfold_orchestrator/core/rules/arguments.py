@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pydantic_core import to_json
 
 from fanfold_orchestrator.core.model import Generation, Visit
-from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import limits, values
 from fanfold_schemas.envelopes import FACTS, RunFacts
 from fanfold_schemas.graph import INPUT, NodeSpec, Parameter
@@ -16,49 +16,49 @@ _VALUE_BYTES = 16 * 1024
 _REFERENCE_BYTES = 256
 
 
-def inline_bytes(world: World, spec: NodeSpec, count: int, usual: int = _VALUE_BYTES) -> int:
+def inline_bytes(unit: UnitOfWork, spec: NodeSpec, count: int, usual: int = _VALUE_BYTES) -> int:
     """How large each of `count` values in one record may be. A consumer without a database gets all that fits."""
     share = limits.INLINE_BYTES // max(1, count)
-    return share if world.registry.policy(spec.consumer).external_slots else min(share, usual)
+    return share if unit.policy(spec.consumer).external_slots else min(share, usual)
 
 
-def pack(world: World, run_id: str, members: Sequence[bytes]) -> list[bytes]:
+def pack(unit: UnitOfWork, run_id: str, members: Sequence[bytes]) -> list[bytes]:
     """`members`, small enough together for one record."""
     if sum(map(len, members)) <= limits.INLINE_BYTES // 2:
         return list(members)
     each = max(_REFERENCE_BYTES, limits.INLINE_BYTES // 2 // len(members))
-    return [values.stow(world.values, run_id, member, each) for member in members]
+    return [unit.stow(run_id, member, each) for member in members]
 
 
 def output_for(source: Visit, receiver: str) -> bytes | None:
     """None if `source` gave nothing. The node that a fan-out's error routes to sees what did succeed."""
-    if source.state == "succeeded" or (source.state == "routed" and source.route == receiver):
-        return source.output
+    if source.state == "succeeded" or (source.state == "routed" and source.result.route == receiver):
+        return source.result.output
     return None
 
 
-def _value(world: World, generation: Generation, spec: NodeSpec, parameter: Parameter) -> bytes | None:
+def _value(unit: UnitOfWork, generation: Generation, spec: NodeSpec, parameter: Parameter) -> bytes | None:
     if parameter.name == INPUT:
         return generation.input
     if parameter.history:
-        laps = [visit.output for visit in generation.visits_to(parameter.name) if visit.state == "succeeded"]
-        return values.array_of(pack(world, generation.run_id, [output or values.NULL for output in laps]))
+        laps = [visit.result.output for visit in generation.visits_to(parameter.name) if visit.state == "succeeded"]
+        return values.array_of(pack(unit, generation.run_id, [output or values.NULL for output in laps]))
     if parameter.carried:
         last = next((visit for visit in reversed(generation.visits) if visit.node == parameter.name), None)
         return (last and output_for(last, spec.name)) or values.NULL
     return output_for(generation.current[parameter.name], spec.name) or (values.NULL if parameter.optional else None)
 
 
-def gather(world: World, generation: Generation, spec: NodeSpec) -> dict[str, str] | None:
+def gather(unit: UnitOfWork, generation: Generation, spec: NodeSpec) -> dict[str, str] | None:
     """None if a required parameter has no value, which skips the node."""
     usual = _FANOUT_ARGUMENT_BYTES if spec.is_wide else _VALUE_BYTES
-    limit = inline_bytes(world, spec, len(spec.parameters), usual)
+    limit = inline_bytes(unit, spec, len(spec.parameters), usual)
     arguments = {}
     for parameter in spec.parameters:
-        value = _value(world, generation, spec, parameter)
+        value = _value(unit, generation, spec, parameter)
         if value is None:
             return None
-        arguments[parameter.name] = values.stow(world.values, generation.run_id, value, limit).decode()
+        arguments[parameter.name] = unit.stow(generation.run_id, value, limit).decode()
     if facts := _facts(generation, spec):
         arguments[FACTS] = to_json(facts).decode()
     return arguments
@@ -77,8 +77,8 @@ def _facts(generation: Generation, spec: NodeSpec) -> RunFacts:
         facts["unique"] = unique
     # A loop's tails have been cleared by the time that its head is visited again.
     for source in reversed(generation.visits if spec.loop else [generation.current[name] for name in spec.gates]):
-        if source.route == spec.name:
-            if source.state == "routed" and source.error:
-                facts["error"] = source.error
+        if source.result.route == spec.name:
+            if source.state == "routed" and source.result.error:
+                facts["error"] = source.result.error
             break
     return facts

@@ -5,9 +5,11 @@ from typing import Literal
 from fanfold_orchestrator.core.model import Generation, Item, Run, Visit
 from fanfold_orchestrator.core.rules import items
 from fanfold_orchestrator.core.rules.work import step_ids
-from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import limits, values
+from fanfold_schemas.causes import decode_cause
 from fanfold_schemas.commands import ChildChanged, ChildState, RerunScope, StartChild, SteerChild
+from fanfold_schemas.errors import Cause
 from fanfold_schemas.ids import Ids, child_run_id, parse_step_id
 
 _LOST = "discarded"
@@ -36,7 +38,7 @@ def undone_generations(run: Run) -> tuple[int, ...]:
     return tuple(one.number for one in generations if one.undo or one.parent_generation in above)
 
 
-def start(world: World, visit: Visit, item: Item) -> None:
+def start(unit: UnitOfWork, visit: Visit, item: Item) -> None:
     generation, run = visit.owner, visit.owner.run
     ids = step_ids(visit, item)._replace(run_id=child_id(visit, item.key))
     body = StartChild(
@@ -53,7 +55,7 @@ def start(world: World, visit: Visit, item: Item) -> None:
         scope=scope_within(visit, (generation.scope or {}).get("start")),
         effects=generation.effects,
     )
-    world.send(start_command_id(ids.step_id), body, ids)
+    unit.send(start_command_id(ids.step_id), body, ids)
 
 
 def has_live_child(item: Item) -> bool:
@@ -62,12 +64,12 @@ def has_live_child(item: Item) -> bool:
     return item.state in ("running", "waiting") or (item.state == "failed" and item.reason == "blocked")
 
 
-def steer(world: World, visit: Visit, item: Item, action: Literal["cancel", "pause", "resume"]) -> None:
+def steer(unit: UnitOfWork, visit: Visit, item: Item, action: Literal["cancel", "pause", "resume"]) -> None:
     ids = step_ids(visit, item)._replace(run_id=child_id(visit, item.key))
     body = SteerChild(
         run_id=ids.run_id, parent=visit.run_id, parent_step=ids.step_id, action=action, effects=visit.owner.effects
     )
-    world.send(f"steer:{next(world.ids)}", body, ids)
+    unit.send(f"steer:{next(unit.ids)}", body, ids)
 
 
 def _state_of(generation: Generation) -> ChildState:
@@ -77,77 +79,101 @@ def _state_of(generation: Generation) -> ChildState:
             return "running"
         case "waiting" | "paused":
             return "waiting"
-        case "succeeded" if generation.output == b"{}" and any(visit.discarded for visit in visits):
+        case "succeeded" if generation.output == b"{}" and any(visit.counts.discarded for visit in visits):
             return "discarded"
         case "succeeded":
             return "unevaluated" if any(visit.state == "unevaluated" for visit in visits) else "succeeded"
-        case "blocked" if generation.halt or any(visit.held and visit.halted for visit in visits):
+        case "blocked" if generation.halt or any(visit.counts.held and visit.breaker.child_halted for visit in visits):
             return "halted"
         case "blocked":
-            return "held" if any(visit.held for visit in visits) else "blocked"
+            return "held" if any(visit.counts.held for visit in visits) else "blocked"
         case _:
             return "failed"
 
 
-def report(world: World, generation: Generation) -> None:
+def report(unit: UnitOfWork, generation: Generation) -> None:
     state, run = _state_of(generation), generation.run
     if generation.reported not in (state, SUPERSEDED):
         generation.reported = state
         output = generation.output.decode() if generation.output and state == "succeeded" else None
         ids = Ids(run.parent or "", generation.parent_step or "", run.traceparent)
-        tell_parent(world, ids, run.version, state, generation.reason, output)
+        held = (visit.result.cause for visit in generation.current.values() if visit.counts.held)
+        cause = (generation.halt or next(held, None)) if state in ("held", "halted") else None
+        tell_parent(unit, ids, run.version, state, generation.reason, output, cause)
 
 
 def tell_parent(
-    world: World, ids: Ids, version: int, state: ChildState, reason: str, output: str | None = None
+    unit: UnitOfWork,
+    ids: Ids,
+    version: int,
+    state: ChildState,
+    reason: str,
+    output: str | None = None,
+    cause: Cause | None = None,
 ) -> None:
     body = ChildChanged(
-        run_id=ids.run_id, parent_step=ids.step_id, version=version, state=state, output=output, reason=reason
+        run_id=ids.run_id,
+        parent_step=ids.step_id,
+        version=version,
+        state=state,
+        output=output,
+        reason=reason,
+        cause=cause.encode() if cause else None,
     )
-    world.send(f"report:{ids.step_id}:{version}", body, ids)
+    unit.send(f"report:{ids.step_id}:{version}", body, ids)
 
 
-def hear(world: World, change: ChildChanged) -> None:
-    step, run = parse_step_id(change.parent_step), world.runs.get(change.run_id)
-    visit = run.visits.get(step[0]) if run and step else None
-    item = visit.items.get(step[1]) if visit and step else None
-    if not (step and visit and item) or item.attempt != step[2] or change.version <= (item.heard or 0):
+def apply_report(unit: UnitOfWork, change: ChildChanged) -> None:
+    """Bring a parent's item into line with its child run."""
+    step = parse_step_id(change.parent_step)
+    if not (step and (found := unit.locate(change.run_id, step))):
         return
-    state = change.state
+    visit, item = found
+    if item.attempt != step.attempt or change.version <= (item.child_version or 0):
+        return
     if visit.state != "open":
-        ended = state in ("succeeded", "failed", "discarded", "unevaluated")
+        ended = change.state in ("succeeded", "failed", "discarded", "unevaluated")
         if ended and has_live_child(item) and visit.state != "succeeded":
-            items.move(world, visit, item, "cancelled")
+            items.move(unit, visit, item, "cancel")
         return
     unstarted = item.state in ("ready", "parked", "held") and not has_live_child(item)
     if (item.state == "discarded" and item.reason != _LOST) or unstarted or item.serial is not None:
         return  # given up, about to start afresh, or already passed on to a chained fan-out
-    item.heard = change.version
+    item.child_version = change.version
     if item.state == "succeeded" and visit.node in visit.owner.spec.shown:
         items.add_to_digest(visit, item, -1)
     if item.letter is not None:
-        items.close_letter(world, visit, item, "rerun", "orchestrator", "The child run was run again.")
-    reason = limits.bounded(f"Child run {child_id(visit, item.key)!r}: {change.reason}")
-    if state == "succeeded":
-        item.seconds = world.now - item.queued_at
-        items.succeed(world, visit, item, (change.output or "").encode() or values.NULL)
-        stats = world.stats(visit)
-        stats.succeeded += 1
-        stats.time(0, item.seconds, 1)
-    elif state == "failed":
-        items.fail(world, visit, item, "child", reason)
-    elif state == "discarded":
-        items.move(world, visit, item, state)
-        item.reason, item.error = _LOST, f"Child run {child_id(visit, item.key)!r}: a step of it was discarded."
-    elif state == "running":
-        items.move(world, visit, item, "running")
-        item.reason = item.error = None
-        visit.calls += 1
-    elif state in ("waiting", "unevaluated"):
-        items.move(world, visit, item, state)
-    else:
-        # A blocked child counts against `tolerate`. Its own letters say why, so its item needs none.
-        items.move(world, visit, item, "failed" if state == "blocked" else "held")
-        item.reason, item.error, visit.error = state, reason, reason
-        visit.streak += state == "blocked"
-        visit.halted |= state == "halted"
+        items.close_letter(unit, visit, item, "rerun", "orchestrator", "The child run was run again.")
+    items.move(unit, visit, item, "follow_child")
+    _take_state(unit, visit, item, change)
+
+
+def _take_state(unit: UnitOfWork, visit: Visit, item: Item, change: ChildChanged) -> None:
+    child = f"Child run {child_id(visit, item.key)!r}"
+    error = limits.bounded(f"{child}: {change.reason}")
+    match change.state:
+        case "running":
+            item.reason = item.error = item.cause = None
+        case "succeeded":
+            item.seconds = unit.now - item.queued_at
+            items.succeed(unit, visit, item, (change.output or "").encode() or values.NULL)
+            stats = unit.stats(visit)
+            stats.succeeded += 1
+            stats.time(0, item.seconds, 1)
+        case "failed":
+            items.fail(unit, visit, item, "child", error)
+        case "discarded":
+            items.move(unit, visit, item, "discard")
+            item.reason, item.error = _LOST, f"{child}: a step of it was discarded."
+        case "waiting":
+            items.move(unit, visit, item, "wait")
+        case "unevaluated":
+            items.move(unit, visit, item, "leave_unevaluated")
+        case "blocked" | "held" | "halted" as state:
+            # A blocked child counts against `tolerate`. Its own letters say why, so its item needs none.
+            items.move(unit, visit, item, "fail" if state == "blocked" else "hold")
+            item.reason, item.error = state, error
+            item.cause = decode_cause(change.cause, error) if change.cause else None
+            items.blame(visit, item)
+            visit.breaker.streak += state == "blocked"
+            visit.breaker.child_halted |= state == "halted"

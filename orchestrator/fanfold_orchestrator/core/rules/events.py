@@ -2,15 +2,15 @@
 
 from fanfold_orchestrator.core.model import Generation, Item, Visit
 from fanfold_orchestrator.core.rules.work import step_ids
-from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas.envelopes import EVENT
 from fanfold_schemas.ids import Ids
 from fanfold_schemas.values import NULL
-from fanfold_topics.producer import Record
+from fanfold_topics.records import Record
 
 
 def _emit(
-    world: World,
+    unit: UnitOfWork,
     generation: Generation,
     kind: str,
     payload: bytes | None,
@@ -24,33 +24,33 @@ def _emit(
         return
     value = EVENT.encode(
         {
-            "id": str(next(world.ids)),
+            "id": str(next(unit.ids)),
             "type": kind,
             "workflow": run.workflow,
             "run_id": run.id,
             "generation": generation.number,
             "node": node,
             "key": key,
-            "at": world.now,
+            "at": unit.now,
             "payload": payload or NULL,
             "detail": detail or "",
         }
     )
-    world.records.append(Record(world.names.events(run.workflow), run.id, value, ids.headers()))
+    unit.records.append(Record(unit.names.events(run.workflow), run.id, value, ids.headers()))
 
 
-def run_event(world: World, generation: Generation, kind: str, payload: bytes | None) -> None:
+def run_event(unit: UnitOfWork, generation: Generation, kind: str, payload: bytes | None) -> None:
     ids = Ids(generation.run_id, f"generation-{generation.number}", generation.run.traceparent)
-    _emit(world, generation, kind, payload, generation.reason, ids)
+    _emit(unit, generation, kind, payload, generation.reason, ids)
 
 
-def node_event(world: World, visit: Visit, kind: str, payload: bytes | None) -> None:
+def node_event(unit: UnitOfWork, visit: Visit, kind: str, payload: bytes | None) -> None:
     if not visit.node.startswith("@"):
         ids = Ids(visit.run_id, f"visit-{visit.id}", visit.owner.run.traceparent)
-        _emit(world, visit.owner, kind, payload, visit.error if kind == "node.routed" else "", ids, visit.node)
+        _emit(unit, visit.owner, kind, payload, visit.result.error if kind == "node.routed" else "", ids, visit.node)
 
 
-def item_event(world: World, visit: Visit, item: Item, kind: str) -> None:
-    workflow, wanted = visit.owner.run.workflow, world.registry.item_events
+def item_event(unit: UnitOfWork, visit: Visit, item: Item, kind: str) -> None:
+    workflow, wanted = visit.owner.run.workflow, unit.registry.item_events
     if (workflow, visit.node) in wanted or (workflow, None) in wanted:
-        _emit(world, visit.owner, kind, item.output, item.error, step_ids(visit, item), visit.node, item.key)
+        _emit(unit, visit.owner, kind, item.output, item.error, step_ids(visit, item), visit.node, item.key)

@@ -1,156 +1,125 @@
-"""Turning a fan-out's source into items, as dispatch needs them."""
+"""Turns the elements of a fan-out's source into items, as dispatch needs them."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fanfold_orchestrator.core.model import Item, Visit
-from fanfold_orchestrator.core.rules import items
+from fanfold_orchestrator.core.rules import concurrency_keys, items
 from fanfold_orchestrator.core.rules.arguments import inline_bytes
-from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import values
 from fanfold_schemas.errors import Refused
-from fanfold_schemas.ids import digest
 from fanfold_schemas.keys import ContentKeys, field_key
 
-_BYTES_AT_A_TIME = 8 * 1024 * 1024
 
+class Element(NamedTuple):
+    """What is about to become an item."""
 
-class Entry(NamedTuple):
     key: str
     data: bytes
     position: str | None = None
 
 
-def connect(world: World, visit: Visit, source: Visit | None) -> None:
-    """`source` is None for a fan-out over the run's input."""
-    visit.drained, visit.total = False, None
-    if source and source.spec.is_wide:
-        visit.upstream, visit.streaming = source.id, source.state == "open"
-        visit.cursor = 0 if visit.streaming else -1
-        if not visit.streaming and not source.spec.many:
-            visit.total = source.succeeded
+def connect(unit: UnitOfWork, visit: Visit, upstream: Visit | None) -> None:
+    """`upstream` is None for a fan-out over the run's input."""
+    source = visit.source
+    source.drained, source.total = False, None
+    if upstream and upstream.spec.is_wide:
+        source.upstream, source.streaming = upstream.id, upstream.state == "open"
+        source.cursor = 0 if source.streaming else -1
+        if not source.streaming and not upstream.spec.many:
+            source.total = upstream.counts.succeeded
     else:
-        visit.source = (source.output if source else visit.owner.input) or b"[]"
-        visit.total = values.reference(visit.source).get("count") or len(_current_part(world, visit)[1])
-    if visit.total == 0:
-        finish(world, visit)
-
-
-def finish(world: World, visit: Visit) -> None:
-    if not visit.drained:
-        visit.drained, visit.total, visit.read_ahead = True, visit.made, None
-        world.touch_visit(visit)
-
-
-def _current_part(world: World, visit: Visit) -> tuple[list[str], list[bytes]]:
-    if visit.read_ahead is None:
-        visit.read_ahead = values.read_part(world.values, visit.source or b"[]", visit.part)
-    return visit.read_ahead
-
-
-def from_list(world: World, visit: Visit, count: int) -> list[Entry]:
-    count, field = min(count, (visit.total or 0) - visit.made), visit.spec.key
-    entries: list[Entry] = []
-    size = 0
-    while len(entries) < count and (size < _BYTES_AT_A_TIME or len(entries) % visit.spec.batch):
-        keys, elements = _current_part(world, visit)
-        span = slice(visit.cursor, visit.cursor + count - len(entries))
-        taken = elements[span]
-        names = [field_key(values.parse(element), field) for element in taken] if field else keys[span]
-        entries += map(Entry, names, taken)
-        size += sum(map(len, taken))
-        visit.cursor += len(taken)
-        if visit.cursor >= len(elements):
-            visit.part, visit.cursor, visit.read_ahead = visit.part + 1, 0, None
-    return entries
-
-
-def from_upstream(world: World, visit: Visit, upstream: Visit, sources: Sequence[Item], count: int) -> list[Entry]:
-    """Takes whole `sources`, in order, until it has `count` entries."""
-    field = visit.spec.key
-    entries: list[Entry] = []
-    size = 0
-    for source in sources:
-        if len(entries) >= count or size >= _BYTES_AT_A_TIME:
-            break
-        visit.cursor = (source.serial or 0) if visit.streaming else source.index
-        position, output = source.position or f"{source.index:08x}", source.output or values.NULL
-        if upstream.spec.many:
-            elements = list(values.elements(world.values, output))
-            keys = [field_key(values.parse(one), field) for one in elements] if field else ContentKeys().of(elements)
-            for number, (key, element) in enumerate(zip(keys, elements, strict=True)):
-                entries.append(Entry(f"{source.key}/{key}", element, f"{position}{number:06x}"))
-                size += len(element)
+        source.value = (upstream.result.output if upstream else visit.owner.input) or b"[]"
+        if values.is_reference(source.value):
+            source.total = values.reference(source.value).get("count")
         else:
-            data = values.resolve(world.values, output)
-            entries.append(Entry(_chained_key(source.key, data, field), data, position))
-            size += len(data)
-    return entries
+            open_part(visit, values.split_list(source.value))
+    if source.total == 0:
+        finish(unit, visit)
 
 
-def _chained_key(source_key: str, data: bytes, field: str | None) -> str:
-    """Scoped by the source's key unless it repeats it, because two items' outputs may well share a value."""
+def open_part(visit: Visit, part: tuple[list[str], list[bytes]]) -> None:
+    """Give the visit the keys and elements of its list's current part. Only a chunked list has more than one."""
+    visit.source.read_ahead = part
+    if visit.source.total is None:
+        visit.source.total = len(part[1])
+
+
+def take_from_part(visit: Visit, count: int) -> list[Element]:
+    source, field = visit.source, visit.spec.key
+    assert source.read_ahead
+    keys, elements = source.read_ahead
+    span = slice(source.cursor, source.cursor + count)
+    taken = elements[span]
+    names = [field_key(values.parse(element), field) for element in taken] if field else keys[span]
+    source.cursor += len(taken)
+    if source.cursor >= len(elements):
+        source.part, source.cursor, source.read_ahead = source.part + 1, 0, None
+    return list(map(Element, names, taken))
+
+
+def take_from_upstream(visit: Visit, upstream: Visit, item: Item, outputs: Sequence[bytes]) -> list[Element]:
+    """`outputs` is the JSON of the upstream item's output, or of each element if that is a list."""
+    field = visit.spec.key
+    visit.source.cursor = (item.serial or 0) if visit.source.streaming else item.index
+    position = item.position or f"{item.index:08x}"
+    if not upstream.spec.many:
+        return [Element(_chained_key(item.key, outputs[0], field), outputs[0], position)]
+    keys = [field_key(values.parse(one), field) for one in outputs] if field else ContentKeys().of(outputs)
+    return [
+        Element(f"{item.key}/{key}", data, f"{position}{number:06x}")
+        for number, (key, data) in enumerate(zip(keys, outputs, strict=True))
+    ]
+
+
+def _chained_key(upstream_key: str, data: bytes, field: str | None) -> str:
+    """Scoped by the upstream item's key unless it repeats it, because two items' outputs may well share a value."""
     try:
-        key = field_key(values.parse(data), field) if field else source_key
+        key = field_key(values.parse(data), field) if field else upstream_key
     except Refused:
-        return source_key
-    return source_key if f"/{source_key}".endswith(f"/{key}") else f"{source_key}/{key}"
+        return upstream_key
+    return upstream_key if f"/{upstream_key}".endswith(f"/{key}") else f"{upstream_key}/{key}"
 
 
-def admit(world: World, visit: Visit, entries: Sequence[Entry], earlier: Mapping[str, Item]) -> None:
-    """`earlier` holds, by key, the items that a rerun of single items may take over."""
-    limit = inline_bytes(world, visit.spec, visit.spec.batch)
-    laned = visit.spec.per_key is not None
-    for key, data, position in entries:
-        value = data if len(data) <= limit else values.stow(world.values, visit.run_id, data, limit)
-        item = items.add(world, visit, "ready", key, value)
+def add_items(unit: UnitOfWork, visit: Visit, elements: Sequence[Element], earlier: Mapping[str, Item]) -> None:
+    """`earlier` holds, by key, the items that a rerun of single items may carry over."""
+    limit = inline_bytes(unit, visit.spec, visit.spec.batch)
+    has_keys = visit.spec.per_key is not None
+    for key, data, position in elements:
+        value = data if len(data) <= limit else unit.stow(visit.run_id, data, limit)
+        item = items.add(unit, visit, "ready", key, value)
         item.position = position
-        if earlier and _take_over(world, visit, item, earlier.get(key)):
+        if earlier and _carry_over(unit, visit, item, earlier.get(key)):
             continue
-        if laned:
-            join_lane(world, visit, item, data)
-    if visit.made == visit.total:
-        finish(world, visit)
-    world.touch_visit(visit)
+        if has_keys:
+            concurrency_keys.park(unit, visit, item, data)
+    if visit.counts.made == visit.source.total:
+        finish(unit, visit)
+    unit.touch_visit(visit)
 
 
-def _take_over(world: World, visit: Visit, item: Item, earlier: Item | None) -> bool:
+def finish(unit: UnitOfWork, visit: Visit) -> None:
+    source = visit.source
+    if not source.drained:
+        source.drained, source.total, source.read_ahead = True, visit.counts.made, None
+        unit.touch_visit(visit)
+
+
+def _carry_over(unit: UnitOfWork, visit: Visit, item: Item, earlier: Item | None) -> bool:
     scope = visit.owner.scope or {}
     named = item.key in scope["items"] and scope["start"].partition(".")[0] == visit.node
     if earlier is None or named or values.fingerprint(earlier.input) != values.fingerprint(item.input):
         return False
     if earlier.state == "succeeded":
-        items.succeed(world, visit, item, earlier.output or values.NULL)
+        items.succeed(unit, visit, item, earlier.output or values.NULL, "carry_over")
         return True
     if earlier.state == "discarded" or (earlier.state == "failed" and earlier.letter is not None):
-        item.reason, item.error, item.redrives = earlier.reason, earlier.error, earlier.redrives
-        item.lane = earlier.lane  # for a retry
+        item.reason, item.error, item.cause = earlier.reason, earlier.error, earlier.cause
+        item.redrives, item.concurrency_key = earlier.redrives, earlier.concurrency_key  # for a retry
         if earlier.state == "discarded":
-            items.move(world, visit, item, "discarded")
+            items.move(unit, visit, item, "discard")
         else:
-            items.dead_letter(world, visit, item)
+            items.dead_letter(unit, visit, item)
         return True
     return False
-
-
-def join_lane(world: World, visit: Visit, item: Item, data: bytes | None) -> None:
-    """Park a new item behind the others with its concurrency key, if it has one."""
-    try:
-        item.lane = lane_of(world, visit, data)
-    except Refused as error:
-        items.fail(world, visit, item, "schema", str(error))
-    if item.lane:
-        items.move(world, visit, item, "parked")
-
-
-def lane_of(world: World, visit: Visit, data: bytes | None) -> str | None:
-    """Raises `Refused` if the item lacks its concurrency key."""
-    run, per_key = visit.owner.run, visit.spec.per_key
-    if per_key:
-        field = per_key[0]
-        if data is None or field.startswith("input."):
-            data, field = values.resolve(world.values, visit.owner.input), field.removeprefix("input.")
-        return digest(run.workflow, visit.node, field_key(values.parse(data), field))
-    if run.delivery and run.delivery["lane"] is not None and not visit.node.startswith("@"):
-        return digest(run.workflow, visit.node, run.delivery["lane"])
-    return None

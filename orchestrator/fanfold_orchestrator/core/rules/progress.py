@@ -1,77 +1,75 @@
-"""Moving a generation through its graph, to its end."""
+"""Moves a generation through its graph, to its end."""
 
 from collections.abc import Collection
 
 from fanfold_orchestrator.core.messages import Received
 from fanfold_orchestrator.core.model import Generation
-from fanfold_orchestrator.core.rules import children, events, letters, status, visits
+from fanfold_orchestrator.core.rules import children, events, letters, queues, status, visits
 from fanfold_orchestrator.core.rules.arguments import pack
-from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import values
+from fanfold_schemas.errors import Cause, Stated
 from fanfold_schemas.graph import END, RECONCILE, UNDO
 from fanfold_schemas.ids import Ids
 from fanfold_schemas.statuses import Status
 
 
 class Faulted(Exception):
-    """Deciding for this generation raised the error that is this one's cause."""
+    """A rule raised an error for this generation. That error is the `__cause__`."""
 
     def __init__(self, generation: Generation) -> None:
         self.run_id, self.generation, self.stored = generation.run_id, generation.number, generation.stored
 
 
-def advance_all(world: World) -> None:
-    while world.unsettled:
-        generation = next(iter(world.unsettled))
+def advance_all(unit: UnitOfWork) -> None:
+    while unit.unsettled:
+        generation = next(iter(unit.unsettled))
         try:
-            _advance(world, generation)
+            _advance(unit, generation)
         except Exception as error:
             raise Faulted(generation) from error
-        del world.unsettled[generation]
+        del unit.unsettled[generation]
 
 
-def _advance(world: World, generation: Generation) -> None:
-    while generation.ended_at is None and not generation.ending and not generation.halt and _step(world, generation):
+def _advance(unit: UnitOfWork, generation: Generation) -> None:
+    while generation.ended_at is None and not generation.ending and not generation.halt and _step(unit, generation):
         pass
     if generation.ending:
-        _wind_down(world, generation)
+        _wind_down(unit, generation)
     for visit in generation.visits:
-        if visit.queue is not None or visit.state == "open" or visit.chore:
-            queue = status.queue_for(visit)
-            if queue != visit.queue:
-                visit.queue = queue
-                world.changes.visits[visit] = None
+        if visit.dispatch.queue is not None or visit.state == "open" or visit.dispatch.bulk_action:
+            queue = queues.queue_for(visit)
+            if queue != visit.dispatch.queue:
+                visit.dispatch.queue = queue
+                unit.changes.visits[visit] = None
     if generation.ended_at is None:
-        generation.status, reason = status.standing(generation)
-        # An ending's cause stays on the first line.
-        cause = generation.reason.partition("\n")[0] if generation.ending else ""
-        generation.reason = f"{cause}\n{reason}".strip()
+        status.set_status(generation, *status.standing(generation))
 
 
-def _step(world: World, generation: Generation) -> bool:
+def _step(unit: UnitOfWork, generation: Generation) -> bool:
     """Make the next change that the graph calls for. False if there is none."""
     graph, current = generation.spec, generation.current
     all_settled = True
     for visit in current.values():
         if visit.state == "open":
-            if failure := visits.settle(world, visit):
-                end(world, generation, "failed", failure, undo=True)
+            if failure := visits.settle(unit, visit):
+                end(unit, generation, "failed", failure, undo=True)
                 return False
             if visit.state != "open":
                 return True
             all_settled = False
-    if _begin_lap(world, generation):
+    if _begin_lap(unit, generation):
         return True
     for node in graph.nodes:
         if node.name not in current and visits.can_begin(generation, node):
-            visits.begin(world, generation, node)
+            visits.begin(unit, generation, node)
             return True
     if not all_settled or generation.paused:
         return False
     if generation.base is not None and not generation.shadow and RECONCILE not in current and has_effects(generation):
-        visits.begin(world, generation, graph.by_name[RECONCILE])
+        visits.begin(unit, generation, graph.by_name[RECONCILE])
         return True
-    _succeed(world, generation)
+    _succeed(unit, generation)
     return False
 
 
@@ -79,100 +77,103 @@ def has_effects(generation: Generation) -> bool:
     return any(other.spec.has_effects for other in generation.run.generations.values())
 
 
-def _begin_lap(world: World, generation: Generation) -> bool:
+def _begin_lap(unit: UnitOfWork, generation: Generation) -> bool:
     current = generation.current
     for head in generation.spec.loop_heads:
         body = [current[name] for name in head.loop if name in current and current[name].state != "open"]
         if len(body) == len(head.loop) and any(
-            visit.route == head.name and head.name in visit.spec.back_to for visit in body
+            visit.result.route == head.name and head.name in visit.spec.back_to for visit in body
         ):
             for visit in body:
                 visit.cleared = True
                 del current[visit.node]
-                world.touch_visit(visit)
+                unit.touch_visit(visit)
             return True
     return False
 
 
-def _succeed(world: World, generation: Generation) -> None:
+def _succeed(unit: UnitOfWork, generation: Generation) -> None:
     graph, current = generation.spec, generation.current
     last = [
         visit
         for visit in (current[node.name] for node in graph.nodes)
-        if visit.state == "succeeded" and (visit.node in graph.last_nodes or visit.route == END)
+        if visit.state == "succeeded" and (visit.node in graph.last_nodes or visit.result.route == END)
     ]
-    outputs = pack(world, generation.run_id, [visit.output or values.NULL for visit in last])
+    outputs = pack(unit, generation.run_id, [visit.result.output or values.NULL for visit in last])
     generation.output = values.object_of({visit.node: output for visit, output in zip(last, outputs, strict=True)})
     stopped = [visit for visit in current.values() if visit.state == "unevaluated"]
-    failed = next((visit for visit in stopped if visit.failed), None)
+    failed = next((visit for visit in stopped if visit.counts.failed), None)
     if failed:
-        generation.reason = visits.cause_of_failure(failed)
-    else:
-        generation.reason = f"Not evaluated: {', '.join(visit.node for visit in stopped)}." if stopped else ""
-    _finish(world, generation, "failed" if failed else "succeeded")
+        generation.ending_cause = status.failure(failed)
+    elif stopped:
+        generation.ending_cause = Stated(f"Not evaluated: {', '.join(visit.node for visit in stopped)}.")
+    _finish(unit, generation, "failed" if failed else "succeeded")
 
 
 def end(
-    world: World, generation: Generation, ending: Status, reason: str, undo: bool, reused: Collection[int] = ()
+    unit: UnitOfWork, generation: Generation, ending: Status, cause: Cause, undo: bool, reused: Collection[int] = ()
 ) -> None:
     """Stop all that is under way, but in the visits that a rerun has `reused`.
 
     The generation ends once that is done, and undone if `undo`.
     """
     generation.ending = "failed" if ending == "failed" else "cancelled"
-    generation.reason, generation.paused, generation.halt = reason, False, None
+    generation.ending_cause, generation.paused, generation.halt = cause, False, None
+    status.set_status(generation, generation.status, None)
     generation.undo = undo and not generation.shadow and has_effects(generation)
     for visit in generation.visits:
         if visit.state == "open":
-            visits.close(world, visit, "cancelled")
+            visits.close(unit, visit, "cancel")
         elif visit.data not in reused:
-            visits.cancel_tolerated_children(world, visit)
-    world.touch(generation)
+            visits.cancel_tolerated_children(unit, visit)
+    unit.touch(generation)
 
 
-def _wind_down(world: World, generation: Generation) -> None:
+def _wind_down(unit: UnitOfWork, generation: Generation) -> None:
     undoing = generation.current.get(UNDO)
     if undoing and undoing.state == "open":
-        visits.settle(world, undoing)
-    if generation.ended_at is not None or any(visit.chore or visit.live for visit in generation.visits):
+        visits.settle(unit, undoing)
+    if generation.ended_at is not None or any(
+        visit.dispatch.bulk_action or visit.counts.live for visit in generation.visits
+    ):
         return
     if generation.undo and undoing is None:
-        visits.begin(world, generation, generation.spec.by_name[UNDO])
+        visits.begin(unit, generation, generation.spec.by_name[UNDO])
     elif undoing is None or undoing.state != "open":
-        _finish(world, generation, generation.ending or "failed")
+        _finish(unit, generation, generation.ending or "failed")
 
 
-def undo_late_effects(world: World, generation: Generation) -> None:
+def undo_late_effects(unit: UnitOfWork, generation: Generation) -> None:
     undoing = generation.current.get(UNDO)
     if generation.ended_at is not None and generation.ending and not (undoing and undoing.state == "open"):
         if undoing:
             undoing.cleared = True
-            world.touch_visit(undoing)
-        visits.begin(world, generation, generation.spec.by_name[UNDO])
+            unit.touch_visit(undoing)
+        visits.begin(unit, generation, generation.spec.by_name[UNDO])
 
 
-def _finish(world: World, generation: Generation, outcome: Status) -> None:
-    generation.status, generation.ended_at = outcome, world.now
-    generation.reason = generation.reason.partition("\n")[0]
+def _finish(unit: UnitOfWork, generation: Generation, outcome: Status) -> None:
+    status.set_status(generation, outcome, None)
+    generation.ended_at = unit.now
     for signal in generation.early:
-        ids = Ids(generation.run_id, f"signal-{next(world.ids)}", generation.run.traceparent)
+        ids = Ids(generation.run_id, f"signal-{next(unit.ids)}", generation.run.traceparent)
         kept = Received(ids, ids.step_id, signal["payload"].encode())
         error = f"The run ended without using the signal that {signal['by'] or 'someone'} sent to {signal['node']!r}."
-        letters.for_message(world, kept, "stale", error, "cancelled" if outcome == "cancelled" else None)
+        letters.for_message(unit, kept, "stale", error, "cancelled" if outcome == "cancelled" else None)
     generation.early = []
 
 
-def conclude(world: World) -> None:
+def conclude(unit: UnitOfWork) -> None:
     """Once in each transaction: tell subscribers and parents what has changed."""
-    for run in dict.fromkeys(generation.run for generation in world.changes.generations):
+    for run in dict.fromkeys(generation.run for generation in unit.changes.generations):
         current = run.current
         run.status, run.reason, run.ended_at = current.status, current.reason, current.ended_at
         run.version += 1
-        run.updated_at = world.now
-    for generation in world.changes.generations:
+        run.updated_at = unit.now
+    for generation in unit.changes.generations:
         if generation.status != generation.announced and generation is generation.run.current:
-            events.run_event(world, generation, f"run.{generation.status}", generation.output)
-            world.changes.announced.append(generation)
+            events.run_event(unit, generation, f"run.{generation.status}", generation.output)
+            unit.changes.announced.append(generation)
         generation.announced = generation.status
         if generation.parent_step:
-            children.report(world, generation)
+            children.report(unit, generation)

@@ -1,23 +1,38 @@
-"""Beginning and ending the visit to one node."""
+"""Begins and ends the visit to one node."""
 
-from fanfold_orchestrator.core.model import Chore, Generation, Visit, VisitState
-from fanfold_orchestrator.core.rules import arguments, events, fanouts, items, routes, waits
-from fanfold_orchestrator.core.rules.status import fails_in_lanes, failure_report, is_past_tolerance, is_stalled
-from fanfold_orchestrator.core.unit_of_work import Closing, World
+from fanfold_orchestrator.core.changes import LetterClosing
+from fanfold_orchestrator.core.model import Generation, Visit
+from fanfold_orchestrator.core.rules import (
+    arguments,
+    breaker,
+    bulk_actions,
+    concurrency_keys,
+    events,
+    fanouts,
+    items,
+    routes,
+    status,
+    waits,
+)
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
+from fanfold_orchestrator.core.visit_parts import QueueEntry
 from fanfold_schemas import values
+from fanfold_schemas.causes.standing import BreakerTripped
 from fanfold_schemas.envelopes import FACTS
+from fanfold_schemas.errors import Cause
 from fanfold_schemas.graph import FAIL, INPUT, NodeSpec
+from fanfold_schemas.states import SETTLED_VISIT_STATES, VISIT, VisitEvent
 from fanfold_topics.names import ORCHESTRATOR
 
 
-def _new(world: World, generation: Generation, spec: NodeSpec, number: int) -> Visit:
-    identity, run = next(world.ids), generation.run
+def _new(unit: UnitOfWork, generation: Generation, spec: NodeSpec, number: int) -> Visit:
+    identity, run = next(unit.ids), generation.run
     visit = Visit(
         identity, run.id, generation.number, spec.name, number, len(generation.visits), spec.kind, spec.consumer,
-        data=identity, priority=run.priority, turn=generation.created_at, started_at=world.now,
+        data=identity, started_at=unit.now, dispatch=QueueEntry(run.priority, turn=generation.created_at),
     )  # fmt: skip
     generation.add(visit)
-    world.touch_visit(visit)
+    unit.touch_visit(visit)
     return visit
 
 
@@ -29,39 +44,36 @@ def can_begin(generation: Generation, spec: NodeSpec) -> bool:
     return spec.over is None or spec.over == INPUT or spec.over in current
 
 
-def begin(world: World, generation: Generation, spec: NodeSpec) -> None:
+def begin(unit: UnitOfWork, generation: Generation, spec: NodeSpec) -> None:
     current = generation.current
-    source = current.get(spec.over or "")
+    upstream = current.get(spec.over or "")
     if generation.shadow and (
         any(current[name].state == "unevaluated" for name in spec.waits_for)
-        or (source and source.state == "unevaluated" and not source.succeeded)
+        or (upstream and upstream.state == "unevaluated" and not upstream.counts.succeeded)
     ):
-        close(world, _new(world, generation, spec, 0), "unevaluated")
+        close(unit, _new(unit, generation, spec, 0), "leave_unevaluated")
         return
-    given = arguments.gather(world, generation, spec) if _is_reached(generation, spec, source) else None
+    given = arguments.gather(unit, generation, spec) if _is_reached(generation, spec, upstream) else None
     if given is None:
-        close(world, _new(world, generation, spec, 0), "skipped")
+        close(unit, _new(unit, generation, spec, 0), "skip")
         return
-    visit = _new(world, generation, spec, len(generation.visits_to(spec.name)) + 1)
+    visit = _new(unit, generation, spec, len(generation.visits_to(spec.name)) + 1)
     visit.arguments = given
     if spec.is_wide:
-        visit.carry = _carried_from(visit)
-        fanouts.connect(world, visit, source)
+        visit.source.carry = _carried_from(visit)
+        fanouts.connect(unit, visit, upstream)
         return
-    visit.total = 1
+    visit.source.total = 1
     if spec.kind == "wait":
-        waits.begin(world, visit)
+        waits.begin(unit, visit)
     else:
-        fanouts.join_lane(world, visit, items.add(world, visit, "ready"), None)
+        concurrency_keys.park(unit, visit, items.add(unit, visit, "ready"))
 
 
-def _is_reached(generation: Generation, spec: NodeSpec, source: Visit | None) -> bool:
-    current = generation.current
-    if source and source.state not in ("open", "succeeded", "unevaluated"):
+def _is_reached(generation: Generation, spec: NodeSpec, upstream: Visit | None) -> bool:
+    if upstream and upstream.state not in ("open", "succeeded", "unevaluated"):
         return False
-    if spec.gates:
-        return any(current[name].route == spec.name for name in spec.gates)
-    return True
+    return not spec.gates or any(generation.current[name].result.route == spec.name for name in spec.gates)
 
 
 def _carried_from(visit: Visit) -> int | None:
@@ -84,98 +96,97 @@ def _fingerprints(visit: Visit) -> dict[str, str]:
     return {name: values.fingerprint(value.encode()) for name, value in visit.arguments.items() if name != FACTS}
 
 
-def settle(world: World, visit: Visit) -> str | None:
+def settle(unit: UnitOfWork, visit: Visit) -> Cause | None:
     """End an open visit if its items allow. Returns why the generation fails, if it must."""
-    spec, generation = visit.spec, visit.owner
-    upstream = generation.run.visits[visit.upstream] if visit.upstream else None
+    spec, source, counts = visit.spec, visit.source, visit.counts
+    upstream = visit.owner.run.visits[source.upstream] if source.upstream else None
     if upstream and upstream.state in ("routed", "skipped", "cancelled"):
-        close_letters(world, visit, "routed", ORCHESTRATOR, f"It is skipped, because {upstream.node!r} gave way.")
-        close(world, visit, "skipped")
+        close_letters(unit, visit, "routed", ORCHESTRATOR, f"It is skipped, because {upstream.node!r} gave way.")
+        close(unit, visit, "skip")
         return None
-    if upstream and visit.streaming and upstream.state != "open" and visit.cursor >= upstream.succeeded:
-        fanouts.finish(world, visit)
-    finished = not visit.live and (visit.drained or is_stalled(visit))
-    if is_past_tolerance(visit):
-        return _settle_failure(world, visit, finished)
+    if upstream and source.streaming and upstream.state != "open" and source.cursor >= upstream.counts.succeeded:
+        fanouts.finish(unit, visit)
+    finished = not counts.live and (source.drained or breaker.is_tripped(visit))
+    if breaker.is_past_tolerance(visit):
+        return _settle_failure(unit, visit, finished)
     if not finished:
         return None
-    if visit.unevaluated or (upstream and upstream.state == "unevaluated"):
-        close(world, visit, "unevaluated")
+    if counts.unevaluated or (upstream and upstream.state == "unevaluated"):
+        close(unit, visit, "leave_unevaluated")
     elif not spec.is_wide:
-        close(world, visit, "skipped" if visit.discarded else "routed" if visit.output is None else "succeeded")
+        close(unit, visit, "skip" if counts.discarded else "route" if visit.result.output is None else "succeed")
     else:
         try:
-            visit.route = routes.follow(visit, spec.then)
+            visit.result.route = routes.follow(visit, spec.then)
         except routes.Unfit as unfit:
-            return str(unfit)
-        close(world, visit, "succeeded")
+            return unfit.cause
+        close(unit, visit, "succeed")
     return None
 
 
-def cause_of_failure(visit: Visit) -> str:
-    summary = (visit.error or "").partition("\n")[0]
-    return f"{visit.node!r} failed: {summary}"
-
-
-def _settle_failure(world: World, visit: Visit, finished: bool) -> str | None:
-    on_error = visit.spec.on_error
-    if on_error == FAIL and not visit.owner.shadow:
-        return cause_of_failure(visit)
-    if on_error is None and fails_in_lanes(visit):
-        visit.owner.halt, visit.press_on = f"Resume it to go on: {failure_report(visit, early=True)}", True
-        stand_still(world, visit.owner)
+def _settle_failure(unit: UnitOfWork, visit: Visit, finished: bool) -> Cause | None:
+    on_error, generation = visit.spec.on_error, visit.owner
+    if on_error == FAIL and not generation.shadow:
+        return status.failure(visit)
+    if on_error is None and breaker.must_halt(visit):
+        visit.breaker.overridden = True  # the resume that ends the halt must not trip it again
+        halt(unit, generation, BreakerTripped(**vars(status.items_failed(visit, early=True)), run_id=visit.run_id))
     if not finished:
         return None
     if on_error not in (None, FAIL):
         try:
-            visit.route = routes.follow(visit, on_error)
+            visit.result.route = routes.follow(visit, on_error)
         except routes.Unfit:
             pass  # the loop has no visit left, so the error stays for a person
         else:
             why = f"The graph handles this error: {visit.node!r} routes to {on_error!r}."
-            close_letters(world, visit, "routed", ORCHESTRATOR, why)
-            close(world, visit, "routed")
+            close_letters(unit, visit, "routed", ORCHESTRATOR, why)
+            close(unit, visit, "route")
             return None
-    if visit.owner.shadow:
-        close(world, visit, "unevaluated")
+    if generation.shadow:
+        close(unit, visit, "leave_unevaluated")
     return None
 
 
-def close(world: World, visit: Visit, state: VisitState) -> None:
-    visit.state, visit.ended_at, visit.read_ahead = state, world.now, None
+def close(unit: UnitOfWork, visit: Visit, event: VisitEvent) -> None:
+    visit.state = state = VISIT.after(visit.state, event)
+    visit.ended_at, visit.source.read_ahead, result = unit.now, None, visit.result
     if visit.spec.is_wide and visit.number:
-        chained = visit.upstream is not None
-        visit.output = values.refer(outputs=visit.data, flatten=visit.spec.many, chained=chained, digest=visit.digest)
-    if visit.live or (visit.kind == "children" and visit.failed and state != "succeeded"):
-        assign_chore(world, visit, "cancel")
-    world.touch_visit(visit)
-    if state in ("succeeded", "skipped", "routed"):
-        events.node_event(world, visit, f"node.{state}", visit.output if state == "succeeded" else None)
+        chained = visit.source.upstream is not None
+        result.output = values.refer(outputs=visit.data, flatten=visit.spec.many, chained=chained, digest=result.digest)
+    if visit.counts.live or (visit.kind == "children" and visit.counts.failed and state != "succeeded"):
+        bulk_actions.start(unit, visit, "cancel")
+    unit.touch_visit(visit)
+    if state in SETTLED_VISIT_STATES:
+        events.node_event(unit, visit, f"node.{state}", result.output if state == "succeeded" else None)
 
 
-def close_letters(world: World, visit: Visit, action: str, by: str, why: str) -> None:
-    if (visit.failed or visit.delayed) and not visit.owner.shadow:
-        world.changes.closings.append(Closing(None, visit.data, action, by, why))
+def close_letters(unit: UnitOfWork, visit: Visit, action: str, by: str, why: str) -> None:
+    if (visit.counts.failed or visit.counts.delayed) and not visit.owner.shadow:
+        unit.changes.closings.append(LetterClosing(None, visit.data, action, by, why))
 
 
-def cancel_tolerated_children(world: World, visit: Visit) -> None:
+def cancel_tolerated_children(unit: UnitOfWork, visit: Visit) -> None:
     """A blocked child outlives the join that tolerated it, but not the generation's failure or replacement."""
-    if visit.kind == "children" and visit.state == "succeeded" and visit.failed and not visit.owner.shadow:
-        assign_chore(world, visit.owner.run.visits[visit.data], "cancel")
+    if visit.kind == "children" and visit.state == "succeeded" and visit.counts.failed and not visit.owner.shadow:
+        bulk_actions.start(unit, visit.owner.run.visits[visit.data], "cancel")
 
 
-def stands_still(visit: Visit) -> bool:
-    """Whether its children are paused, or its items are out of their lanes, until a resume."""
-    return items.must_leave_lanes(visit) or (visit.owner.paused and visit.kind == "children")
+def is_suspended(visit: Visit) -> bool:
+    """Whether its children are paused, or its items have released their concurrency keys, until a resume."""
+    return items.must_release_keys(visit) or (visit.owner.paused and visit.kind == "children")
 
 
-def stand_still(world: World, generation: Generation) -> None:
+def suspend(unit: UnitOfWork, generation: Generation) -> None:
     """For a generation that has just been paused or halted."""
     for visit in generation.current.values():
-        if visit.state == "open" and stands_still(visit):
-            assign_chore(world, visit, "pause")
+        if visit.state == "open" and is_suspended(visit):
+            bulk_actions.start(unit, visit, "pause")
 
 
-def assign_chore(world: World, visit: Visit, chore: Chore) -> None:
-    visit.chore, visit.chore_cursor = chore, -1
-    world.touch_visit(visit)
+def halt(unit: UnitOfWork, generation: Generation, cause: Cause) -> None:
+    """Dispatch nothing more until a resume."""
+    was_halted, generation.halt = generation.halt, cause
+    unit.touch(generation)
+    if not was_halted:
+        suspend(unit, generation)

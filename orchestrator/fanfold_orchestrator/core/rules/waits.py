@@ -5,12 +5,13 @@ from typing import Any
 from fanfold_orchestrator.core.model import Generation, Item, Visit
 from fanfold_orchestrator.core.rules import events, items, routes
 from fanfold_orchestrator.core.rules.arguments import pack
-from fanfold_orchestrator.core.unit_of_work import World
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import limits, values
+from fanfold_schemas.causes.runs import UnknownRun
 from fanfold_schemas.commands import Command, Signal
 from fanfold_schemas.durations import spoken
 from fanfold_schemas.errors import Refused
-from fanfold_schemas.graph import INPUT, NodeSpec
+from fanfold_schemas.graph import INPUT
 from fanfold_schemas.ids import digest
 from fanfold_schemas.tokens import Grant, read_token
 
@@ -25,27 +26,27 @@ class Orphan(Refused):
     """A signal for a run that does not exist."""
 
 
-def begin(world: World, visit: Visit) -> None:
+def begin(unit: UnitOfWork, visit: Visit) -> None:
     generation, spec = visit.owner, visit.spec
-    outputs = {name: generation.current[name].output or values.NULL for name in spec.waits_for}
+    outputs = {name: generation.current[name].result.output or values.NULL for name in spec.waits_for}
     shown = generation.input if spec.show == INPUT else outputs.get(spec.show or "", values.NULL)
     # With nothing to show, an answer is bound to everything that the wait came after.
     bound = [shown] if spec.show else [generation.input, *outputs.values()]
-    visit.digest = digest(*map(values.fingerprint, bound))
-    item = items.add(world, visit, "waiting", value=shown)
+    visit.result.digest = digest(*map(values.fingerprint, bound))
+    item = items.add(unit, visit, "waiting", value=shown)
     earlier = _answered_before(visit)
-    if earlier and _answer_again(world, visit, item, earlier):
+    if earlier and _answer_again(unit, visit, item, earlier):
         return
     if generation.shadow:
-        items.move(world, visit, item, "unevaluated")
+        items.move(unit, visit, item, "leave_unevaluated")
         return
-    ask(world, visit, item)
+    ask(unit, visit, item)
     for signal in _kept_for(generation, visit.node, visit.number):
         if item.state == "waiting":
             generation.early.remove(signal)
-            _receive(world, visit, item, signal)
+            _receive(unit, visit, item, signal)
     if item.state == "waiting":
-        events.node_event(world, visit, "node.waiting", shown)
+        events.node_event(unit, visit, "node.waiting", shown)
 
 
 def _kept_for(generation: Generation, node: str, number: int) -> list[dict[str, Any]]:
@@ -53,12 +54,12 @@ def _kept_for(generation: Generation, node: str, number: int) -> list[dict[str, 
     return [signal for signal in generation.early if (signal["node"], signal["visit"]) == (node, number)]
 
 
-def ask(world: World, visit: Visit, item: Item) -> None:
-    items.move(world, visit, item, "waiting")
+def ask(unit: UnitOfWork, visit: Visit, item: Item) -> None:
+    items.move(unit, visit, item, "wait")
     item.attempt += 1
-    item.queued_at = world.now
+    item.queued_at = unit.now
     if visit.spec.timeout is not None:
-        world.set_timer(item, visit.spec.timeout)
+        unit.set_timer(item, visit.spec.timeout)
 
 
 def _answered_before(visit: Visit) -> Visit | None:
@@ -67,69 +68,66 @@ def _answered_before(visit: Visit) -> Visit | None:
     if generation.base is None or ((generation.scope or {}).get("start") == visit.node and not generation.shadow):
         return None
     for earlier in generation.run.generations[generation.base].visits_to(visit.node):
-        if (earlier.number, earlier.digest) == (visit.number, visit.digest) and earlier.succeeded:
+        if (earlier.number, earlier.result.digest) == (visit.number, visit.result.digest) and earlier.counts.succeeded:
             return earlier
     return None
 
 
-def _answer_again(world: World, visit: Visit, item: Item, earlier: Visit) -> bool:
-    if earlier.output is None:
+def _answer_again(unit: UnitOfWork, visit: Visit, item: Item, earlier: Visit) -> bool:
+    if earlier.result.output is None:
         if visit.spec.on_timeout is None:
             return False
-        time_out(world, visit, item)
+        time_out(unit, visit, item)
         return True
-    try:
-        labels = [_label(world, visit.owner, visit.spec, signal["payload"].encode()) for signal in earlier.signals]
-    except Refused:
+    spec, signals = visit.spec, earlier.result.signals
+    asks_the_same = all(
+        getattr(earlier.spec, name) == getattr(spec, name) for name in ("output_schema", "count", "label")
+    )
+    label = signals[-1]["label"] if signals else None
+    if not asks_the_same or (label not in spec.edges if spec.edges else label is not None):
         return False
-    if earlier.spec.count != visit.spec.count or (visit.spec.edges and not labels):
-        return False
-    visit.signals = earlier.signals
-    _end(world, visit, item, labels[-1] if labels else None, earlier.output)
+    visit.result.signals = signals
+    _end(unit, visit, item, label, earlier.result.output)
     return True
 
 
-def _label(world: World, generation: Generation, spec: NodeSpec, payload: bytes) -> str | None:
-    return routes.label_of(spec, world.registry.check(generation.spec, spec.name)(world.values, payload))
-
-
-def _receive(world: World, visit: Visit, item: Item, signal: dict[str, Any]) -> None:
-    visit.signals = [*visit.signals, signal]
-    world.touch_visit(visit)
+def _receive(unit: UnitOfWork, visit: Visit, item: Item, signal: dict[str, Any]) -> None:
+    visit.result.signals = [*visit.result.signals, signal]
+    unit.touch_visit(visit)
     spec, label = visit.spec, signal["label"]
-    if len(visit.signals) >= spec.count or label != next(iter(spec.edges), None):
-        payloads = [received["payload"].encode() for received in visit.signals]
-        output = payloads[0] if spec.count == 1 else values.array_of(pack(world, visit.run_id, payloads))
-        _end(world, visit, item, label, output)
+    if len(visit.result.signals) >= spec.count or label != next(iter(spec.edges), None):
+        payloads = [received["payload"].encode() for received in visit.result.signals]
+        output = payloads[0] if spec.count == 1 else values.array_of(pack(unit, visit.run_id, payloads))
+        _end(unit, visit, item, label, output)
 
 
-def _end(world: World, visit: Visit, item: Item, label: str | None, output: bytes) -> None:
+def _end(unit: UnitOfWork, visit: Visit, item: Item, label: str | None, output: bytes) -> None:
     try:
-        visit.route = routes.follow(visit, visit.spec.then if label is None else visit.spec.edges[label])
+        visit.result.route = routes.follow(visit, visit.spec.then if label is None else visit.spec.edges[label])
     except routes.Unfit as unfit:
-        visit.signals = []  # they are spent, and must not stand for the answer to a retry
-        items.fail(world, visit, item, unfit.reason, str(unfit))
+        visit.result.signals = []  # they are spent, and must not stand for the answer to a retry
+        items.fail(unit, visit, item, unfit.reason, str(unfit))
         return
-    visit.label = label
-    items.succeed(world, visit, item, output)
-    world.stats(visit).succeeded += 1
+    visit.result.label = label
+    items.succeed(unit, visit, item, output)
+    unit.stats(visit).succeeded += 1
 
 
-def time_out(world: World, visit: Visit, item: Item) -> None:
+def time_out(unit: UnitOfWork, visit: Visit, item: Item) -> None:
     spec = visit.spec
     error = f"No signal within {spoken(spec.timeout or 0)}."
     if spec.on_timeout is not None:
         try:
-            visit.route = routes.follow(visit, spec.on_timeout)
+            visit.result.route = routes.follow(visit, spec.on_timeout)
         except routes.Unfit as unfit:
-            items.fail(world, visit, item, unfit.reason, str(unfit))
+            items.fail(unit, visit, item, unfit.reason, str(unfit))
             return
-        items.move(world, visit, item, "succeeded")
-        visit.error = error
+        items.move(unit, visit, item, "succeed")
+        visit.result.error = error
     elif spec.output_schema is None and not spec.edges:
-        _end(world, visit, item, None, values.NULL)
+        _end(unit, visit, item, None, values.NULL)
     else:
-        items.fail(world, visit, item, "timeout", f"{error} Redrive it to wait again, or set on_timeout.")
+        items.fail(unit, visit, item, "timeout", f"{error} Redrive it to wait again, or set on_timeout.")
 
 
 def grant_of(token_secret: bytes, signal: Signal) -> Grant:
@@ -141,13 +139,13 @@ def grant_of(token_secret: bytes, signal: Signal) -> Grant:
     return Grant(signal.run_id, signal.node, signal.generation or 0, signal.visit, "")
 
 
-def apply_signal(world: World, command: Command, signal: Signal) -> dict[str, Any]:
-    grant = grant_of(world.registry.token_secret, signal)
-    if grant.run_id in world.deleted_runs:
+def apply_signal(unit: UnitOfWork, command: Command, signal: Signal) -> dict[str, Any]:
+    grant = grant_of(unit.registry.token_secret, signal)
+    if grant.run_id in unit.deleted_runs:
         return {}
-    run = world.runs.get(grant.run_id)
+    run = unit.runs.get(grant.run_id)
     if run is None:
-        raise Orphan(f"There is no run {grant.run_id!r}. List them with: fanfold runs list")
+        raise Orphan(UnknownRun(grant.run_id))
     generation = run.current
     spec = generation.spec.by_name.get(grant.node)
     if spec is None or spec.kind != "wait":
@@ -159,8 +157,8 @@ def apply_signal(world: World, command: Command, signal: Signal) -> dict[str, An
         raise Stale(f"The signal came after run {run.id!r} had ended.")
     visits = generation.visits_to(grant.node)
     visit = visits[grant.visit - 1] if grant.visit <= len(visits) else None
-    if visit and not (visit.state == "open" and visit.waiting):
-        hint = f" To answer the open one, name visit {len(visits)}." if visits[-1].waiting else ""
+    if visit and not (visit.state == "open" and visit.counts.waiting):
+        hint = f" To answer the open one, name visit {len(visits)}." if visits[-1].counts.waiting else ""
         raise Stale(f"Visit {grant.visit} of {grant.node!r} is over.{hint}")
     if visit is None and (grant.visit > len(visits) + 1 or _is_passed(generation, grant.node)):
         raise Stale(f"The run is not on its way to visit {grant.visit} of {grant.node!r}.")
@@ -169,22 +167,22 @@ def apply_signal(world: World, command: Command, signal: Signal) -> dict[str, An
     received = {
         "node": grant.node,
         "visit": grant.visit,
-        "label": _label(world, generation, spec, payload),
+        "label": routes.label_of(spec, unit.check(generation.spec, spec.name, payload)),
         "token": digest(signal.token) if signal.token else None,
         "by": command.by,
-        "at": world.now,
+        "at": unit.now,
     }
-    others = visit.signals if visit else _kept_for(generation, grant.node, grant.visit)
+    others = visit.result.signals if visit else _kept_for(generation, grant.node, grant.visit)
     if signal.token and any(other["token"] == received["token"] for other in others):
         raise Stale("This signal token has been used.")
     if visit is None and len(others) >= min(spec.count, limits.EARLY_SIGNALS):
         raise Stale(f"{grant.node!r} has not begun to wait, and already has the signals that it needs.")
-    received["payload"] = values.stow(world.values, run.id, payload, _SIGNAL_INLINE_BYTES).decode()
+    received["payload"] = unit.stow(run.id, payload, _SIGNAL_INLINE_BYTES).decode()
     if visit:
-        _receive(world, visit, visit.items[0], received)
+        _receive(unit, visit, visit.items[0], received)
     else:
         generation.early.append(received)
-        world.touch(generation)
+        unit.touch(generation)
     return {"run_id": run.id, "early": visit is None}
 
 

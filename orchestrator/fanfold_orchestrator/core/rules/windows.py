@@ -5,7 +5,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fanfold_orchestrator.core.unit_of_work import Registry, Seat
+from fanfold_orchestrator.core.registry import WorkerShare
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 
 _QUEUED_SECONDS = 0.2
 """Work beyond a worker's slots is what it gets through in this long: enough to keep it busy, and little enough that
@@ -17,6 +18,8 @@ _SMALLEST_BLOCK = 16
 
 @dataclass(slots=True)
 class _Room:
+    """The free places at one worker, or on the whole topic if the consumer has no worker of ours."""
+
     free: int
     partitions: list[int]
     nodes: frozenset[str] | None
@@ -25,17 +28,16 @@ class _Room:
 class Window:
     """The free places of one consumer, for one transaction."""
 
-    def __init__(self, registry: Registry, consumer: str, queues: Sequence[str], loads: Mapping[tuple[str, int], int]):
+    def __init__(self, unit: UnitOfWork, consumer: str, queues: Sequence[str], loads: Mapping[tuple[str, int], int]):
         self._consumer, self._loads = consumer, loads
-        policy = registry.policy(consumer)
-        seats = [seat for seat in registry.seats.get(consumer, ()) if seat.partitions]
+        policy, measured = unit.policy(consumer), unit.pacing.call_seconds
+        shares = [share for share in unit.registry.shares.get(consumer, ()) if share.partitions]
         if policy.paused:
             self._rooms = []
-        elif seats:
+        elif shares:
             # The slowest node sets the window, or a quick one would fill it and starve the slow one.
-            known = [registry.call_seconds[queue] for queue in queues if queue in registry.call_seconds]
-            seconds = max(known, default=math.inf)
-            self._rooms = [self._room(_size(seat, seconds), seat.partitions, seat.nodes) for seat in seats]
+            seconds = max((measured[queue] for queue in queues if queue in measured), default=math.inf)
+            self._rooms = [self._room(_size(share, seconds), share.partitions, share.nodes) for share in shares]
         else:
             size = policy.external_slots or _CALLS_WITHOUT_WORKER
             self._rooms = [self._room(size, list(range(policy.partitions)), None)]
@@ -67,9 +69,9 @@ class Window:
         return partitions
 
 
-def _size(seat: Seat, call_seconds: float) -> int:
-    queued = seat.slots * _QUEUED_SECONDS / max(call_seconds, 1e-6)
-    return seat.slots + min(_MOST_QUEUED_CALLS, math.ceil(max(queued, seat.slots / 8)))
+def _size(share: WorkerShare, call_seconds: float) -> int:
+    queued = share.slots * _QUEUED_SECONDS / max(call_seconds, 1e-6)
+    return share.slots + min(_MOST_QUEUED_CALLS, math.ceil(max(queued, share.slots / 8)))
 
 
 def _level(free: list[int], calls: int) -> list[int]:

@@ -1,0 +1,73 @@
+"""All that a transaction has decided, and a store has yet to save."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fanfold_orchestrator.core.model import Answer, Attempt, Generation, Item, Letter, Visit
+from fanfold_schemas.stats import BUCKETS
+from fanfold_schemas.values import Blob
+
+
+@dataclass(slots=True)
+class NodeStats:
+    succeeded: int = 0
+    failed: int = 0
+    retries: int = 0
+    repeats: int = 0
+    replay_stopped: int = 0
+    replay_failed: int = 0
+    work_seconds: float = 0.0
+    queue_seconds: float = 0.0
+    work: list[int] = field(default_factory=lambda: [0] * (len(BUCKETS) + 1))
+    queue: list[int] = field(default_factory=lambda: [0] * (len(BUCKETS) + 1))
+
+    def time(self, queued: float, worked: float, items: int) -> None:
+        self.work_seconds += worked * items
+        self.queue_seconds += queued * items
+        self.work[bisect_left(BUCKETS, worked)] += items
+        self.queue[bisect_left(BUCKETS, queued)] += items
+
+
+class LetterClosing(NamedTuple):
+    """Closes one letter, or all the open letters of one visit."""
+
+    letter: int | None
+    visit: int | None
+    action: str
+    by: str
+    why: str
+
+
+class ConsumerControl(NamedTuple):
+    """None leaves a setting as it is."""
+
+    consumer: str
+    paused: bool | None
+    step_out_until: float | None
+
+
+@dataclass
+class Changes:
+    """The dicts of None are ordered sets."""
+
+    generations: dict[Generation, None] = field(default_factory=dict)
+    visits: dict[Visit, None] = field(default_factory=dict)
+    items: dict[Item, None] = field(default_factory=dict)
+    inputs: list[Item] = field(default_factory=list)
+    """Items whose input a person corrected."""
+    announced: list[Generation] = field(default_factory=list)
+    """Those whose status is new."""
+    blobs: list[Blob] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
+    repeats: dict[tuple[int, int], bytes] = field(default_factory=dict)
+    letters: list[Letter] = field(default_factory=list)
+    closings: list[LetterClosing] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
+    controls: list[ConsumerControl] = field(default_factory=list)
+    wakeups: dict[str, int] = field(default_factory=dict)
+    """The concurrency keys that may have room for a parked item, each with its limit."""
+    loads: Counter[tuple[str, int]] = field(default_factory=Counter)
+    """The change in calls in flight, by consumer and partition."""
+    stats: defaultdict[tuple[str, str], NodeStats] = field(default_factory=lambda: defaultdict(NodeStats))

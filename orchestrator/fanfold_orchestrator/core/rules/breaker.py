@@ -1,0 +1,48 @@
+"""When a visit has more failures than it tolerates, and when so many fail that its other items are spared."""
+
+from fanfold_orchestrator.core.model import Visit
+
+_EARLY_FAILURES = 100
+_EARLY_SHARE = 0.95
+_FAILING_STREAK = 1000
+
+
+def is_past_tolerance(visit: Visit) -> bool:
+    if not visit.counts.failed:
+        return False
+    spec, total = visit.spec, visit.source.total
+    if total is None and spec.tolerate_share:
+        return _is_failing_throughout(visit)  # a share of an unknown total cannot be judged before the end
+    return visit.counts.failed > max(spec.tolerate_count, spec.tolerate_share * (total or 0) + 1e-9)
+
+
+def _is_failing_throughout(visit: Visit) -> bool:
+    counts = visit.counts
+    ended = counts.failed + counts.succeeded + counts.discarded
+    return counts.failed >= _EARLY_FAILURES and (
+        counts.failed >= _EARLY_SHARE * ended or visit.breaker.streak >= _FAILING_STREAK
+    )
+
+
+def is_tripped(visit: Visit) -> bool:
+    """Nearly everything fails, so no more items are made."""
+    return (
+        not visit.source.drained
+        and not visit.breaker.overridden
+        and _is_failing_throughout(visit)
+        and is_past_tolerance(visit)
+    )
+
+
+def must_halt(visit: Visit) -> bool:
+    """The same, with `per_key`. Its items were all made at once to find their keys, so only a halt can spare them."""
+    return (
+        bool(visit.counts.parked and visit.spec.per_key)
+        and not visit.breaker.overridden
+        and _is_failing_throughout(visit)
+    )
+
+
+def awaits_retries(visit: Visit) -> bool:
+    """So many attempts have failed in a row that their retries must end before more items begin."""
+    return visit.breaker.streak >= _FAILING_STREAK and bool(visit.counts.delayed) and not visit.breaker.overridden

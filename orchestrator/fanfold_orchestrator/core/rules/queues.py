@@ -1,0 +1,47 @@
+"""Whether a visit has anything to dispatch, and in which queue it waits for that."""
+
+from fanfold_orchestrator.core.model import Visit
+from fanfold_orchestrator.core.rules import breaker
+
+NO_WORKER_NEEDED = ""
+"""The queue of child fan-outs and bulk actions."""
+
+CHILDREN_AT_A_TIME = 256
+
+
+def queue_name(visit: Visit) -> str:
+    return f"{visit.consumer}/{visit.owner.run.workflow}/{visit.node}"
+
+
+def can_make_items(visit: Visit) -> bool:
+    source = visit.source
+    if source.drained or breaker.is_tripped(visit) or breaker.awaits_retries(visit):
+        return False
+    if visit.counts.held and visit.breaker.child_halted:
+        return False
+    return not source.streaming or source.cursor < visit.owner.run.visits[source.upstream or 0].counts.succeeded
+
+
+def free_calls(visit: Visit) -> int | None:
+    """None if its concurrency has no limit."""
+    limit = visit.owner.concurrency.get(visit.node) or visit.spec.concurrency
+    if limit is None and visit.kind == "children":
+        limit = CHILDREN_AT_A_TIME
+    return None if limit is None else max(0, limit - visit.counts.calls)
+
+
+def awaits_fuller_batch(visit: Visit) -> bool:
+    """More items are coming, and a call is in flight whose end will bring us back here."""
+    return bool(visit.counts.calls) and not visit.source.drained
+
+
+def queue_for(visit: Visit) -> str | None:
+    if visit.dispatch.bulk_action:
+        return NO_WORKER_NEEDED
+    generation, ready = visit.owner, visit.counts.ready
+    if visit.state != "open" or generation.paused or generation.halt or free_calls(visit) == 0:
+        return None
+    has_call = ready >= visit.spec.batch or (ready and not awaits_fuller_batch(visit))
+    if not has_call and not can_make_items(visit):
+        return None
+    return NO_WORKER_NEEDED if visit.kind == "children" else queue_name(visit)

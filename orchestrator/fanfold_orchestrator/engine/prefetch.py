@@ -1,0 +1,62 @@
+"""Reads the stored values that one message needs. They can be large, so a whole batch's are never held together."""
+
+from collections.abc import Iterator
+
+from fanfold_orchestrator.core.messages import CommandMessage, Message, RefusalMessage, ResultMessage
+from fanfold_orchestrator.core.rules import letters, results, triage
+from fanfold_orchestrator.core.unit_of_work import Prefetched, UnitOfWork
+from fanfold_orchestrator.store.protocol import Store
+from fanfold_schemas import commands, values
+from fanfold_schemas.errors import NotFound, Refused
+from fanfold_schemas.validation import check_of
+
+
+def prefetch(store: Store, unit: UnitOfWork, message: Message) -> Prefetched:
+    found = Prefetched()
+    if isinstance(message, ResultMessage):
+        for visit, output in results.stored_outputs(unit, message):
+            if visit.spec.many and "chunks" in values.reference(output):
+                try:
+                    check_of(visit.owner.spec, visit.node).chunks(store.values(unit), output)
+                    found.checked_lists[visit.node, output] = None
+                except Refused as refusal:
+                    found.checked_lists[visit.node, output] = refusal
+            else:
+                _read(store, unit, found, output)
+    elif isinstance(message, RefusalMessage) and message.refusal["record_blob"]:
+        _read(store, unit, found, letters.stored_record(message))
+    elif isinstance(message, CommandMessage) and message.command.id not in unit.known_commands:
+        for value in _values_for(unit, message.command.body):
+            _read(store, unit, found, value)
+        body = message.command.body
+        is_known = isinstance(body, commands.Delete | commands.ResolveEffect) and body.run_id in unit.runs
+        if is_known and getattr(body, "run_id", "") not in unit.deleted_runs:
+            found.objection = store.carry_out(message.command)
+    return found
+
+
+def _read(store: Store, unit: UnitOfWork, found: Prefetched, value: bytes) -> None:
+    if values.is_reference(value) and value not in found.contents:
+        try:
+            found.contents[value] = values.read_untrusted(store.values(unit), value)
+        except (ValueError, TypeError, NotFound, Refused) as error:
+            found.contents[value] = error
+
+
+def _values_for(unit: UnitOfWork, body: commands.Body) -> Iterator[bytes]:
+    match body:
+        case commands.Trigger():
+            yield body.input.encode()
+            if run := unit.runs.get(body.run_id):
+                yield from (run.generations[1].input, run.current.input)
+        case commands.StartChild():
+            yield body.input.encode()
+        case commands.Rerun() if body.run_id in unit.runs:
+            yield unit.runs[body.run_id].current.input if body.input is None else body.input.encode()
+        case commands.Signal():
+            yield body.payload.encode()
+        case commands.Triage():
+            yield (body.value or "").encode()
+            for letter in filter(None, map(unit.letters.get, body.letters)):
+                if (found := triage.item_of(unit, letter)) and triage.lacks_key(*found):
+                    yield found[1].input

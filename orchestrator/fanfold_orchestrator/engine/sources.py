@@ -1,0 +1,61 @@
+"""Reads a fan-out's source, a list or another fan-out's outputs, for as many items as dispatch has room for."""
+
+from fanfold_orchestrator.core.model import Item, Visit
+from fanfold_orchestrator.core.rules import fanouts
+from fanfold_orchestrator.core.rules.fanouts import Element
+from fanfold_orchestrator.core.unit_of_work import UnitOfWork
+from fanfold_orchestrator.store.protocol import Store
+from fanfold_schemas import values
+
+_BYTES_AT_A_TIME = 8 * 1024 * 1024
+
+
+def make_items(store: Store, unit: UnitOfWork, visit: Visit, count: int) -> list[Item]:
+    """Make about `count` more items, and return those that are ready."""
+    first, source = visit.counts.made, visit.source
+    exhausted = False
+    if source.upstream is None:
+        elements = _from_list(store, unit, visit, count)
+    else:
+        upstream = visit.owner.run.visits[source.upstream]
+        done = store.successes(unit, upstream.data, source.streaming, source.cursor, count)
+        elements = _from_upstream(store.values(unit), visit, upstream, done, count)
+        exhausted = not source.streaming and len(done) < count and (not done or source.cursor == done[-1].index)
+    earlier: list[Item] = []
+    if source.carry is not None and elements:
+        positions = [element.position for element in elements if element.position]
+        earlier = store.items_at(source.carry, positions or range(first, first + len(elements)))
+    fanouts.add_items(unit, visit, elements, {item.key: item for item in earlier})
+    if exhausted:
+        fanouts.finish(unit, visit)
+    return [item for index in range(first, visit.counts.made) if (item := visit.items[index]).state == "ready"]
+
+
+def _from_list(store: Store, unit: UnitOfWork, visit: Visit, count: int) -> list[Element]:
+    elements: list[Element] = []
+    source, size = visit.source, 0
+    while len(elements) < count and (size < _BYTES_AT_A_TIME or len(elements) % visit.spec.batch):
+        if source.total is not None and visit.counts.made + len(elements) >= source.total:
+            break
+        if source.read_ahead is None:
+            fanouts.open_part(visit, values.read_part(store.values(unit), source.value or b"[]", source.part))
+        taken = fanouts.take_from_part(visit, count - len(elements))
+        elements += taken
+        size += sum(len(element[1]) for element in taken)
+    return elements
+
+
+def _from_upstream(
+    stored: values.ValueStore, visit: Visit, upstream: Visit, done: list[Item], count: int
+) -> list[Element]:
+    """Takes whole upstream items, in order, until it has `count` elements."""
+    elements: list[Element] = []
+    size = 0
+    for item in done:
+        if len(elements) >= count or size >= _BYTES_AT_A_TIME:
+            break
+        output = item.output or values.NULL
+        outputs = list(values.elements(stored, output)) if upstream.spec.many else [values.resolve(stored, output)]
+        elements += fanouts.take_from_upstream(visit, upstream, item, outputs)
+        size += sum(map(len, outputs))
+    return elements

@@ -1,0 +1,109 @@
+"""The sweeper's queries: what is due, which steps nobody attends to, and what has been left behind."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fanfold_foundation.postgres import Session
+from fanfold_orchestrator.core.messages import LateEffects, StepLost, TimerDue
+from fanfold_schemas.ids import StepRef
+
+_AT_A_TIME = 5000
+
+_OUTLOOK = """
+    SELECT ns.now(),
+        (SELECT min(due_at) FROM ns.items WHERE state = 'delayed' AND due_at IS NOT NULL),
+        least((SELECT min(due_at) FROM ns.items WHERE state = 'waiting' AND due_at IS NOT NULL),
+              (SELECT min(due_at) FROM ns.items WHERE state = 'running' AND due_at IS NOT NULL)),
+        EXISTS (SELECT FROM ns.loads WHERE calls > 0),
+        (SELECT min(queue) FROM ns.visits WHERE queue IS NOT NULL) IS NOT NULL
+            OR EXISTS (SELECT FROM ns.concurrency_wakeups),
+        (SELECT min(created_at) FROM ns.outbox),
+        (SELECT count(*) FROM ns.consumers)"""
+
+_DUE = f"""
+    SELECT v.run_id, visit, index, attempt FROM (
+        SELECT visit, index, attempt FROM ns.items WHERE state = %(state)s AND due_at <= %(now)s
+        AND (state <> 'running' OR %(now)s >= due_at + (
+            SELECT sum(greatest(0, ended - greatest(began, queued_at)))
+            FROM unnest(%(began)s::float8[], %(ended)s::float8[]) outage(began, ended)))
+        ORDER BY due_at LIMIT {_AT_A_TIME}
+    ) i JOIN ns.visits v ON v.id = i.visit AND v.state = 'open'"""
+
+# A step counts as published once no outbox row is as old as its dispatch.
+_UNATTENDED = """
+    SELECT v.run_id, i.visit, i.index, i.attempt, v.consumer, i.partition, c.worker IS NOT NULL
+    FROM ns.visits v
+    JOIN LATERAL (
+        SELECT visit, index, attempt, partition, queued_at FROM ns.items
+        WHERE visit = v.id AND state = 'running' OFFSET 0
+    ) i ON true
+    LEFT JOIN LATERAL (
+        SELECT worker FROM ns.claims WHERE (visit, index, attempt) = (i.visit, i.index, i.attempt) AND NOT done OFFSET 0
+    ) c ON true
+    WHERE v.calls > 0 AND v.kind <> 'children' AND v.state = 'open' AND CASE
+        WHEN c.worker IS NULL THEN i.queued_at < least(%(sent_before)s, (SELECT min(created_at) FROM ns.outbox))
+        WHEN %(heartbeats_due)s THEN c.worker NOT IN (SELECT id FROM ns.live_workers)
+        ELSE c.worker NOT IN (SELECT id FROM ns.workers WHERE NOT stopped)
+    END"""
+
+
+class Outlook(NamedTuple):
+    """What one cheap query says about whether there is anything to do."""
+
+    now: float
+    retry_due: float | None
+    timer_due: float | None
+    """Of a wait or a deadline."""
+    in_flight: bool
+    backlog: bool
+    oldest_outbox_row: float | None
+    consumers: int
+
+
+def outlook(session: Session) -> Outlook:
+    return Outlook(*session.rows(_OUTLOOK)[0])
+
+
+def postgres_started_at(session: Session) -> float:
+    return float(session.value("SELECT date_part('epoch', pg_postmaster_start_time())"))
+
+
+def due_timers(session: Session, state: str, now: float, outages: Sequence[tuple[float, float]]) -> list[TimerDue]:
+    """Of the items in `state`. A running one's deadline stands still during `outages`."""
+    began, ended = map(list, zip(*outages, strict=True))
+    rows = session.rows(_DUE, {"state": state, "now": now, "began": began, "ended": ended})
+    return [TimerDue(run_id, StepRef(*step), state) for run_id, *step in rows]
+
+
+def unattended_steps(session: Session, sent_before: float, heartbeats_due: bool) -> dict[StepLost, tuple[str, int]]:
+    """The running steps that no live worker has claimed, each with its consumer and partition.
+
+    Until heartbeats are due, only a worker that has said that it stopped counts as dead.
+    """
+    rows = session.rows(_UNATTENDED, {"sent_before": sent_before, "heartbeats_due": heartbeats_due})
+    return {
+        StepLost(run_id, StepRef(*step), worker_died=claimed): (consumer, partition)
+        for run_id, *step, consumer, partition, claimed in rows
+    }
+
+
+def late_effects(session: Session) -> list[LateEffects]:
+    return [LateEffects(*row) for row in session.rows("SELECT run_id, generation FROM ns.late_effects")]
+
+
+def forget_dead_workers(session: Session) -> None:
+    session.execute(
+        """DELETE FROM ns.claims c
+           WHERE NOT EXISTS (SELECT FROM ns.live_workers WHERE id = c.worker)
+           AND NOT EXISTS (
+               SELECT FROM ns.items i WHERE (i.visit, i.index, i.attempt) = (c.visit, c.index, c.attempt)
+               AND i.state = 'running' OFFSET 0
+           )"""
+    )
+    session.execute("DELETE FROM ns.workers WHERE expires_at < ns.now() - 3600")
+
+
+def oldest_open_letters(session: Session) -> dict[str, int]:
+    """By consumer, its offset on the DLQ topic. It is -1 while one is still on its way there."""
+    sql = "SELECT consumer, min(coalesce(dlq_offset, -1)) FROM ns.letters WHERE closed_at IS NULL GROUP BY 1"
+    return dict(session.rows(sql))

@@ -1,0 +1,20 @@
+"""A record to publish. It is plain data, so making one needs no Kafka client."""
+
+from typing import NamedTuple
+
+from fanfold_schemas.commands import Command
+from fanfold_schemas.ids import Headers, Ids
+from fanfold_topics.names import Names
+
+
+class Record(NamedTuple):
+    topic: str
+    key: str | None
+    value: bytes
+    headers: Headers
+    partition: int = -1
+
+
+def command_record(names: Names, command: Command, ids: Ids, key: str | None = None) -> Record:
+    """Keyed by run, so that the commands of one run keep their order."""
+    return Record(names.for_command(command.body.kind), key or ids.run_id, command.encode(), ids.headers())
