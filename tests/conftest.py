@@ -5,6 +5,8 @@ from harness import Cluster, namespace_on
 
 from fanfold.local import LocalServers
 
+pytest.register_assert_rewrite("effect_cases")
+
 
 @pytest.fixture(scope="session")
 def servers():

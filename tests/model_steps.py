@@ -9,8 +9,10 @@ import openai
 from pydantic import TypeAdapter
 
 from fanfold import http_client
+from fanfold.presentation.commands import as_command
 from fanfold_consumers.app import App, Handler
-from fanfold_consumers.step.execution import Execution, Services, current_execution
+from fanfold_consumers.step.execution import Execution, current_execution
+from fanfold_consumers.worker.processes import services_on
 from fanfold_schemas.ids import Ids, new_id
 
 KEY = "sk-test-0123456789abcdefghijklmnop"
@@ -27,7 +29,7 @@ class Run:
         self._attempts = itertools.count(1)
 
     def new_worker(self):
-        return Services(App("tests"), self.cluster.settings, new_id(), None, self.database, None)
+        return services_on(App("tests"), self.cluster.settings, new_id(), self.database, self.cluster.producer)
 
     @contextlib.contextmanager
     def step(self, key="k", generation=1, visit=1, replay=False, worker=None, **options):
@@ -65,6 +67,11 @@ class Run:
         found = [self.cluster.sql(f"SELECT {sums} FROM ns.model_{place}", self.id) for place in places]
         assert found[0] == found[1] == found[2]
         return tuple(found[0][0].values())
+
+
+def advice(halted):
+    """The commands that a halt's cause suggests."""
+    return [as_command(remedy) for remedy in halted.value.cause.remedies()]
 
 
 def messages(prompt):

@@ -3,16 +3,25 @@
 from typing import ClassVar
 
 from fanfold_schemas.envelopes import OutcomeKind
+from fanfold_schemas.errors import Cause
 
 
 class Reject(Exception):
-    """Raise this for an item that no retry can help. It becomes an `invalid` dead letter."""
+    """Raise this from a handler for an item that no retry can help, as in `raise Reject("the scan is blank")`.
+
+    The item becomes an `invalid` dead letter at once. Raised from an undo, it leaves that effect to a person.
+    """
 
 
 class Interrupt(BaseException):
     """Ends a step from inside Fanfold. Not an `Exception`, so that handlers and SDKs neither catch nor retry it."""
 
     kind: ClassVar[OutcomeKind]
+
+    @property
+    def cause(self) -> Cause | None:
+        """Its argument, if that is a `Cause` and not only a sentence."""
+        return self.args[0] if self.args and isinstance(self.args[0], Cause) else None
 
 
 class Held(Interrupt):

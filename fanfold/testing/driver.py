@@ -7,19 +7,17 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from fanfold.testing.ledger import MemoryLedger
+from fanfold.testing.memory import MemoryRunDirectory, services_in_memory
 from fanfold.testing.stubs import Stubs
-from fanfold_consumers.effects import SimulatedEffect
+from fanfold_consumers.concurrency.pools import start_thread
 from fanfold_consumers.handler.invocation import Invocation, Invoker
-from fanfold_consumers.step.execution import Services
-from fanfold_consumers.step.pools import start_thread
-from fanfold_foundation.settings import Settings
-from fanfold_orchestrator.core.messages import Message, TimerDue, interpret
+from fanfold_orchestrator.core.messages import LateEffects, Message, TimerDue, interpret
 from fanfold_orchestrator.core.registry import ConsumerPolicy, Pacing, Registry, WorkerShare
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_orchestrator.engine import transaction
 from fanfold_orchestrator.store.memory import MemoryStore
 from fanfold_schemas.commands import Body, Command
-from fanfold_schemas.durations import spoken
 from fanfold_schemas.envelopes import RESULT, WORK, Result
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import Ids, StepRef, complete
@@ -31,12 +29,11 @@ _SLOTS = 256
 _WATCH_SECONDS = 0.02
 
 
-class Driver:
+class SimulationDriver:
     """One step runs at a time, and takes no time on the clock."""
 
     def __init__(self, stubs: Stubs) -> None:
         self.app = app = stubs.app
-        self.effects: list[SimulatedEffect] = []
         self.began = self.now = time.time()
         self._stubs = stubs
         self._ids = itertools.count(1)
@@ -48,23 +45,17 @@ class Driver:
             {name: ConsumerPolicy(1, spec.redrive_limit, spec.redrive_after) for name, spec in app.consumers.items()},
             {name: [share] for name in app.consumers},
         )
-        self.store = MemoryStore(app.graphs, registry, self._can_undo)
+        self.store = MemoryStore(app.graphs, registry)
+        self.ledger = self.store.effects = MemoryLedger(self.store.runs, self.store.visits)
         self.values = self.store.stored_values
         self._pacing = Pacing()
-        self._ledger: dict[str, Any] = {"effects": self.effects, "effects.simulated": {}}
-        self._worker: tuple[Invoker, weakref.finalize[[], Driver]] | None = None
-
-    def effects_of(self, run_id: str) -> list[SimulatedEffect]:
-        return [effect for effect in self.effects if run_id in self.lineage(effect.run_id)]
+        self._worker: tuple[Invoker, weakref.finalize[[], SimulationDriver]] | None = None
 
     def lineage(self, run_id: str | None) -> Iterator[str]:
         """`run_id`, and then its ancestors."""
         while run_id:
             yield run_id
             run_id = self.store.runs[run_id].parent if run_id in self.store.runs else None
-
-    def _can_undo(self, run_id: str) -> bool:
-        return any(made.state == "made" and not made.effect.keep for made in self.effects_of(run_id))
 
     def command(self, body: Body, run_id: str) -> dict[str, Any]:
         """Its answer, once all that follows from it at this moment has happened. Raises `Refused`."""
@@ -98,6 +89,13 @@ class Driver:
         self._inbox.append(interpret(_NAMES, record.topic, _ids_of(record), origin, record.value))
 
     def _settle(self) -> None:
+        self._drain_inbox()
+        self._inbox += [
+            LateEffects(*generation) for generation in self.ledger.late_generations()
+        ]  # as the sweeper does
+        self._drain_inbox()
+
+    def _drain_inbox(self) -> None:
         more_to_do = False
         while self._inbox or more_to_do:
             messages, self._inbox = self._inbox, []
@@ -120,21 +118,14 @@ class Driver:
             thread.join(_WATCH_SECONDS)
         if thread.is_alive():
             invocation.fence()
-        limit = spoken((invocation.binder and invocation.binder.handler.timeout) or 0)
-        result = invocation.result(("timeout", f"Timeout: The handler ran for over {limit}."))
+        result = invocation.result(invocation.timed_out())
         return {**result, "started_at": self.now, "seconds": 0.0}
 
     def _invoker(self) -> Invoker:
         if self._worker is None:
-            runs, secret = self.store.runs, self._secret
-
-            def token_facts(run_id: str, generation: int, node: str) -> tuple[bytes, int]:
-                visits = runs[run_id].generations[generation].visits_to(node)
-                return secret, sum(visit.state != "open" for visit in visits) + 1
-
-            shared = {**self._ledger, "token_facts": token_facts}
-            invoker = Invoker(Services(self.app, Settings.model_construct(), "test", self.values, None, None, shared))
-            self._stubs.install(invoker)
+            runs = MemoryRunDirectory(self.store.runs, self._secret)
+            invoker = Invoker(services_in_memory(self.app, self.values, self.ledger, runs))
+            invoker.resources.made.update(self._stubs.resources)
             self._worker = invoker, weakref.finalize(self, invoker.close)
         return self._worker[0]
 

@@ -1,25 +1,29 @@
 """`simulate`, and the run that it gives to look at and to drive."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Self
 
 from fanfold.client.backend import encode
+from fanfold.client.input_edits import edited
 from fanfold.presentation.calls import as_simulation_call
-from fanfold.presentation.messages import errors_worded
+from fanfold.presentation.messages import errors_worded, with_remedies
 from fanfold.queries.common import not_found
-from fanfold.testing.driver import Driver
-from fanfold.testing.stubs import Answers, Stubs, is_function
+from fanfold.testing.driver import SimulationDriver
+from fanfold.testing.effects import SimulatedEffect, simulated_effect
+from fanfold.testing.stubs import StubAnswers, Stubs, is_function
 from fanfold.workflow.declaration import Workflow
 from fanfold.workflow.loader import app_of
 from fanfold_consumers.app import App
-from fanfold_consumers.effects import SimulatedEffect
 from fanfold_orchestrator.core.model import Generation, Letter, Visit
 from fanfold_orchestrator.core.rules.children import child_id
 from fanfold_schemas import values
 from fanfold_schemas.causes import decode_cause
-from fanfold_schemas.commands import build
+from fanfold_schemas.causes.effects import UnknownEffect
+from fanfold_schemas.causes.runs import AncestorCompensated
+from fanfold_schemas.commands import EffectPolicy, build
 from fanfold_schemas.durations import Duration, seconds
-from fanfold_schemas.errors import FanfoldError, Refused
+from fanfold_schemas.effects.rows import GenerationRef
+from fanfold_schemas.errors import FanfoldError, NotFound, Refused, Remedy
 from fanfold_schemas.statuses import Status
 
 _NOT_GIVEN: Any = object()
@@ -37,10 +41,13 @@ def simulate(
 ) -> "Simulation":
     """Run `flow` in memory until it ends, blocks or waits. Retries take no real time.
 
-    `stubs` stands in for nodes, effects and resources. `signals` answers waits as they open.
+    `stubs` maps a handler, an effect or a resource, or its name, to what stands in for it: a value, an exception,
+    `in_turn(...)` or a function. Whatever has no stub runs for real, model calls and effects included.
+
+    `signals` maps a wait's name to its answer: a payload, `in_turn(...)`, or a function of the value that it shows.
     """
     app = app_of(flow)
-    simulation = Simulation(Driver(Stubs(app, stubs or {})), _signallers(app, signals or {}), run_id)
+    simulation = Simulation(SimulationDriver(Stubs(app, stubs or {})), _signallers(app, signals or {}), run_id)
     simulation._command("trigger", workflow=flow.name, run_id=run_id, input=encode(input, "input").decode())
     return simulation
 
@@ -57,15 +64,20 @@ def _signallers(app: App, signals: Mapping[str, Any]) -> dict[tuple[str, str], S
 
 
 def _signaller(given: Any) -> Signaller:
-    answers = Answers(given)
+    answers = StubAnswers(given)
     return lambda run_id, shown: given(shown) if is_function(given) else answers.next(run_id, "")
 
 
 class Simulation:
-    """A simulated run. Each action returns once the run and its relatives can go no further."""
+    """A run that `simulate` has started, to look at and to act on.
 
-    def __init__(self, driver: Driver, signallers: dict[tuple[str, str], Signaller], run_id: str) -> None:
+    Each action returns this same object once the run can go no further, or raises `Refused` if a real run would refuse
+    it. Its resources are torn down when the run ends, or at the end of `with simulate(...) as run:`.
+    """
+
+    def __init__(self, driver: SimulationDriver, signallers: dict[tuple[str, str], Signaller], run_id: str) -> None:
         self.run_id = run_id
+        """The id of the run."""
         self._driver, self._signallers = driver, signallers
 
     def __repr__(self) -> str:
@@ -83,6 +95,7 @@ class Simulation:
 
     @property
     def status(self) -> Status:
+        """Where the run stands, such as `succeeded`, `waiting` or `blocked`."""
         return self._generation.status
 
     @property
@@ -101,7 +114,8 @@ class Simulation:
         """The outputs of its last nodes, by name, as JSON gives them. Raises unless it has succeeded."""
         if self.status != "succeeded":
             causes = "".join(f"\n\n{letter.node}: {letter.error}" for letter in self.letters[:3])
-            raise FanfoldError(f"The run has no output: its status is {self.status!r}. {self.reason}{causes}")
+            reason = with_remedies(self.reason, self._remedies(), as_simulation_call)
+            raise FanfoldError(f"The run has no output: its status is {self.status!r}. {reason}{causes}")
         return self._read(self._generation.output)
 
     def output_of(self, node: str) -> Any:
@@ -123,8 +137,11 @@ class Simulation:
 
     @property
     def effects(self) -> list[SimulatedEffect]:
-        """Every effect that it and its children made, in order. Its `state` says if one was undone."""
-        return self._driver.effects_of(self.run_id)
+        """The effects of the run and its children, in the order in which they began. Failed calls are left out."""
+        driver = self._driver
+        rows = [row for row in driver.ledger.rows if self.run_id in driver.lineage(row.run_id)]
+        rows.sort(key=lambda row: row.claimed_at)
+        return [simulated_effect(row, driver.app, driver.values) for row in rows if row.state != "not_made"]
 
     @property
     def elapsed(self) -> float:
@@ -138,7 +155,7 @@ class Simulation:
         return {key: Simulation(self._driver, self._signallers, child) for key, child in ids.items() if child in runs}
 
     def signal(self, node: str | None = None, payload: object = None, *, token: str | None = None) -> Self:
-        """Answer the open visit to the wait `node`, or else its next; or the one that `token` is for."""
+        """Answer the wait `node`, or the one that `token` is for. If it is not open yet, the answer is kept for it."""
         text = encode(payload, "payload").decode()
         if node is None:
             self._command("signal", token=token, payload=text)
@@ -154,24 +171,61 @@ class Simulation:
         return self
 
     def cancel(self, *, undo: bool | None = None) -> Self:
+        """End the run. If it has made effects, `undo` must say whether to undo them."""
         self._command("cancel", run_id=self.run_id, undo=undo)
         return self
 
-    def resume(self) -> Self:
-        """Go on after an early block."""
-        self._command("resume", run_id=self.run_id)
+    def resume(self, *, effects: EffectPolicy | None = None) -> Self:
+        """Let a blocked run go on. `effects` is `"keep"` or `"redo"`, for a rerun whose effects have changed."""
+        self._command("resume", run_id=self.run_id, effects=effects)
+        return self
+
+    @errors_worded(as_simulation_call)
+    def rerun(
+        self,
+        *,
+        start: str | None = None,
+        items: Sequence[str] = (),
+        set: Mapping[str, Any] | None = None,
+        reuse: Sequence[str] = (),
+        effects: EffectPolicy | None = None,
+    ) -> Self:
+        """Run it again, with the options of `Client.rerun`. From then on, this object shows the new generation."""
+        base, changed = self._generation, None
+        self._check_rerun(start, items)
+        if set:
+            before = self._read(base.input)
+            after = encode(edited(self._read(base.input), set, base.spec.input_schema), "input")
+            changed = None if after == encode(before, "input") else after.decode()
+        scope = {"start": start, "items": items, "reuse": reuse}
+        self._command("rerun", run_id=self.run_id, scope=scope, input=changed, effects=effects)
+        return self
+
+    @errors_worded(as_simulation_call)
+    def resolve_effect(
+        self,
+        effect: SimulatedEffect | int,
+        verdict: Literal["made", "not_made", "undone", "kept"],
+        result: object = None,
+    ) -> Self:
+        """Say whether an effect in doubt was made, and with what `result`, or whether a manual undo was done."""
+        effect_id = effect if isinstance(effect, int) else effect.id
+        if not (found := self._driver.ledger.read([effect_id])):
+            raise NotFound(UnknownEffect(effect_id))
+        value = None if result is None else encode(result, "result").decode()
+        self._command("resolve_effect", run_id=found[0].row.run_id, effect=effect_id, verdict=verdict, result=value)
         return self
 
     def redrive(self, *letters: Letter | int) -> Self:
-        """Takes letters or their ids. By default, every open letter."""
+        """Try exhausted dead letters again. Give letters or their ids; by default, it takes every open one."""
         return self._triage("redrive", letters or self.letters)
 
     def discard(self, *letters: Letter | int) -> Self:
-        """Takes letters or their ids. By default, every open letter."""
+        """Accept the loss of dead letters, so that the run goes on. By default, it takes every open one."""
         return self._triage("discard", letters or self.letters)
 
     def resolve(self, letter: Letter | int, *, input: object = _NOT_GIVEN, output: object = _NOT_GIVEN) -> Self:
-        """Give its item a corrected `input`, or its `output`. With neither, it is tried again."""
+        """Give a dead letter's item a corrected `input`, or its `output`. With neither, it is tried again."""
         given = {name: value for name, value in (("input", input), ("output", output)) if value is not _NOT_GIVEN}
         if len(given) > 1:
             raise Refused("Give a corrected input or the output, not both.")
@@ -186,6 +240,22 @@ class Simulation:
         if causes:
             raise Refused(decode_cause(next(iter(causes.values()))))
         return self
+
+    def _check_rerun(self, start: str | None, items: Sequence[str]) -> None:
+        """What a client checks before it asks the orchestrator."""
+        base, node = self._generation, (start or "").partition(".")[0]
+        parent = base.run.parent and GenerationRef(base.run.parent, base.parent_generation or 0)
+        if parent and (ancestor := self._driver.ledger.compensating(parent)):
+            raise Refused(AncestorCompensated(self.run_id, ancestor.run_id))
+        visits = self._driver.store.visits
+        keys = {item.key for visit in base.visits_to(node) for item in visits[visit.data].items.values()}
+        if node in base.spec.by_name and (unknown := [key for key in items if key not in keys]):
+            raise Refused(f"The node {node!r} has no item {unknown[0]!r}. Name an item by its key, not its index.")
+
+    def _remedies(self) -> list[Remedy]:
+        """For the first held item of each node."""
+        held = ([one for one in visit.items.values() if one.state == "held"] for visit in self._generation.visits)
+        return [remedy for items in held if items and items[0].cause for remedy in items[0].cause.remedies()]
 
     def _visits_to(self, node: str) -> list[Visit]:
         names = [spec.name for spec in self._generation.spec.nodes]

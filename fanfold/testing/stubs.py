@@ -8,26 +8,35 @@ from typing import Any
 
 from fanfold.queries.common import not_found
 from fanfold_consumers.app import RESOURCE_MARK, App, Binding, Handler, Resource
-from fanfold_consumers.effects import Effect
+from fanfold_consumers.effects.definition import EffectDefinition
+from fanfold_consumers.effects.functions import EffectFunction
 from fanfold_consumers.errors import Interrupt
-from fanfold_consumers.handler.invocation import Invoker
-from fanfold_consumers.step.execution import Execution, current_execution
+from fanfold_consumers.step.execution import running_execution
 from fanfold_schemas.errors import FanfoldError
+from fanfold_schemas.values import NULL
 
 
 class TimedOut(Interrupt):
-    """Give it as a stub, or raise it from one, and the step ends as if its `timeout` had run out."""
+    """Give it as a stub, or raise it from one, and the step ends as if its `timeout` had run out.
+
+    As the stub of an effect it is a call that was cut off, so an effect that is not idempotent is then in doubt.
+    """
 
     kind = "timeout"
 
 
 @dataclass(frozen=True)
 class InTurn:
+    """What `in_turn` returns."""
+
     answers: tuple[Any, ...]
 
 
 def in_turn(first: Any, *later: Any) -> InTurn:
-    """Values or exceptions for successive calls, counted for each item. The last one stands from then on."""
+    """A stub or a signal that gives these values, or raises these exceptions, one for each call.
+
+    Calls are counted for each item, and the last answer is repeated. `in_turn(OSError, "ok")` fails each item once.
+    """
     return InTurn((first, *later))
 
 
@@ -39,8 +48,8 @@ def is_function(stub: Any) -> bool:
     return callable(stub) and not _is_exception(stub)
 
 
-class Answers:
-    """What a stub that is no function gives, call by call."""
+class StubAnswers:
+    """What a stub that is not a function gives, call by call."""
 
     def __init__(self, stub: Any) -> None:
         self._answers = stub.answers if isinstance(stub, InTurn) else (stub,)
@@ -54,48 +63,35 @@ class Answers:
         return answer() if isinstance(answer, type) else answer.with_traceback(None)
 
     def for_step(self) -> Any:
-        execution = _execution()
+        execution = running_execution()
         answer = self.next(execution.ids.run_id, execution.key)
         if isinstance(answer, BaseException):
             raise answer
         return answer
 
     def for_batch(self) -> list[Any]:
-        execution = _execution()
+        execution = running_execution()
         return [self.next(execution.ids.run_id, step["key"]) for step in execution.work["steps"]]
 
 
-def _execution() -> Execution:
-    execution = current_execution.get()
-    assert execution is not None
-    return execution
-
-
 class Stubs:
-    """`app` is a copy in which the stubbed nodes have their stand-ins."""
-
     def __init__(self, app: App, stubs: Mapping[Any, Any]) -> None:
-        self.app = replace(app, handlers=dict(app.handlers))
-        self._effects: dict[object, Callable[[dict[str, Any]], Any]] = {}
-        self._resources: dict[Resource, Any] = {}
+        self.resources: dict[Resource, Any] = {}
+        handlers = dict(app.handlers)
+        effects: dict[EffectDefinition, EffectDefinition] = {}
         named = _by_name(app)
         for given, stub in stubs.items():
             for target in _targets(named, given):
                 if isinstance(target, Handler):
-                    self.app.handlers[target.workflow, target.node] = _stubbed_handler(target, stub)
+                    handlers[target.workflow, target.node] = _stubbed_handler(target, stub)
                 elif isinstance(target, Resource):
-                    self._resources[target] = stub
+                    self.resources[target] = stub
                 else:
-                    self._effects[target.function] = _stubbed_effect(target, stub)
-                    if target.undoer:  # what was never made must not be undone for real
-                        self._effects[target.undoer] = lambda arguments: None
-
-    def install(self, invoker: Invoker) -> None:
-        invoker.services.shared["effects.stubs"] = self._effects
-        invoker.resources.made.update(self._resources)
-        for binder in invoker.binders.values():
-            real = [effect for effect in binder.handler.effects if effect.function not in self._effects]
-            binder.resources = _resources_of(replace(binder.handler, effects=tuple(real)))
+                    effects[target] = _stubbed_effect(target, stub)
+        for name, handler in handlers.items():
+            handlers[name] = replace(handler, effects=tuple(effects.get(one, one) for one in handler.effects))
+        self.app = replace(app, handlers=handlers)
+        """A copy in which the stubbed nodes and effects have their stand-ins."""
 
 
 def _resources_of(handler: Handler) -> list[Resource]:
@@ -145,7 +141,7 @@ def _taken(stub: Callable[..., Any], offered: list[str], owner: str, renamed: in
 
 def _stubbed_handler(handler: Handler, stub: Any) -> Handler:
     if not is_function(stub):
-        answers = Answers(stub)
+        answers = StubAnswers(stub)
         return replace(
             handler, function=answers.for_batch if handler.batch else answers.for_step, bindings=(), effects=()
         )
@@ -159,17 +155,45 @@ def _stubbed_handler(handler: Handler, stub: Any) -> Handler:
     return replace(handler, function=stub, bindings=tuple(bindings), effects=())
 
 
-def _stubbed_effect(effect: Effect[Any], stub: Any) -> Callable[[dict[str, Any]], Any]:
-    function = stub if is_function(stub) else Answers(stub).for_step
+def _stubbed_effect(effect: EffectDefinition, stub: Any) -> EffectDefinition:
+    function = stub if is_function(stub) else StubAnswers(stub).for_step
     if inspect.iscoroutinefunction(function) and not effect.function.is_async:
         raise FanfoldError(f"The effect {effect.name!r} is a plain def, so its stub must be one too.")
-    names = _taken(function, list(effect.function.signature.parameters), effect.name)
+    # What was never made must not be undone or updated for real.
+    undoer, updater = (one and EffectFunction(_do_nothing) for one in (effect.undoer, effect.updater))
+    stand_in = _StubFunction(effect.function, function)
+    return EffectDefinition(
+        stand_in, effect.idempotent, effect.manual, effect.keep, effect.transactional, undoer, updater, effect
+    )
 
-    def call(arguments: dict[str, Any]) -> Any:
-        return function(**{name: arguments[name] for name in names})
 
-    async def call_async(arguments: dict[str, Any]) -> Any:
-        result = call(arguments)
-        return await result if inspect.isawaitable(result) else result
+def _do_nothing() -> None: ...
 
-    return call_async if effect.function.is_async else call
+
+class _StubFunction(EffectFunction):
+    """Has the real function's name, parameters and annotations, and needs none of its resources."""
+
+    def __init__(self, real: EffectFunction, stub: Callable[..., Any]) -> None:
+        super().__init__(real.call)
+        names = _taken(stub, list(real.signature.parameters), real.name)
+
+        def call(**arguments: Any) -> Any:
+            return stub(**{name: arguments[name] for name in names})
+
+        async def call_async(**arguments: Any) -> Any:
+            result = call(**arguments)
+            return await result if inspect.isawaitable(result) else result
+
+        self.call = call_async if real.is_async else call
+        self.signature, self.adapters, self.returns = real.signature, real.adapters, real.returns
+        self.connection, self.resources, self.supplied = None, {}, frozenset()
+        self._given: dict[bytes, Any] = {}
+        """The stub's results by their JSON. The handler gets them as they are, whether or not they fit."""
+
+    def encode_result(self, result: Any) -> bytes:
+        data = super().encode_result(result) or NULL
+        self._given[data] = result
+        return data
+
+    def decode_result(self, data: bytes) -> Any:
+        return self._given[data] if data in self._given else super().decode_result(data)

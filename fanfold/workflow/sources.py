@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Protocol
 
 from fanfold.workflow.refusals import check_name, suggest
-from fanfold_consumers.subscribers.outgoing import TOPIC_PATTERN
+from fanfold_consumers.messages.methods import TOPIC_PATTERN
 from fanfold_schemas.errors import WorkflowError
 
 TYPES = (

@@ -440,7 +440,8 @@ EXCEPTION WHEN feature_not_supported THEN
     NULL;
 END $$;
 
--- The ledger of effects. Workers write it only through the SECURITY DEFINER functions.
+-- The ledger of effects. fanfold_schemas.effects decides every change to it, and workers save those only through the
+-- SECURITY DEFINER functions.
 
 CREATE TABLE ns.effects (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -501,8 +502,12 @@ CREATE INDEX ON ns.effects (owed_run, owed_generation, made_at) WHERE owed_run I
 
 -- Whether the call that holds an effect may still report.
 CREATE FUNCTION ns.effect_is_held(e ns.effects) RETURNS boolean LANGUAGE sql AS $$
-    SELECT e.worker IS NOT NULL
-       AND EXISTS (SELECT FROM ns.workers w WHERE w.id = e.worker AND NOT w.stopped AND w.expires_at > ns.now())
+    SELECT e.worker IS NOT NULL AND EXISTS (SELECT FROM ns.live_workers w WHERE w.id = e.worker)
+$$;
+
+-- How many seconds that call has been under way. Null if there is none.
+CREATE FUNCTION ns.effect_held_for(worker_id text, since float8) RETURNS float8 LANGUAGE sql AS $$
+    SELECT CASE WHEN worker_id IS NOT NULL THEN (SELECT ns.now() - since FROM ns.live_workers WHERE id = worker_id) END
 $$;
 
 -- A generation, and the child generations under it.
@@ -518,24 +523,21 @@ LANGUAGE sql STABLE AS $$
     SELECT * FROM tree
 $$;
 
--- The nearest generation, at or above this one, that has ended or is ending with undo. Nulls if there is none.
-CREATE FUNCTION ns.compensating_generation(INOUT run text, INOUT generation int) LANGUAGE plpgsql AS $$
-DECLARE
-    undoes boolean;
-    above int;
-BEGIN
-    LOOP
-        SELECT g.ending IS NOT NULL AND g.undo, g.parent_generation INTO undoes, above
-        FROM ns.generations g WHERE g.run_id = run AND g.number = generation;
-        EXIT WHEN undoes;
-        generation := above;
-        IF above IS NULL THEN
-            run := NULL;
-            EXIT;
-        END IF;
-        run := (SELECT r.parent FROM ns.runs r WHERE r.id = run);
-    END LOOP;
-END $$;
+-- The nearest generation, at or above this one, that has ended or is ending with undo. No row if there is none.
+CREATE FUNCTION ns.compensating_generation(start_run text, start_generation int)
+RETURNS TABLE (run text, generation int) LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE line (run_id, number, undoes, above) AS (
+        SELECT g.run_id, g.number, g.ending IS NOT NULL AND g.undo, g.parent_generation
+        FROM ns.generations g WHERE g.run_id = start_run AND g.number = start_generation
+        UNION ALL
+        SELECT parent.* FROM line, LATERAL (
+            SELECT g.run_id, g.number, g.ending IS NOT NULL AND g.undo, g.parent_generation FROM ns.generations g
+            WHERE g.run_id = (SELECT r.parent FROM ns.runs r WHERE r.id = line.run_id) AND g.number = line.above
+            LIMIT 1) parent
+        WHERE NOT line.undoes AND line.above IS NOT NULL
+    )
+    SELECT run_id, number FROM line WHERE undoes
+$$;
 
 -- What a generation's tree first made, or may have, and no generation outside it has come to rely on.
 CREATE FUNCTION ns.effects_to_undo(run text, generation int) RETURNS SETOF bigint LANGUAGE sql STABLE AS $$
@@ -545,258 +547,149 @@ CREATE FUNCTION ns.effects_to_undo(run text, generation int) RETURNS SETOF bigin
     WHERE e.remedy <> 'keep' AND e.state IN ('claimed', 'in_doubt', 'made', 'updating', 'undoing')
 $$;
 
-CREATE TYPE ns.effect_request AS (
-    intent text, holder text, worker text, visit bigint, index int, attempt int, mode text, traceparent text,
-    name text, key text, item_key text, batch int4multirange, arguments text,
-    repeatable boolean, transactional boolean, remedy text, instructions text,
-    effect bigint, version int, round int, action text, result text, error text
-);
+-- A step's place in its run. It is `allowed` to change effects if it is current, or replays a step that counts.
+CREATE FUNCTION ns.effect_fence(step text, mode text) RETURNS TABLE (
+    allowed boolean, run_id text, root text, created_at float8, workflow text, node text, consumer text, lap int,
+    generation int, policy text
+) LANGUAGE sql STABLE AS $$
+    SELECT NOT r.deleting AND NOT g.shadow AND (g.ending IS NULL OR v.node = '@undo')
+           AND i.attempt = ns.step_attempt(step)
+           AND CASE mode
+               WHEN 'live' THEN i.state = 'running' AND v.state = 'open'
+               WHEN 'replay' THEN
+                   i.state = 'succeeded' AND NOT EXISTS (SELECT FROM ns.compensating_generation(r.id, g.number))
+               ELSE false END,
+           r.id, r.root, r.created_at, r.workflow, v.node, v.consumer, v.number, g.number, g.effects
+    -- Each LIMIT makes a look-up by primary key, whatever the statistics say.
+    FROM (SELECT * FROM ns.visits WHERE id = ns.step_visit(step) LIMIT 1) v,
+    LATERAL (SELECT * FROM ns.items WHERE visit = v.id AND index = ns.step_index(step) LIMIT 1) i,
+    LATERAL (SELECT * FROM ns.runs WHERE id = v.run_id LIMIT 1) r,
+    LATERAL (SELECT * FROM ns.generations
+             WHERE run_id = r.id AND number = CASE mode WHEN 'replay' THEN r.generation ELSE v.generation END LIMIT 1) g
+$$;
 
+-- A worker writes -1 for a time that the database's clock is to fill in.
+CREATE FUNCTION ns.effect_time(given float8) RETURNS float8 LANGUAGE sql AS $$
+    SELECT CASE given WHEN -1 THEN ns.now() ELSE given END
+$$;
+
+-- For one request: whether it was saved, what the fence says of its step, and the effect as it now is.
 CREATE TYPE ns.effect_answer AS (
-    granted boolean, allowed boolean, generation int, policy text, held_for float8, same_batch boolean,
-    id bigint, version int, state text, seed text, round int, repeatable boolean, transactional boolean,
-    instructions text, seen_in int, lap int, item_key text, in_batch boolean, owed boolean, needs_person boolean,
-    arguments bytea, result bytea, new_arguments bytea, kept_arguments bytea
+    request text, saved boolean, allowed boolean, generation int, policy text, effect ns.effects
 );
 
-CREATE FUNCTION ns.save_effect(e ns.effects) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    IF e.state IN ('not_made', 'manual', 'undone', 'kept') THEN
-        e.owed_run := NULL;
-        e.owed_generation := NULL;
-    END IF;
-    UPDATE ns.effects SET (
-        version, state, round, repeatable, transactional, remedy, instructions, made_in, seen_in, redo_in, lap,
-        item_key, batch, step_id, traceparent, arguments, result, new_arguments, differing_arguments, kept_arguments,
-        error, holder, worker, holder_step, held_since, made_by, owed_run, owed_generation, claimed_at, made_at,
-        undone_at, needs_person_since, resolved_by, why
-    ) = (
-        e.version + 1, e.state, e.round, e.repeatable, e.transactional, e.remedy, e.instructions, e.made_in, e.seen_in,
-        e.redo_in, e.lap, e.item_key, e.batch, e.step_id, e.traceparent, e.arguments, e.result, e.new_arguments,
-        e.differing_arguments, e.kept_arguments, e.error, e.holder, e.worker, e.holder_step, e.held_since, e.made_by,
-        e.owed_run, e.owed_generation, e.claimed_at, e.made_at, e.undone_at, e.needs_person_since, e.resolved_by, e.why
-    ) WHERE id = e.id;
-END $$;
+-- The next three functions are plpgsql only so that their one statement is planned once. That plan is made while the
+-- tables are small, and must stay good as they grow.
 
--- `e` once its make, update or undo is known to be `done`, to have `failed`, or to be in `doubt`.
-CREATE FUNCTION ns.effect_after(e ns.effects, action text, outcome text, result bytea) RETURNS ns.effects
-LANGUAGE plpgsql AS $$
-BEGIN
-    e.worker := NULL;
-    e.needs_person_since := NULL;
-    IF action = 'undo' THEN
-        IF outcome = 'done' THEN
-            e.state := 'undone';
-            e.round := e.round + 1;
-            e.undone_at := ns.now();
-        END IF;
-        RETURN e;
-    ELSIF outcome = 'doubt' THEN
-        e.state := 'in_doubt';
-        e.needs_person_since := CASE WHEN NOT e.repeatable THEN ns.now() END;
-    ELSIF action = 'update' THEN
-        e.state := 'made';
-        IF outcome = 'done' THEN
-            e.arguments := e.new_arguments;
-            e.kept_arguments := NULL;
-            e.result := coalesce(result, e.result);
-            e.round := e.round + 1;
-        END IF;
-        e.new_arguments := NULL;
-    ELSIF outcome = 'done' THEN
-        e.state := 'made';
-        e.result := result;
-        e.made_at := ns.now();
-    ELSE
-        e.state := 'not_made';
-    END IF;
-    IF action = 'make' AND e.state <> 'not_made' AND e.remedy <> 'keep' AND e.owed_run IS NULL
-       AND e.made_in = e.seen_in THEN
-        SELECT * INTO e.owed_run, e.owed_generation FROM ns.compensating_generation(e.run_id, e.made_in);
-    END IF;
-    RETURN e;
-END $$;
-
--- Records the end of a call. No fence applies: what has happened must be known.
-CREATE FUNCTION ns.complete_effect(q ns.effect_request) RETURNS boolean LANGUAGE plpgsql AS $$
-DECLARE
-    e ns.effects;
-BEGIN
-    SELECT * INTO e FROM ns.effects WHERE id = q.effect FOR UPDATE;
-    IF e.holder = q.holder AND e.worker IS NOT NULL THEN
-        NULL;
-    ELSIF q.intent <> 'done' OR q.transactional OR e.made_by = q.holder THEN
-        RETURN false;
-    -- The rest are calls that had been given up for dead, and took effect after all.
-    ELSIF q.action = 'make' AND e.round = q.round AND e.new_arguments IS NULL
-          AND e.state IN ('in_doubt', 'not_made', 'undoing') THEN
-        NULL;
-    ELSIF q.action = 'make' AND e.round = q.round + 1 AND e.state = 'undone' THEN
-        e.round := q.round;  -- so the undo is repeated under the key that it had
-    ELSIF q.action = 'update' AND e.holder = q.holder AND e.state = 'in_doubt' THEN
-        NULL;
-    ELSE
-        RETURN false;
-    END IF;
-    e := ns.effect_after(e, q.action, q.intent, convert_to(q.result, 'UTF8'));
-    e.error := q.error;
-    IF q.intent = 'done' AND q.action <> 'undo' THEN
-        e.made_by := q.holder;
-    END IF;
-    PERFORM ns.save_effect(e);
-    RETURN true;
-END $$;
-
--- Makes the first claim on an effect, or the change that a worker decided on after seeing `q.version` of it.
--- Either is refused unless the step is current, or is the replay of one that counts. The answer shows the effect.
-CREATE FUNCTION ns.claim_effect(q ns.effect_request) RETURNS ns.effect_answer LANGUAGE plpgsql AS $$
-DECLARE
-    s record;
-    e ns.effects;
-    a ns.effect_answer;
-    step text := concat_ws('.', q.visit, q.index, q.attempt);
-    given bytea := convert_to(q.arguments, 'UTF8');
-BEGIN
-    SELECT v.run_id, v.node, v.number AS lap, v.consumer, r.root, r.workflow, r.created_at, g.number AS generation,
-           g.effects AS policy,
-           NOT r.deleting AND NOT g.shadow AND (g.ending IS NULL OR v.node = '@undo') AND i.attempt = q.attempt
-           AND CASE q.mode WHEN 'live' THEN i.state = 'running' AND v.state = 'open'
-                           WHEN 'replay' THEN i.state = 'succeeded' ELSE false END AS allowed
-    INTO s
-    FROM ns.visits v
-    JOIN ns.runs r ON r.id = v.run_id
-    JOIN ns.generations g ON g.run_id = v.run_id
-         AND g.number = CASE q.mode WHEN 'replay' THEN r.generation ELSE v.generation END
-    JOIN ns.items i ON i.visit = v.id AND i.index = q.index
-    WHERE v.id = q.visit;
-    a.granted := false;
-    a.allowed := coalesce(s.allowed, false);
-    a.generation := s.generation;
-    a.policy := s.policy;
-    IF a.allowed AND q.mode = 'replay' THEN
-        a.allowed := (ns.compensating_generation(s.run_id, s.generation)).run IS NULL;
-    END IF;
-
-    IF q.intent = 'claim' AND a.allowed THEN
-        INSERT INTO ns.effects (
-            run_id, root, workflow, node, consumer, name, key, state, seed, repeatable, transactional, remedy,
-            instructions, made_in, seen_in, lap, item_key, batch, step_id, traceparent, arguments, holder, worker,
-            holder_step, held_since, claimed_at
-        ) VALUES (
-            s.run_id, s.root, s.workflow, s.node, s.consumer, q.name, q.key, 'claimed',
-            -- Derived, so that it survives a failover that loses the claim.
-            left(encode(sha256(convert_to(
-                json_build_array(s.run_id, s.created_at, s.node, q.name, q.key)::text, 'UTF8')), 'hex'), 32),
-            q.repeatable, q.transactional, q.remedy, q.instructions, s.generation, s.generation, s.lap, q.item_key,
-            q.batch, step, q.traceparent, given, q.holder, q.worker, step, ns.now(), ns.now()
-        ) ON CONFLICT DO NOTHING RETURNING id, seed, round INTO a.id, a.seed, a.round;
-        IF FOUND THEN
-            a.granted := true;
-            RETURN a;
-        END IF;
-    END IF;
-
-    IF q.effect IS NULL THEN
-        SELECT * INTO e FROM ns.effects WHERE run_id = s.run_id AND node = s.node AND name = q.name AND key = q.key;
-    ELSE
-        SELECT * INTO e FROM ns.effects
-        WHERE id = q.effect AND coalesce(root, run_id) = coalesce(s.root, s.run_id) FOR UPDATE;
-    END IF;
-
-    IF e.holder = q.holder AND e.worker IS NOT NULL THEN
-        a.granted := true;  -- the answer to this very request was lost
-    ELSIF a.allowed AND e.version = q.version THEN
-        a.granted := true;
-        IF q.intent IN ('make', 'adopt', 'accept') THEN
-            IF e.owed_run IS NOT NULL OR q.intent = 'make' AND e.redo_in IS DISTINCT FROM s.generation THEN
-                e.made_in := s.generation;
-            END IF;
-            e.owed_run := NULL;
-            e.owed_generation := NULL;
-            e.seen_in := s.generation;
-            e.lap := s.lap;
-            e.item_key := q.item_key;
-            e.batch := q.batch;
-            e.step_id := step;
-            e.traceparent := q.traceparent;
-            e.repeatable := q.repeatable;
-            e.transactional := q.transactional;
-            e.remedy := q.remedy;
-            e.instructions := q.instructions;
-        END IF;
-        CASE q.intent
-        WHEN 'make' THEN
-            e.state := 'claimed';
-            e.arguments := given;
-            e.claimed_at := ns.now();
-            SELECT INTO e.result, e.made_at, e.new_arguments, e.differing_arguments, e.kept_arguments
-                NULL, NULL, NULL, NULL, NULL;
-        WHEN 'again' THEN
-            e.state := CASE WHEN e.new_arguments IS NULL THEN 'claimed' ELSE 'updating' END;
-        WHEN 'update' THEN
-            e.state := 'updating';
-            e.new_arguments := given;
-            e.repeatable := q.repeatable;
-            e.transactional := q.transactional;
-        WHEN 'undo', 'manual' THEN
-            e.state := CASE q.intent WHEN 'undo' THEN 'undoing' ELSE 'manual' END;
-            e.needs_person_since := CASE q.intent WHEN 'manual' THEN ns.now() END;
-            e.worker := NULL;
-            e.error := coalesce(q.error, e.error);
-            e.kept_arguments := given;  -- counts only if a person then keeps it
-            e.redo_in := CASE WHEN s.node NOT LIKE '@%' THEN s.generation END;
-        WHEN 'adopt' THEN
-            e.state := 'made';
-        WHEN 'accept' THEN
-            e.state := 'made';
-            e.kept_arguments := given;
-        WHEN 'differ' THEN
-            e.differing_arguments := given;
-        WHEN 'keep' THEN
-            e.state := 'kept';
-        WHEN 'release' THEN
-            e := ns.effect_after(e, CASE WHEN e.new_arguments IS NULL THEN 'make' ELSE 'update' END, 'failed', NULL);
-        WHEN 'escalate' THEN
-            e.state := 'in_doubt';
-            e.worker := NULL;
-            e.error := coalesce(q.error, e.error);
-            e.needs_person_since := coalesce(e.needs_person_since, ns.now());
-        END CASE;
-        IF q.intent IN ('make', 'again', 'update', 'undo') THEN
-            e.holder := q.holder;
-            e.worker := q.worker;
-            e.holder_step := step;
-            e.held_since := ns.now();
-        END IF;
-        PERFORM ns.save_effect(e);
-        e.version := e.version + 1;
-    END IF;
-
-    RETURN (
-        a.granted, a.allowed, a.generation, a.policy,
-        CASE WHEN e.worker IS NULL THEN NULL WHEN ns.effect_is_held(e) THEN ns.now() - e.held_since END,
-        e.batch && q.batch, e.id, e.version, e.state, e.seed, e.round, e.repeatable, e.transactional, e.instructions,
-        e.seen_in, e.lap, e.item_key::text, e.batch IS NOT NULL, e.owed_run IS NOT NULL,
-        e.needs_person_since IS NOT NULL, e.arguments, e.result, e.new_arguments, e.kept_arguments
-    )::ns.effect_answer;
-END $$;
-
--- Plans are cached while the tables are still small, and must stay good as they grow.
-CREATE FUNCTION ns.change_effects(requests json) RETURNS SETOF ns.effect_answer
+-- Inserts the claimed effects that the ledger lacks. Each answer's `request` is the claim's holder.
+-- A claim that loses to another in its own group, or to one that commits meanwhile, gets no effect and asks again.
+CREATE FUNCTION ns.claim_effects(claims json) RETURNS SETOF ns.effect_answer
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
-DECLARE
-    q ns.effect_request;
-    completion ns.effect_answer;
 BEGIN
-    FOR q IN SELECT * FROM json_populate_recordset(NULL::ns.effect_request, requests) LOOP
-        IF q.intent IN ('done', 'failed', 'doubt') THEN
-            completion.granted := ns.complete_effect(q);
-            RETURN NEXT completion;
-        ELSE
-            RETURN NEXT ns.claim_effect(q);
-        END IF;
-    END LOOP;
+    RETURN QUERY
+    WITH asked AS MATERIALIZED (
+        SELECT * FROM json_to_recordset(claims) AS c (
+            holder text, step_id text, worker text, traceparent text, mode text, name text, key text, item_key text,
+            batch int4multirange, arguments text, repeatable boolean, transactional boolean, remedy text,
+            instructions text)
+        LEFT JOIN LATERAL (SELECT * FROM ns.effect_fence(c.step_id, c.mode) LIMIT 1) fence ON true
+    ), inserted AS (
+        INSERT INTO ns.effects AS e (
+            run_id, root, workflow, node, consumer, name, key, state, seed, repeatable, transactional, remedy,
+            instructions, made_in, seen_in, lap, item_key, batch, step_id, traceparent, arguments, holder, worker,
+            holder_step, held_since, claimed_at)
+        SELECT run_id, root, workflow, node, consumer, name, key, 'claimed',
+               -- Derived, so that the idempotency keys survive a failover that loses the claim.
+               left(encode(sha256(convert_to(
+                   json_build_array(run_id, created_at, node, name, key)::text, 'UTF8')), 'hex'), 32),
+               repeatable, transactional, remedy, instructions, generation, generation, lap, item_key, batch, step_id,
+               traceparent, convert_to(arguments, 'UTF8'), holder, worker, step_id, ns.now(), ns.now()
+        FROM asked WHERE allowed
+        ON CONFLICT DO NOTHING RETURNING e.holder, e.seen_in, e AS effect
+    )
+    SELECT holder, true, true, seen_in, NULL, effect FROM inserted
+    UNION ALL
+    SELECT a.holder, false, coalesce(a.allowed, false), a.generation, a.policy, (
+        SELECT e FROM ns.effects e
+        WHERE e.run_id = a.run_id COLLATE "C" AND e.node = a.node COLLATE "C" AND e.name = a.name AND e.key = a.key
+        LIMIT 1)
+    FROM asked a WHERE a.holder NOT IN (SELECT holder FROM inserted);
+END $$;
+
+-- Saves the `changed` columns of each effect that is still at the `version` that its step saw.
+-- A step may change only the effects of its own tree of runs, and none that awaits a person.
+CREATE FUNCTION ns.change_effects(changes json) RETURNS SETOF ns.effect_answer
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+BEGIN
+    RETURN QUERY
+    WITH asked AS MATERIALIZED (
+        SELECT c.*, coalesce(fence.allowed, false) AS allowed, fence.generation, fence.policy,
+               coalesce(fence.root, fence.run_id) AS tree
+        FROM json_to_recordset(changes) AS c (
+            request text, id bigint, version int, changed jsonb, step_id text, mode text, seen_generation int)
+        LEFT JOIN LATERAL (SELECT * FROM ns.effect_fence(c.step_id, c.mode) LIMIT 1) fence ON true
+        ORDER BY c.id  -- so that groups lock their rows in one order
+    ), updated AS (
+        UPDATE ns.effects e SET version = e.version + 1, (
+            state, repeatable, transactional, remedy, instructions, made_in, seen_in, redo_in, lap, item_key, batch,
+            step_id, traceparent, arguments, result, new_arguments, differing_arguments, kept_arguments, error, holder,
+            worker, holder_step, owed_run, owed_generation, made_at, held_since, claimed_at, needs_person_since
+        ) = (
+            SELECT n.state, n.repeatable, n.transactional, n.remedy, n.instructions, n.made_in, n.seen_in, n.redo_in,
+                   n.lap, n.item_key, n.batch, n.step_id, n.traceparent,
+                   CASE WHEN a.changed ? 'arguments' THEN n.arguments ELSE e.arguments END,  -- not stored anew if large
+                   n.result, n.new_arguments, n.differing_arguments, n.kept_arguments, n.error, n.holder, n.worker,
+                   n.holder_step, n.owed_run, n.owed_generation, n.made_at, ns.effect_time(n.held_since),
+                   ns.effect_time(n.claimed_at), ns.effect_time(n.needs_person_since)
+            FROM jsonb_populate_record(e, a.changed) n)
+        FROM asked a
+        WHERE e.id = a.id AND e.id = ANY (ARRAY(SELECT id FROM asked)) AND e.version = a.version
+          AND a.allowed AND a.generation = a.seen_generation AND coalesce(e.root, e.run_id) = a.tree COLLATE "C"
+          AND e.needs_person_since IS NULL
+        RETURNING a.request, a.generation, a.policy, e AS effect
+    )
+    SELECT request, true, true, generation, policy, effect FROM updated
+    UNION ALL
+    SELECT a.request, false, a.allowed, a.generation, a.policy, (SELECT e FROM ns.effects e WHERE e.id = a.id)
+    FROM asked a WHERE a.request NOT IN (SELECT request FROM updated);
+END $$;
+
+-- Saves how calls ended, on the same condition of `version`. No step need be current, since what has happened must be
+-- known. But only the call that holds an effect is heard, or one that was given up for lost and made it after all.
+-- With `unless_compensating`, the effect's generation must not have begun to undo. Answers for those it did not save.
+CREATE FUNCTION ns.complete_effects(reports json)
+RETURNS TABLE (request text, compensating_run text, compensating_generation int, effect ns.effects)
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+BEGIN
+    RETURN QUERY
+    WITH asked AS MATERIALIZED (
+        SELECT * FROM json_to_recordset(reports) AS r (
+            holder text, id bigint, version int, changed jsonb, unless_compensating boolean)
+        ORDER BY r.id
+    ), updated AS (
+        UPDATE ns.effects e SET version = e.version + 1, worker = NULL, (
+            state, round, arguments, result, new_arguments, kept_arguments, error, made_by, owed_run, owed_generation,
+            made_at, undone_at, needs_person_since
+        ) = (
+            SELECT n.state, n.round, CASE WHEN a.changed ? 'arguments' THEN n.arguments ELSE e.arguments END, n.result,
+                   n.new_arguments, n.kept_arguments, n.error, n.made_by, n.owed_run, n.owed_generation,
+                   ns.effect_time(n.made_at), ns.effect_time(n.undone_at), ns.effect_time(n.needs_person_since)
+            FROM jsonb_populate_record(e, a.changed) n)
+        FROM asked a
+        WHERE e.id = a.id AND e.id = ANY (ARRAY(SELECT id FROM asked)) AND e.version = a.version
+          AND (e.holder = a.holder AND e.worker IS NOT NULL
+               OR a.changed ->> 'state' = 'made' AND a.changed ->> 'made_by' = a.holder AND e.state <> 'manual')
+          AND NOT (a.unless_compensating AND EXISTS (SELECT FROM ns.compensating_generation(e.run_id, e.made_in)))
+        RETURNING a.holder
+    )
+    SELECT a.holder, c.run, c.generation, found.effect
+    FROM asked a
+    LEFT JOIN LATERAL (SELECT e AS effect FROM ns.effects e WHERE e.id = a.id LIMIT 1) found ON true
+    LEFT JOIN LATERAL ns.compensating_generation((found.effect).run_id, (found.effect).made_in) c ON true
+    WHERE a.holder NOT IN (SELECT holder FROM updated);
 END $$;
 
 -- For a worker that has ended the process in which a step was running.
@@ -860,41 +753,6 @@ CREATE FUNCTION ns.effects_pending(run_ids text[]) RETURNS SETOF text LANGUAGE s
       AND (e.owed_run IS NOT NULL OR e.state IN ('in_doubt', 'undoing', 'manual')
            OR e.state IN ('claimed', 'updating') AND NOT e.transactional)
 $$;
-
--- Returns null, or why it is refused. It runs with its caller's rights, which a worker's are not enough for.
-CREATE FUNCTION ns.resolve_effect(effect bigint, run text, verdict text, result bytea, who text, why text) RETURNS text
-LANGUAGE plpgsql AS $$
-DECLARE
-    e ns.effects;
-BEGIN
-    SELECT * INTO e FROM ns.effects WHERE id = effect AND run IN (run_id, root) FOR UPDATE;
-    IF NOT FOUND THEN
-        RETURN format('Run %L has no effect %s. See: fanfold effects list', run, effect);
-    ELSIF ns.effect_is_held(e) THEN
-        RETURN format('Effect %s is under way in worker %s. Wait for it to end, or stop that worker.', effect, e.worker);
-    ELSIF e.state IN ('claimed', 'updating', 'in_doubt') THEN
-        IF verdict NOT IN ('made', 'not_made') THEN
-            RETURN format('Effect %s is in doubt. Resolve it as made or not_made.', effect);
-        END IF;
-        e := ns.effect_after(e, CASE WHEN e.new_arguments IS NULL THEN 'make' ELSE 'update' END,
-                             CASE verdict WHEN 'made' THEN 'done' ELSE 'failed' END, result);
-    ELSIF e.state IN ('manual', 'undoing') THEN
-        IF verdict NOT IN ('undone', 'kept') THEN
-            RETURN format('Effect %s is waiting to be undone. Resolve it as undone or kept.', effect);
-        END IF;
-        e := ns.effect_after(e, 'undo', CASE verdict WHEN 'undone' THEN 'done' ELSE 'failed' END, NULL);
-        e.state := verdict;
-    ELSIF e.state IN ('made', 'kept') AND verdict = 'made' AND result IS DISTINCT FROM e.result AND result IS NOT NULL THEN
-        e.result := result;
-    ELSE
-        RETURN format('Effect %s needs no decision: it is %s. If its run is still blocked, use fanfold resume.',
-                      effect, replace(e.state, '_', ' '));
-    END IF;
-    e.resolved_by := who;
-    e.why := why;
-    PERFORM ns.save_effect(e);
-    RETURN NULL;
-END $$;
 
 -- Model calls, their sums, and the limits that all workers share. Workers write all of it.
 

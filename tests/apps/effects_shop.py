@@ -14,10 +14,10 @@ QUICK = Retry(attempts=3, backoff=0.05)
 OWNED = {"owner": "shop", "respond_within": "1h"}
 
 
-def post(request: str, key: str | None = None, writes: bool = True) -> int:
+def post(request: str, key: str | None = None, writes: bool = True, timeout: float | None = None) -> int:
     body = json.dumps([request, key, writes]).encode()
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(os.environ["EFFECTS_RECEIVER"], body) as answer:
+    with opener.open(os.environ["EFFECTS_RECEIVER"], body, timeout) as answer:
         return json.load(answer)
 
 
@@ -46,6 +46,11 @@ async def charge(value: str, ctx: Context) -> int:
 @charge.undo
 async def refund(value: str, ctx: Context) -> None:
     await asyncio.to_thread(post, f"refund {value}", ctx.idempotency_key)
+
+
+@effect(keep="It has been paid")
+async def pay(value: str) -> int:
+    return await asyncio.to_thread(post, f"pay {value}", timeout=0.1 if value == "hastily" else None)
 
 
 @effect(manual="Call the courier")
@@ -105,7 +110,7 @@ def stray(value: str) -> int:
     return post(f"stray {value}")
 
 
-LISTED = [book, charge, ship, mail, file, insert, append, crash]
+LISTED = [book, charge, pay, ship, mail, file, insert, append, crash]
 EFFECTS = {each.name: each for each in [*LISTED, stray]}
 
 

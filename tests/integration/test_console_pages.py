@@ -5,14 +5,14 @@ import re
 
 import pytest
 from apps.console_claims import DOWN, FLOWS, batch, console
-from apps.effects_desk import job, open_desk
+from apps.effects_harness import job, open_shop
 from apps.effects_shop import shop
 from harness import until
 
 
 @pytest.fixture(scope="module")
 def desk(servers, tmp_path_factory):
-    with open_desk(servers, tmp_path_factory.mktemp("pages")) as desk:
+    with open_shop(servers, tmp_path_factory.mktemp("pages")) as desk:
         desk.cluster.worker(*FLOWS, shop)
         yield desk
 

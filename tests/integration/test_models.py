@@ -8,14 +8,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
-import genai_prices
 import openai
 import psycopg
 import pytest
 from harness import Cluster, namespace_on, until
 from model_server import ModelServer, Reply
 from model_steps import (
-    CLAUDE,
     GPT,
     GPT_STREAM,
     KEY,
@@ -24,6 +22,7 @@ from model_steps import (
     WAYS,
     Run,
     achat,
+    advice,
     anthropic_async,
     anthropic_whole,
     ask,
@@ -40,10 +39,10 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from fanfold import Context, FanfoldError, Price, Quota, http_client
+from fanfold import Context, Price, Quota, http_client
+from fanfold_consumers.concurrency.bridge import BLOCKING, run_blocking
 from fanfold_consumers.errors import Fenced, Halted, Interrupt, Stopped
-from fanfold_consumers.models.prices import Usage, cost_of
-from fanfold_consumers.models.store import Record, Store
+from fanfold_consumers.ports.model_log import CallRecord
 from fanfold_foundation.postgres import Database
 
 
@@ -177,17 +176,11 @@ def test_prices(run, server):
     ]  # fmt: skip
 
 
-@pytest.mark.parametrize("model", [GPT, CLAUDE, "gemini-2.5-pro", "claude-sonnet-4-5"])
-def test_the_quick_way_to_a_price_agrees_with_the_bundled_one(model):
-    for tokens in (1, 1234, 900_000):
-        expected = genai_prices.calc_price(genai_prices.Usage(input_tokens=tokens, output_tokens=77), model)
-        assert cost_of(Usage(tokens, 77), (model,), "", {}) == pytest.approx(float(expected.total_price))
-
-
 def test_a_dollar_budget_does_not_ignore_an_unknown_price(run, server):
     run.budget(dollars=5)
-    with pytest.raises(Halted, match=r"prices=\{'our-own': fanfold.Price.*fanfold resume"), run.step():
+    with pytest.raises(Halted, match=r"prices=\{'our-own': fanfold.Price") as halted, run.step():
         chat(gpt(server), model="our-own")
+    assert advice(halted) == [f"fanfold resume {run.id}"]
     assert not server.requests
     with run.step():
         assert chat(gpt(server, prices={"our-own": Price(0, 0)}), model="our-own") == "answer 1"
@@ -270,7 +263,7 @@ def test_a_429_holds_back_the_consumer_in_another_worker_until_a_fence(run, serv
         until(lambda: run.cluster.sql("SELECT 1 FROM ns.model_slowdowns WHERE consumer = %s", run.id))
         other = run.new_worker()
         steps.append(threads.submit(step, other))
-        until(lambda: Store.of(other).paused_for(run.id) > 500)
+        until(lambda: other.model_log.paused_for(run.id) > 500)
         for execution in executions:
             execution.fenced = True
         assert [each.result() for each in steps] == [None, None]
@@ -280,8 +273,8 @@ def test_a_429_holds_back_the_consumer_in_another_worker_until_a_fence(run, serv
 @pytest.mark.parametrize(
     ("way", "reply", "kind", "text"),
     [
-        (openai_whole, Reply(status=429, error={"code": "insufficient_quota"}), "halted", "Top it up"),
-        (anthropic_async, Reply(status=400, error={"message": "Your credit balance is too low"}), "halted", "Top it"),
+        (openai_whole, Reply(status=429, error={"code": "insufficient_quota"}), "halted", "out of credit"),
+        (anthropic_async, Reply(status=400, error={"message": "Your credit balance is too low"}), "halted", "out of"),
         (openai_async, Reply(status=429, headers={"retry-after": 86400}), "halted", "86400 s"),
         (openai_whole, Reply(status=429, error={"message": "Request too large for gpt-4o"}), "rejected", "never fit"),
     ],
@@ -291,6 +284,7 @@ def test_refusals_that_waiting_cannot_cure(run, server, way, reply, kind, text):
     with pytest.raises(Interrupt, match=text) as raised, run.step():
         ask(way, server)
     assert (raised.value.kind, len(server.requests)) == (kind, 1)
+    assert kind != "halted" or advice(raised) == [f"fanfold resume {run.id}"]
 
 
 @pytest.mark.parametrize("reply", [Reply(status=500), Reply(cut="drop")])
@@ -392,7 +386,8 @@ def test_a_write_repeated_after_an_outage_is_summed_once(run, server):
         chat(gpt(server))
     [row], before = run.calls(), run.sums()
     bodies = row.pop("request"), row.pop("response")
-    Store.of(run.services).records.call(Record({**row, "estimated_tokens": 0, "estimated_cost": 0}, *bodies))
+    again = CallRecord({**row, "estimated_tokens": 0, "estimated_cost": 0}, *bodies)
+    run_blocking(run.services.model_log.record(BLOCKING, again))
     assert run.sums() == before
 
 
@@ -414,10 +409,11 @@ def test_cached_and_usage_do_the_same_for_a_local_model(run):
     with run.step() as execution:
         ctx = Context(execution)
         assert asyncio.run(in_a_loop({"a": 1, "b": 2})) == [1, "é"]
-    with pytest.raises(Halted, match="--budget 200tokens"), run.step() as execution:
+    with pytest.raises(Halted, match="budget of 100 tokens") as halted, run.step() as execution:
         ctx = Context(execution)
         assert ctx.cached({"b": 2, "a": 1}, compute) == [1, "é"]
         ctx.cached({"a": 2}, compute)
+    assert advice(halted) == [f"fanfold resume {run.id} --budget=200tokens"]
     assert computed == [1]
     assert run.sums() == (2, 1, 60, 40, 0.5, 0)
 
@@ -436,30 +432,7 @@ def test_usage_alone_is_counted_and_meets_the_budget(run, in_a_loop):
     with pytest.raises(Halted, match="Pass cost="):
         report(input_tokens=3)
     report(cost=1)
-    with pytest.raises(Halted, match=r"--budget 2\.00usd"):
+    with pytest.raises(Halted, match=r"budget of \$1\.") as halted:
         report(cost=1)
+    assert advice(halted) == [f"fanfold resume {run.id} --budget=2.00usd"]
     assert run.sums() == (3, 0, 3, 0, 2, 1)
-
-
-def test_without_a_database_calls_pass_through(run, server):
-    run.services.database = None
-    with run.step() as execution:
-        assert chat(gpt(server, quota=Quota("q", requests_per_minute=1))) == "answer 1"
-        assert Context(execution).cached("request", lambda: (1,)) == [1]
-        Context(execution).usage(model="local", cost=1)
-    assert run.calls() == []
-
-
-@pytest.mark.parametrize(
-    "mistake",
-    [
-        lambda: Quota("q"),
-        lambda: Quota("q", tokens_per_minute=0),
-        lambda: Price(-1, 1),
-        lambda: http_client(quota="openai"),
-        lambda: http_client(prices={"m": 1.5}),
-    ],
-)
-def test_bad_options_are_refused(mistake):
-    with pytest.raises(FanfoldError):
-        mistake()

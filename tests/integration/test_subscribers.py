@@ -321,33 +321,6 @@ def test_an_app_of_subscribers_alone_is_served_by_the_command(cluster):
     assert client.output(client.runs(workflow="audit.note")[0].id) == {"note": 7}
 
 
-def takes_order(order: Order) -> None: ...
-def takes_event(event: Event) -> None: ...
-def takes_nothing(ctx: Context) -> None: ...
-
-
-@pytest.mark.parametrize(
-    ("source", "function", "options", "words"),
-    [
-        (lambda flow: flow.events("run.succeded"), takes_event, {}, "Did you mean 'run.succeeded'"),
-        (lambda flow: flow.events("run.failed", node="double"), takes_event, {}, "belongs to no node"),
-        (lambda flow: flow.events(node="duble"), takes_event, {}, "Did you mean 'double'"),
-        (lambda flow: flow.events("item.succeeded", node="double"), takes_event, {}, "not a fan-out"),
-        (lambda flow: flow, takes_event, {}, "cannot be subscribed to"),
-        (lambda flow: flow.events(), takes_order, {}, "Annotate it as fanfold.Event"),
-        (lambda flow: "orders", takes_event, {}, "the records' type"),
-        (lambda flow: "orders", takes_nothing, {}, "first parameter"),
-        (lambda flow: "orders", takes_order, {"start": "newest"}, "start="),
-        (lambda flow: "orders", takes_order, {"then": END}, "no option 'then'"),
-    ],
-)
-def test_refused_at_load(source, function, options, words):
-    flow, consumer = doubling(), Consumer("audit")
-    with pytest.raises(WorkflowError, match=words):
-        consumer.subscribe(source(flow), **options)(function)
-        app_of(flow, consumer)
-
-
 def test_a_batch_that_raises_sends_nothing(cluster):
     flow, topic = (
         Workflow("sender", input=list[int], owner="team", respond_within="1h"),

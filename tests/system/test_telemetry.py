@@ -356,7 +356,7 @@ def test_the_programs_own_provider_and_sampler_are_used(cluster, monkeypatch):
 )
 def test_without_an_exporter_nothing_of_opentelemetry_is_imported(variables, complaint):
     program = """if True:
-        import sys, fanfold.services.orchestrator, fanfold_consumers.worker.service, fanfold_consumers.models.tracing
+        import sys, fanfold.services.orchestrator, fanfold_consumers.worker.service, fanfold_consumers.models.spans
         from fanfold_foundation import telemetry
         telemetry.configure_tracing("test")
         print(telemetry.tracer(), [name for name in sys.modules if name.startswith("opentelemetry")])"""

@@ -18,7 +18,7 @@ def bank():
     raise ConnectionError("the real bank")
 
 
-@effect
+@effect(idempotent=True)
 async def charge(amount: int, bank) -> str:
     REAL.append(("charge", amount))
     return f"{bank}-{amount}"

@@ -13,7 +13,7 @@ from typing_extensions import TypeVar
 from fanfold_consumers.api.outputs import stored_outputs
 from fanfold_consumers.errors import Reject
 from fanfold_consumers.step.codec import decode
-from fanfold_consumers.step.execution import Execution, current_execution
+from fanfold_consumers.step.execution import Execution, running_execution
 from fanfold_schemas import values
 from fanfold_schemas.envelopes import EventEnvelope
 
@@ -22,30 +22,43 @@ T = TypeVar("T", default=Any)
 
 @dataclass(frozen=True, kw_only=True)
 class Event(Generic[T]):
-    """A fact about a run. `T` is its payload's type. For a unit test, make one with `Event.of`."""
+    """Something that happened to a run, as a subscriber receives it. `T` is its payload's type, as in `Event[Report]`.
+
+    For a unit test, make one with `Event.of`.
+    """
 
     id: str = ""
+    """It is the same each time that this event is delivered."""
     type: str
+    """What happened, such as `run.succeeded`."""
     workflow: str = ""
+    """The workflow of the run."""
     run_id: str = ""
+    """The run that it happened to."""
     generation: int = 1
+    """The generation of that run."""
     node: str = ""
+    """The node, for an event about a node or an item. Otherwise it is empty."""
     key: str = ""
+    """The item's key, for an event about an item. Otherwise it is empty."""
     at: float = 0.0
+    """When it happened, in seconds since the epoch."""
     detail: str = ""
+    """The error, or why the run stands still. It is empty for other events."""
     _read: Callable[[], T] = field(repr=False, compare=False)
 
     @staticmethod
     def of(type: str, payload: Any = None, **fields: Any) -> "Event[Any]":
+        """Make an event for a unit test, as in `Event.of("run.succeeded", {"total": 3}, run_id="r")`."""
         return Event(type=type, _read=lambda: payload, **fields)
 
     @cached_property
     def payload(self) -> T:
-        """A large one is read from Postgres when it is first used."""
+        """The value that goes with the event, such as an output. A large one is read when it is first used."""
         return self._read()
 
     async def load(self) -> T:
-        """`payload`, leaving the event loop free while it is read."""
+        """Return `payload` without blocking the event loop while it is read. Use this in an `async def`."""
         return await asyncio.to_thread(lambda: self.payload)
 
 
@@ -62,8 +75,7 @@ def event_input(envelope: EventEnvelope) -> bytes:
 
 def event_of(fields: dict[str, Any], adapter: TypeAdapter[Any], streamed: bool) -> Event[Any]:
     """From a delivery's input. If `streamed`, the payload is an `Outputs`, and `adapter` describes one element."""
-    execution = current_execution.get()
-    assert execution
+    execution = running_execution()
     store, convert = execution.services.values, partial(decode, adapter, f"The payload of {fields['type']}")
 
     def read(value: bytes) -> Any:
@@ -79,6 +91,8 @@ def event_of(fields: dict[str, Any], adapter: TypeAdapter[Any], streamed: bool) 
 
 
 def _require_run(execution: Execution, run_id: str) -> None:
-    """Or a deleted fan-out would pass for an empty one. From here on, this delivery keeps the run from deletion."""
-    if execution.query(lambda session: session.value("SELECT ns.is_deleted(%s)", [run_id])):
+    """A deleted fan-out would look like an empty one. The run cannot be deleted later, while this delivery lives."""
+    with execution.querying():
+        is_deleted = execution.services.runs.is_deleted(run_id)
+    if is_deleted:
         raise Reject(f"The payload was deleted with the run {run_id!r}. Give its workflow a longer retain=.")

@@ -15,8 +15,9 @@ _PAGE = 256
 
 
 class Outputs(Generic[T]):
-    """A fan-out's outputs in input order, read a page at a time. It can be iterated more than once.
+    """A fan-out's outputs in input order, for a parameter annotated `Outputs[T]` and named after that fan-out.
 
+    They are read a page at a time, so a million need little memory. It has a `len`, and can be iterated again.
     In an `async def` handler use `async for`, which leaves the event loop free while a page is read.
     """
 
@@ -35,7 +36,7 @@ class Outputs(Generic[T]):
     def of(
         outputs: Iterable[T] | Mapping[str, T], failed: Iterable[FailedItem] | Mapping[str, str] = ()
     ) -> "Outputs[T]":
-        """For unit tests. `outputs` may be given by key, and `failed` as errors by key."""
+        """Make one for a unit test. `outputs` is a list, or a dict by item key. `failed` may be errors by key."""
         pairs: list[tuple[str, T]] = (
             list(outputs.items())
             if isinstance(outputs, Mapping)
@@ -110,7 +111,10 @@ def stored_outputs(store: ValueStore, value: bytes, decode: Callable[[bytes], T]
 
 
 class History(Sequence[T]):
-    """A node's output in each lap of its loop so far, oldest first."""
+    """A node's output in each lap of its loop so far, oldest first. It is a sequence, and is empty in the first lap.
+
+    Annotate a parameter that is named after the node as `History[T]`. For a unit test, pass `History([first, second])`.
+    """
 
     def __init__(self, laps: Iterable[T] = ()) -> None:
         self._laps = list(laps)

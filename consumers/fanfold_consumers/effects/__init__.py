@@ -1,18 +1,11 @@
-"""Effects: calls that change the world, made once and undone when their run fails."""
+"""Effects: calls that change the world, made once and undone when their run fails.
 
-from fanfold_consumers.effects.calling import EffectMethods
+`maker` decides what a handler's call comes to, and `compensation` what a failed run or a rerun must undo. Both act
+through `runner`, which calls the user's function and saves each change of `fanfold_schemas.effects` to the ledger.
+"""
+
+from fanfold_consumers.effects.compensation import builtin_handlers
 from fanfold_consumers.effects.declaration import Effect, effect
 from fanfold_consumers.effects.errors import EffectConflict
-from fanfold_consumers.effects.ledger import abandon_effects
-from fanfold_consumers.effects.simulated import SimulatedEffect
-from fanfold_consumers.effects.undoing import builtin_handlers
 
-__all__ = [
-    "Effect",
-    "EffectConflict",
-    "EffectMethods",
-    "SimulatedEffect",
-    "abandon_effects",
-    "builtin_handlers",
-    "effect",
-]
+__all__ = ["Effect", "EffectConflict", "builtin_handlers", "effect"]

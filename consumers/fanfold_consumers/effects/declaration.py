@@ -5,36 +5,45 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast, overload
 
-from fanfold_consumers.effects import simulated
-from fanfold_consumers.effects.calling import EffectMethods, call_directly
-from fanfold_consumers.effects.definition import Definition
-from fanfold_consumers.effects.functions import Function
-from fanfold_consumers.effects.intents import Intent
-from fanfold_consumers.effects.making import make, make_async
+from fanfold_consumers.api.context import EffectContext
+from fanfold_consumers.effects.calls import EffectCall
+from fanfold_consumers.effects.definition import EffectDefinition
+from fanfold_consumers.effects.functions import CONTEXT, EffectFunction
+from fanfold_consumers.effects.maker import make, make_async
+from fanfold_consumers.effects.runner import under_key
 from fanfold_consumers.step.execution import current_execution
 from fanfold_schemas.errors import WorkflowError
+from fanfold_schemas.ids import digest, new_id
 
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Effect(Definition, Generic[R]):
-    """Call it as you would its function, with `key=` if one step makes it more than once."""
+class Effect(EffectDefinition, Generic[R]):
+    """A function that `@effect` has declared. List it in a node's `effects=`, and call it from that node's handler.
+
+    Call it as you would its function, and add `key=` if one step makes it more than once. A retry or a rerun that calls
+    it with the same key gets the recorded result. Outside a step, as in a unit test, it just calls the function.
+    """
 
     def undo(self, function: F) -> F:
-        """Declare how to take it back. This may take any of the effect's parameters, `result` and `ctx`."""
+        """Declare the function that takes the effect back when its run fails, as in `@charge.undo`.
+
+        It may take any of the effect's parameters, its `result`, and `ctx`. It must be safe to repeat.
+        """
         self.undoer = self._companion("undo", self.undoer, function)
         return function
 
     def update(self, function: F) -> F:
-        """Declare what a rerun does when the arguments have changed. This takes the new ones, and may take `previous`.
+        """Declare the function that a rerun calls when the effect's arguments have changed, as in `@save.update`.
 
-        It may also take `result`, and return another.
+        It may take any of the new arguments, `previous` (a dict of the old ones), the recorded `result`, and `ctx`.
+        It returns a new result, or None to keep the old one.
         """
         self.updater = self._companion("update", self.updater, function)
         return function
 
-    def _companion(self, role: str, declared: Function | None, function: Callable[..., Any]) -> Function:
+    def _companion(self, role: str, declared: EffectFunction | None, function: Callable[..., Any]) -> EffectFunction:
         if declared is not None:
             raise WorkflowError(f"The effect {self.name!r} already has the {role} {declared.name!r}. Remove one.")
         if role == "update" and function is self:  # as with an upsert
@@ -44,12 +53,13 @@ class Effect(Definition, Generic[R]):
                 f"The {role} of {self.name!r} is the effect {function.name!r}, and an {role} cannot make an effect. "
                 "Give it a plain function."
             )
-        return Function(function)
+        return EffectFunction(function)
 
     def __call__(self, *args: Any, key: object = None, **kwargs: Any) -> R:
+        """Make the effect, unless it has been made under this `key`. By default, the key is the item's."""
         function = self.function
         if function.supplied and (
-            len(args) > len(function.adapters) or any(isinstance(each, EffectMethods) for each in args)
+            len(args) > len(function.adapters) or any(isinstance(each, EffectContext) for each in args)
         ):  # the caller has passed what Fanfold would, as a unit test does
             args, kwargs = (), inspect.signature(function.call).bind_partial(*args, **kwargs).arguments
         given = {name: kwargs.pop(name) for name in function.supplied if name in kwargs}
@@ -63,11 +73,24 @@ class Effect(Definition, Generic[R]):
 
         execution = current_execution.get()
         if execution is None:
-            return cast(R, call_directly(function, bound.arguments | given))
-        intent = Intent(execution, self, bound.arguments, bound.arguments.get("key", key))
-        if execution.services.database is None:
-            return cast(R, simulated.make(intent, given))
-        return cast(R, make_async(intent) if function.is_async else make(intent))
+            return cast(R, _call_outside_a_step(function, bound.arguments | given))
+        call = EffectCall(execution, self, bound.arguments, bound.arguments.get("key", key))
+        return cast(R, make_async(call) if function.is_async else make(call))
+
+
+def _call_outside_a_step(function: EffectFunction, arguments: dict[str, Any]) -> Any:
+    """With no ledger, and an idempotency key that is never used again. Returns a coroutine if the function does."""
+    if CONTEXT in function.supplied:
+        arguments = {CONTEXT: EffectContext(), **arguments}
+
+    async def call_async() -> Any:
+        with under_key(digest(new_id())):
+            return await function.call(**arguments)
+
+    if function.is_async:
+        return call_async()
+    with under_key(digest(new_id())):
+        return function.call(**arguments)
 
 
 class _Decorator:
@@ -75,7 +98,7 @@ class _Decorator:
         self._options = options
 
     def __call__(self, function: Callable[..., R]) -> Effect[R]:
-        declared: Effect[R] = Effect(Function(function), **self._options)
+        declared: Effect[R] = Effect(EffectFunction(function), **self._options)
         functools.update_wrapper(declared, function, updated=())
         return declared
 

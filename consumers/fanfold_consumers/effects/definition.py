@@ -4,34 +4,40 @@ from dataclasses import dataclass
 from typing import Any
 
 from fanfold_consumers.app import Resource
-from fanfold_consumers.effects.functions import Function
+from fanfold_consumers.effects.functions import EffectFunction
+from fanfold_schemas.effects.rows import EffectRow, UndoKind
 from fanfold_schemas.errors import WorkflowError
+from fanfold_schemas.values import NULL
 
 
 @dataclass(eq=False, repr=False)
-class Definition:
-    function: Function
+class EffectDefinition:
+    function: EffectFunction
     idempotent: bool
     manual: str | None
     keep: str | None
     transactional: bool
-    undoer: Function | None = None
-    updater: Function | None = None
+    undoer: EffectFunction | None = None
+    updater: EffectFunction | None = None
+    stands_for: "EffectDefinition | None" = None
+    """Set on a stub: a handler that calls that effect gets this one in its place."""
 
     def __repr__(self) -> str:
         return f"<effect {self.name}>"
 
     @property
     def name(self) -> str:
+        """The name of its function, under which the ledger records it."""
         return self.function.name
 
     @property
-    def remedy(self) -> str:
+    def undo_kind(self) -> UndoKind:
+        """Whether it is taken back by a function, by a person, or not at all."""
         return "undo" if self.undoer else "manual" if self.manual else "keep"
 
     @property
     def resources(self) -> list[Resource]:
-        """Made before a handler that lists it starts, since a `def` effect may be called on the event loop."""
+        """Those that its functions take. They are made before the handler starts, so no event loop waits for them."""
         functions = (self.function, self.undoer, self.updater)
         return [resource for function in functions if function for resource in function.resources.values()]
 
@@ -58,7 +64,7 @@ class Definition:
         self._check_companion(self.undoer, known)
         self._check_companion(self.updater, [*known, "previous"])
 
-    def _check_companion(self, companion: Function | None, known: list[str]) -> None:
+    def _check_companion(self, companion: EffectFunction | None, known: list[str]) -> None:
         for name, parameter in companion.signature.parameters.items() if companion else ():
             if companion and name not in known and parameter.default is parameter.empty:
                 raise WorkflowError(
@@ -67,7 +73,7 @@ class Definition:
                 )
 
     def arguments_for(
-        self, companion: Function, arguments: bytes, result: bytes, previous: bytes | None = None
+        self, companion: EffectFunction, arguments: bytes, result: bytes, previous: bytes | None = None
     ) -> dict[str, Any]:
         """What an undo or an update takes. Raises `ValueError` if the records do not fit today's annotations."""
         wanted = companion.signature.parameters
@@ -77,3 +83,21 @@ class Definition:
         if previous is not None and "previous" in wanted and "previous" not in found:
             found["previous"] = self.function.decode(previous)
         return found
+
+    def recorded_call(self, row: EffectRow, result: bytes) -> tuple[EffectFunction, dict[str, Any]]:
+        """The function and arguments of the call whose end is not known. Raises `ValueError` if they no longer fit."""
+        if row.new_arguments is None:
+            return self.function, self.function.decode(row.arguments)
+        if self.updater is None:
+            raise ValueError(f"The effect {self.name!r} no longer has an update.")
+        return self.updater, self.arguments_for(self.updater, row.new_arguments, result, row.arguments)
+
+    def can_repeat(self, row: EffectRow) -> bool:
+        """Whether that call is safe to make again, both as it was declared then and as it is now."""
+        if row.needs_person or not (row.repeatable and self.idempotent):
+            return False
+        try:
+            self.recorded_call(row, row.result or NULL)
+        except ValueError:
+            return False
+        return True

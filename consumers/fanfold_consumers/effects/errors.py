@@ -5,12 +5,14 @@ import re
 import psycopg
 
 from fanfold_consumers.errors import Reject
-from fanfold_schemas import limits
 from fanfold_schemas.errors import FanfoldError, WorkflowError
 
 
 class EffectConflict(Reject, FanfoldError):
-    """One effect key was used by two items, by two visits, or twice in one step."""
+    """One effect key was used by two items, by two visits to a node, or twice in one step.
+
+    The second call is not made, and its item becomes an `invalid` dead letter. Give each call its own `key=`.
+    """
 
 
 class EffectRefused(Reject, WorkflowError):
@@ -62,7 +64,3 @@ def _lost_its_answer(error: BaseException) -> bool:
         return error.sqlstate is None or error.sqlstate.startswith(("08", "57P"))
     answer = getattr(error, "response", error)
     return any(getattr(answer, field, None) in _GATEWAY_GAVE_UP for field in ("status_code", "status"))
-
-
-def summary(error: BaseException) -> str:
-    return limits.bounded(f"{type(error).__name__}: {error}".removesuffix(": "), 1000)

@@ -22,8 +22,8 @@ CONTEXT = "ctx"
 _TOKEN = re.compile(TOKEN_PATTERN.encode())
 
 
-class Function:
-    """Annotations are read on first use, when the names in them exist."""
+class EffectFunction:
+    """Its annotations are read on first use, because the names in them may not exist yet when it is declared."""
 
     def __init__(self, call: Callable[..., Any]) -> None:
         self.call = call
@@ -116,7 +116,7 @@ class Function:
         return arguments
 
     def same(self, recorded: bytes | None, given: bytes) -> bool:
-        """Compares values, since a set's JSON has no fixed order. Signal tokens differ in every generation."""
+        """Compares by value, since a set's JSON has no fixed order, and ignores signal tokens, which always differ."""
         if recorded is None or recorded == given:
             return recorded is not None
         try:
@@ -125,7 +125,7 @@ class Function:
             return False
 
     def encode_result(self, result: Any) -> bytes | None:
-        """None if it cannot be. The effect has been made by now, so this must not raise."""
+        """None if it cannot be written as JSON. The effect has been made by now, so this must not raise."""
         if self._hints.get("return") is type(None):
             return NULL
         try:

@@ -1,101 +1,90 @@
-"""Calls that commit together with their record in the ledger."""
+"""The transactions in which transactional effects write, and commit together with their record in the ledger."""
 
 import asyncio
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import psycopg
-from pydantic_core import to_json
+from psycopg.rows import tuple_row
 
-from fanfold_consumers.effects.functions import Function
-from fanfold_consumers.effects.ledger import Request
-from fanfold_consumers.step.execution import Execution, Services
+from fanfold_consumers.effects.statements import COMPLETE, completions_json, stale_completions
+from fanfold_consumers.ports.ledger import Completion, StaleCompletion, Uncommitted
 from fanfold_foundation.postgres import Database, qualified
 
 _CONNECTIONS = 4
-# The time limit frees the effect's row if this process is frozen before it commits.
-_COMPLETE = """SELECT granted, set_config('idle_in_transaction_session_timeout', '10s', true)
-               FROM ns.change_effects(%s::json)"""
+# The time limit frees the effect's row if this process is frozen before it commits. The join makes Postgres set it
+# in the same round trip, even when the completion returns no row.
+_COMPLETE = f"""
+    SELECT stale.* FROM set_config('idle_in_transaction_session_timeout', '10s', true)
+    LEFT JOIN ({COMPLETE}) stale ON true"""
 
 
-class Uncommitted(Exception):
-    """The claim was taken over, or the connection was lost. Only the ledger can say what has been committed."""
+class _Transaction(NamedTuple):
+    connection: psycopg.Connection[Any] | psycopg.AsyncConnection[Any]
+    statement: bytes
+
+    async def complete(self, completion: Completion) -> StaleCompletion | None:
+        # A cursor of our own, since the user's function may have changed the connection's factories.
+        params = [completions_json([completion])]
+        if isinstance(self.connection, psycopg.Connection):
+            rows = psycopg.Cursor(self.connection, row_factory=tuple_row).execute(self.statement, params).fetchall()
+        else:
+            cursor = psycopg.AsyncCursor(self.connection, row_factory=tuple_row)
+            rows = await (await cursor.execute(self.statement, params)).fetchall()
+        return stale_completions([completion], rows)[0]
 
 
-class Transactions:
-    """Has connections of its own, so that the user's statements cannot starve the worker of any."""
+class TransactionPool:
+    """It has connections of its own, so that the user's statements cannot starve the worker of any."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._complete = qualified(_COMPLETE, database.namespace)
-        self._places = threading.Semaphore(_CONNECTIONS)
-        self._loop_places: WeakKeyDictionary[object, asyncio.Semaphore] = WeakKeyDictionary()
+        self._statement = qualified(_COMPLETE, database.namespace)
+        self._slots = threading.Semaphore(_CONNECTIONS)
+        self._loop_slots: WeakKeyDictionary[object, asyncio.Semaphore] = WeakKeyDictionary()
         self._idle: list[psycopg.Connection[Any]] = []
         self._idle_async: list[psycopg.AsyncConnection[Any]] = []
 
-    def call(
-        self, execution: Execution, function: Function, arguments: dict[str, Any], completion: Callable[[Any], Request]
-    ) -> None:
-        with execution.clock_stopped():
-            self._places.acquire()
-        connection = None
-        try:
-            connection = _take(self._idle) or self._database.connect().connection
+    @asynccontextmanager
+    async def begin(self) -> AsyncIterator[_Transaction]:
+        """With a sync connection. This blocks, and never suspends."""
+        with self._slots, _borrowed(self._idle) as loan:
+            connection = loan.connection = loan.connection or self._database.connect().connection
             with connection.transaction():
-                result = function.call(**arguments, **{str(function.connection): connection})
-                cursor = psycopg.Cursor(connection, row_factory=psycopg.rows.scalar_row)
-                if not cursor.execute(self._complete, [to_json([completion(result)]).decode()]).fetchone():
-                    raise Uncommitted("Another step took it over.")
-        except psycopg.Error as error:
-            if connection is None or connection.closed:
-                raise Uncommitted(str(error)) from error
-            raise
-        finally:
-            if connection is not None and not connection.closed:
-                self._idle.append(connection)
-            self._places.release()
+                yield _Transaction(connection, self._statement)
 
-    async def acall(
-        self, execution: Execution, function: Function, arguments: dict[str, Any], completion: Callable[[Any], Request]
-    ) -> None:
-        places = self._loop_places.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(_CONNECTIONS))
-        with execution.clock_stopped():
-            await places.acquire()
-        connection = None
-        try:
-            connection = _take(self._idle_async) or await self._database.connect_async()
-            async with connection.transaction():
-                result = await function.call(**arguments, **{str(function.connection): connection})
-                cursor = psycopg.AsyncCursor(connection, row_factory=psycopg.rows.scalar_row)
-                await cursor.execute(self._complete, [to_json([completion(result)]).decode()])
-                if not await cursor.fetchone():
-                    raise Uncommitted("Another step took it over.")
-        except psycopg.Error as error:
-            if connection is None or connection.closed:
-                raise Uncommitted(str(error)) from error
-            raise
-        finally:
-            if connection is not None and not connection.closed:
-                self._idle_async.append(connection)
-            places.release()
+    @asynccontextmanager
+    async def begin_async(self) -> AsyncIterator[_Transaction]:
+        async with self._loop_slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(_CONNECTIONS)):
+            with _borrowed(self._idle_async) as loan:
+                connection = loan.connection = loan.connection or await self._database.connect_async()
+                async with connection.transaction():
+                    yield _Transaction(connection, self._statement)
 
     def __del__(self) -> None:
         for connection in (*self._idle, *self._idle_async):
             connection.pgconn.finish()
 
 
-def _take(idle: list[Any]) -> Any:
+class _Loan:
+    connection: Any = None
+
+
+@contextmanager
+def _borrowed(idle: list[Any]) -> Iterator[_Loan]:
+    """Lends an idle connection, if there is one, and takes back whichever the borrower has used."""
+    loan = _Loan()
+    with suppress(IndexError):
+        loan.connection = idle.pop()
     try:
-        return idle.pop()
-    except IndexError:
-        return None
-
-
-def transactions_of(services: Services) -> Transactions:
-    assert services.database is not None
-    found: Transactions = services.shared.get("effects.transactions") or services.shared.setdefault(
-        "effects.transactions", Transactions(services.database)
-    )
-    return found
+        yield loan
+    except psycopg.Error as error:
+        if loan.connection is None or loan.connection.closed:
+            raise Uncommitted(str(error)) from error
+        raise
+    finally:
+        if loan.connection is not None and not loan.connection.closed:
+            idle.append(loan.connection)

@@ -47,7 +47,7 @@ class Fetcher:
 
 
 class Binder:
-    """What can be known of a handler's call in advance."""
+    """Fills the parameters of one handler. What is the same for every call is worked out once."""
 
     def __init__(self, handler: Handler, fetcher: Fetcher, resources: Resources) -> None:
         self.handler = handler

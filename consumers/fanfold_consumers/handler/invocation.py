@@ -8,25 +8,26 @@ from collections.abc import Callable, Iterable
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
-from fanfold_consumers.app import Resource
 from fanfold_consumers.errors import Invalid
 from fanfold_consumers.handler.arguments import Binder, Fetcher
 from fanfold_consumers.handler.output_writer import Produced, any_large, outputs_of, store, store_stream
-from fanfold_consumers.step.codec import describe, is_interrupt
-from fanfold_consumers.step.execution import Execution, Services, current_execution
-from fanfold_consumers.step.pools import EventLoop
-from fanfold_consumers.step.resources import Resources
-from fanfold_consumers.step.tracing import make_current
+from fanfold_consumers.handler.spans import make_current
+from fanfold_consumers.step.execution import Execution, current_execution
+from fanfold_consumers.step.failures import StepFailure, failure_of, is_interrupt
+from fanfold_consumers.step.resources import check_made
+from fanfold_consumers.step.services import Services
 from fanfold_foundation.logs import current_ids
 from fanfold_schemas import limits, values
-from fanfold_schemas.envelopes import FACTS, Outcome, OutcomeKind, Result, RunFacts, Step, Work
-from fanfold_schemas.errors import FanfoldError
+from fanfold_schemas.durations import spoken
+from fanfold_schemas.envelopes import FACTS, Outcome, Result, RunFacts, Step, Work
 from fanfold_schemas.ids import Ids
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
 _STEP_OVERHEAD = 64
+_STOPPING = StepFailure("returned", "The worker is stopping.")
+_UNTRIED = StepFailure("returned", "Another part of its batch did not finish.")
 
 
 class Invoker:
@@ -34,27 +35,26 @@ class Invoker:
 
     def __init__(self, services: Services) -> None:
         self.services = services
-        self.events = EventLoop()
-        self.resources = Resources(self.events)
-        services.shared["invoker"] = self  # effects use its resources and its loop
+        self.event_loop = services.event_loop
+        self.resources = services.resources
         fetcher = Fetcher(services.values)
         self.binders = {
             name: Binder(handler, fetcher, self.resources) for name, handler in services.app.handlers.items()
         }
         self.on_start: Callable[[Execution], None] | None = None
-        """Told when a handler's clock has started."""
+        """Called when a handler's clock has started."""
 
     def invoke(self, invocation: "Invocation") -> Result:
         """Run it here, or on the event loop, and wait. The caller enforces `timeout`."""
         if invocation.binder and invocation.binder.is_async:
-            self.events.wait_for(invocation.run_async())
+            self.event_loop.wait_for(invocation.run_async())
         else:
             invocation.run()
         return invocation.result()
 
     def close(self) -> None:
         self.resources.close()
-        self.events.close()
+        self.event_loop.close()
 
 
 class Invocation:
@@ -82,9 +82,12 @@ class Invocation:
         steps = work["steps"]
         self._pending = [steps]
         self._spare_calls = 0
+        """How many more calls may be spent on finding the items that make a batch fail."""
         if binder is None:
             self._pending = []
-            self.fail(steps, "returned", f"This worker has no node {work['node']!r} in {work['workflow']!r}.")
+            self.fail(
+                steps, StepFailure("returned", f"This worker has no node {work['node']!r} in {work['workflow']!r}.")
+            )
         elif len(steps) > 1:
             size = binder.handler.batch or 1  # the deployed code may take smaller batches than the run's graph
             self._pending = [steps[start : start + size] for start in range(0, len(steps), size)][::-1]
@@ -104,17 +107,16 @@ class Invocation:
         self.execution = Execution(self.invoker.services, self.binder.handler, ids, work, self.facts, self.replay)
         return None if self.fenced else self.execution
 
-    def result(self, unfinished: tuple[OutcomeKind, str] = ("returned", "The worker is stopping.")) -> Result:
+    def result(self, unfinished: StepFailure = _STOPPING) -> Result:
         """`unfinished` is the outcome of the call that is under way. Steps behind that call are handed back."""
         steps = self.work["steps"]
         if len(self._outcomes) == len(steps) == 1:
             outcomes = list(self._outcomes.values())
         else:
             under_way = {step["step_id"] for step in (self.execution.work["steps"] if self.execution else steps)}
-            untried: tuple[OutcomeKind, str] = ("returned", "Another part of its batch did not finish.")
             outcomes = [
                 self._outcomes.get(step["step_id"])
-                or self._failure(step, *(unfinished if step["step_id"] in under_way else untried))
+                or self._failed(step, unfinished if step["step_id"] in under_way else _UNTRIED)
                 for step in steps
             ]
         now = time.time()
@@ -130,16 +132,20 @@ class Invocation:
         if not self.fenced:
             self._outcomes.update((outcome["step_id"], outcome) for outcome in outcomes)
 
-    def fail(self, steps: Iterable[Step], kind: OutcomeKind, error: str) -> None:
-        self.record(self._failure(step, kind, error) for step in steps)
+    def timed_out(self) -> StepFailure:
+        limit = (self.binder and self.binder.handler.timeout) or 0
+        return StepFailure("timeout", f"Timeout: The handler ran for over {spoken(limit)}.")
 
-    def _failure(self, step: Step, kind: OutcomeKind, error: str) -> Outcome:
-        room = self._room()
-        if len(error.encode(errors="replace")) > room:
-            error = error.encode(errors="replace")[:room].decode(errors="ignore")
-        return {"step_id": step["step_id"], "kind": kind, "output": b"", "error": error}
+    def fail(self, steps: Iterable[Step], failure: StepFailure) -> None:
+        self.record(self._failed(step, failure) for step in steps)
 
-    def _room(self) -> int:
+    def _failed(self, step: Step, failure: StepFailure) -> Outcome:
+        limit = self._outcome_bytes()
+        cause = failure.cause if len(failure.cause) < limit else ""  # half of one could not be read
+        error = failure.error.encode(errors="replace")[: limit - len(cause)].decode(errors="ignore")
+        return {"step_id": step["step_id"], "kind": failure.kind, "output": b"", "error": error, "cause": cause}
+
+    def _outcome_bytes(self) -> int:
         """The bytes that each outcome may take, so that the result fits one record."""
         count = len(self.work["steps"])
         return limits.INLINE_BYTES if count <= 2 else limits.RECORD_BYTES // count - _STEP_OVERHEAD
@@ -171,7 +177,7 @@ class Invocation:
         try:
             for resource in binder.resources:
                 if resource not in self.invoker.resources.made:
-                    _check_made(resource, self.invoker.resources.make(resource).result())
+                    check_made(resource, self.invoker.resources.make(resource).result())
             arguments = self._bind(binder, execution)
             if arguments is None:
                 return
@@ -180,14 +186,16 @@ class Invocation:
             called = True
             returned = execution.handler.function(**arguments)
             if type(returned) is CoroutineType:  # an `async def` behind a plain decorator
-                returned = self.invoker.events.wait_for(returned)
-            produced: Produced | BaseException = store(execution, outputs_of(execution, returned), self._room())
+                returned = self.invoker.event_loop.wait_for(returned)
+            produced: Produced | BaseException = store(
+                execution, outputs_of(execution, returned), self._outcome_bytes()
+            )
         except BaseException as error:
             produced = error
         execution.deadline = None
         if execution.finishers:
             produced = _finish(execution, produced)
-        self._settle(execution, produced, called)
+        self._record_call(execution, produced, called)
 
     async def run_async(self) -> None:
         """For an `async def` handler. The task's context must be its own."""
@@ -202,7 +210,7 @@ class Invocation:
         try:
             for resource in binder.resources:
                 if resource not in self.invoker.resources.made:
-                    _check_made(resource, await asyncio.wrap_future(self.invoker.resources.make(resource)))
+                    check_made(resource, await asyncio.wrap_future(self.invoker.resources.make(resource)))
             if binder.must_fetch(execution.work):
                 arguments = await asyncio.to_thread(self._bind, binder, execution)
             else:
@@ -214,11 +222,11 @@ class Invocation:
             called = True
             returned = execution.handler.function(**arguments)
             if inspect.isasyncgen(returned):
-                produced: Produced | BaseException = await store_stream(execution, returned, self._room())
+                produced: Produced | BaseException = await store_stream(execution, returned, self._outcome_bytes())
             else:
                 outputs = outputs_of(execution, await returned)
-                if execution.handler.many or any_large(outputs, self._room()):
-                    produced = await asyncio.to_thread(store, execution, outputs, self._room())
+                if execution.handler.many or any_large(outputs, self._outcome_bytes()):
+                    produced = await asyncio.to_thread(store, execution, outputs, self._outcome_bytes())
                 else:
                     produced = outputs
         except BaseException as error:
@@ -227,7 +235,7 @@ class Invocation:
         if execution.finishers:
             blocks = execution.finishers_block or _first_error(produced) is not None
             produced = await asyncio.to_thread(_finish, execution, produced) if blocks else _finish(execution, produced)
-        self._settle(execution, produced, called)
+        self._record_call(execution, produced, called)
 
     def _enter(self, execution: Execution) -> Binder:
         current_execution.set(execution)
@@ -251,35 +259,29 @@ class Invocation:
                 items.append(binder.item_of(step))
                 fitting.append(step)
             except Invalid as error:
-                self.fail([step], *describe(error))
+                self.fail([step], failure_of(error))
         if len(fitting) == len(steps):
             return {**arguments, binder.item.name: items}
         if fitting:
             self._pending.append(fitting)
         return None
 
-    def _settle(self, execution: Execution, produced: Produced | BaseException, called: bool) -> None:
+    def _record_call(self, execution: Execution, produced: Produced | BaseException, called: bool) -> None:
         if self.fenced:
             return
         steps = execution.work["steps"]
         if isinstance(produced, BaseException):
             if not called or is_interrupt(produced) or not self.split(steps):
-                self.fail(steps, *describe(produced))
+                self.fail(steps, failure_of(produced))
             return
         if self._spare_calls:
-            self._spare_calls += 2 * len(steps).bit_length()  # the handler works, so the search is worth its calls
+            self._spare_calls += 2 * len(steps).bit_length()  # the handler works, so more splitting may pay
         for step, output in zip(steps, produced, strict=True):
             if isinstance(output, bytes):
                 step_id = step["step_id"]
                 self._outcomes[step_id] = {"step_id": step_id, "kind": "succeeded", "output": output, "error": ""}
             else:
-                self.fail([step], *describe(output))
-
-
-def _check_made(resource: Resource, error: BaseException | None) -> None:
-    if error is not None:
-        summary = describe(error)[1].partition("\n")[0]
-        raise FanfoldError(f"The resource {resource.name!r} could not be made: {summary}") from error
+                self.fail([step], failure_of(output))
 
 
 def _first_error(produced: Produced | BaseException) -> BaseException | None:
@@ -288,12 +290,11 @@ def _first_error(produced: Produced | BaseException) -> BaseException | None:
 
 
 def _finish(execution: Execution, produced: Produced | BaseException) -> Produced | BaseException:
-    """Run the finishers. The first that raises fails a call which had succeeded."""
+    """Run the finishers. If one raises, a call that had succeeded fails."""
     error = _first_error(produced)
     if isinstance(error, Invalid):
         error = error.__cause__ or error  # so that an answer which failed validation is asked afresh
-    execution.protections += 1
-    try:
+    with execution.protected():
         for finisher in execution.finishers:
             execution.failed = isinstance(produced, BaseException)
             try:
@@ -301,6 +302,4 @@ def _finish(execution: Execution, produced: Produced | BaseException) -> Produce
             except BaseException as raised:
                 if not isinstance(produced, BaseException):
                     produced = error = raised
-    finally:
-        execution.protections -= 1
     return produced

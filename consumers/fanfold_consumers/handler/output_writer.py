@@ -1,4 +1,4 @@
-"""Turns what a handler returned into each step's output. One over `room` bytes is stored, and goes by reference."""
+"""Turns what a handler returned into each step's output. One over `limit` bytes is stored, and goes by reference."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ Produced = Sequence[bytes | BaseException]
 
 
 def outputs_of(execution: Execution, returned: Any) -> list[Any]:
-    """For each step: an exception, its JSON, or for a list its elements, which are not yet read."""
+    """For each step: an exception, or its output's JSON, or the unread elements of an output that is a list."""
     handler = execution.handler
     if handler.batch is None:
         if handler.many:
@@ -44,15 +44,15 @@ def outputs_of(execution: Execution, returned: Any) -> list[Any]:
     return outputs
 
 
-def any_large(outputs: list[Any], room: int) -> bool:
+def any_large(outputs: list[Any], limit: int) -> bool:
     if len(outputs) == 1:
-        return isinstance(outputs[0], bytes) and len(outputs[0]) > room
-    return max(len(output) if isinstance(output, bytes) else 0 for output in outputs) > room
+        return isinstance(outputs[0], bytes) and len(outputs[0]) > limit
+    return max(len(output) if isinstance(output, bytes) else 0 for output in outputs) > limit
 
 
-def store(execution: Execution, outputs: list[Any], room: int) -> Produced:
+def store(execution: Execution, outputs: list[Any], limit: int) -> Produced:
     handler = execution.handler
-    if not handler.many and not any_large(outputs, room):
+    if not handler.many and not any_large(outputs, limit):
         return outputs
     produced: list[bytes | BaseException] = []
     for output in outputs:
@@ -60,9 +60,9 @@ def store(execution: Execution, outputs: list[Any], room: int) -> Produced:
             if isinstance(output, BaseException):
                 produced.append(output)
             elif not handler.many:
-                produced.append(_stow(execution, output, room))
+                produced.append(_stow(execution, output, limit))
             elif _is_listing(output):
-                produced.append(_stow_list(execution, (encode(handler.output, element) for element in output), room))
+                produced.append(_stow_list(execution, (encode(handler.output, element) for element in output), limit))
             else:
                 raise Invalid(f"The output must be a list, and is a {type(output).__name__}.")
         except Invalid as error:
@@ -70,37 +70,37 @@ def store(execution: Execution, outputs: list[Any], room: int) -> Produced:
     return produced
 
 
-def _stow(execution: Execution, data: bytes, room: int) -> bytes:
+def _stow(execution: Execution, data: bytes, limit: int) -> bytes:
     try:
-        return values.stow(execution.services.values, execution.ids.run_id, data, room)
+        return values.stow(execution.services.values, execution.ids.run_id, data, limit)
     except Refused as error:
         raise Invalid(str(error)) from None
 
 
-def _stow_list(execution: Execution, elements: Iterable[bytes], room: int) -> bytes:
-    handlers_own: list[Refused] = []
+def _stow_list(execution: Execution, elements: Iterable[bytes], limit: int) -> bytes:
+    raised_by_handler: list[Refused] = []
 
     def watched() -> Iterator[bytes]:
         try:
             yield from elements
         except Refused as error:
-            handlers_own.append(error)
+            raised_by_handler.append(error)
             raise
 
     unique = execution.facts.get("unique", ())
     try:
-        return values.stow_list(execution.services.values, execution.ids.run_id, watched(), unique, room)
+        return values.stow_list(execution.services.values, execution.ids.run_id, watched(), unique, limit)
     except Refused as error:
-        if handlers_own:
+        if raised_by_handler:
             raise
         raise Invalid(str(error)) from None
 
 
-async def store_stream(execution: Execution, stream: AsyncIterator[Any], room: int) -> Produced:
+async def store_stream(execution: Execution, stream: AsyncIterator[Any], limit: int) -> Produced:
     """The generator stays in its task, and what it yields waits in a spool for a thread to store it."""
     if execution.handler.batch is not None:
         outputs = outputs_of(execution, [output async for output in stream])
-        return await asyncio.to_thread(store, execution, outputs, room)
+        return await asyncio.to_thread(store, execution, outputs, limit)
     with SpooledTemporaryFile(_SPOOL_BYTES) as spool:
         count = 0
         async for element in stream:
@@ -112,7 +112,7 @@ async def store_stream(execution: Execution, stream: AsyncIterator[Any], room: i
                 await asyncio.sleep(0)
         execution.deadline = None
         spool.seek(0)
-        return [await asyncio.to_thread(_stow_list, execution, (line[:-1] for line in spool), room)]
+        return [await asyncio.to_thread(_stow_list, execution, (line[:-1] for line in spool), limit)]
 
 
 def _is_listing(value: object) -> bool:

@@ -1,11 +1,11 @@
-"""Which of a failed step's answers are to be asked afresh."""
+"""When a step fails, which of its recorded answers may be the cause, so that its retry asks for them again."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fanfold_consumers.errors import Invalid
 
-# By name, anywhere among an exception's classes, since most of these libraries may not be installed.
+# These are matched against the names of an exception's classes, since the libraries may not be installed.
 _ELSEWHERE = {
     "OSError", "APIError", "HTTPError", "DatabaseError", "InterfaceError", "DBAPIError", "PostgresError",
     "KafkaException", "BotoCoreError", "ClientError", "Unavailable", "MemoryError",
@@ -16,7 +16,7 @@ _UNREADABLE = {
 }  # fmt: skip
 
 
-class Answered(NamedTuple):
+class UsedAnswer(NamedTuple):
     """An answer that a handler was given."""
 
     id: str
@@ -26,17 +26,18 @@ class Answered(NamedTuple):
     asked_at: float
     answered_at: float
     effects_made: int
-    """By the step, when the answer came."""
+    """How many effects the step had made when the answer came."""
 
 
-def blamed(error: BaseException, answers: Sequence[Answered], effects_made: int) -> list[Answered]:
+def blamed(error: BaseException, answers: Sequence[UsedAnswer], effects_made: int) -> list[UsedAnswer]:
+    # An answer that an effect may have been built on must stay the same.
     open_answers = [answer for answer in answers if answer.effects_made == effects_made]
     if not open_answers:
         return []
     # Calls that were under way together cannot be told apart.
     last = [answer for answer in open_answers if answer.answered_at >= open_answers[-1].asked_at]
     verdicts = {_is_about_an_answer(part) for part in _parts(error)}
-    # An error that says neither is given one more try with the same answer.
+    # If the error does not tell whether an answer caused it, the same answer gets one more try.
     if True not in verdicts and not (None in verdicts and all(answer.cached for answer in last)):
         return []
     # If new last answers have twice not helped, the bad one may be an earlier one.
@@ -52,7 +53,7 @@ def _parts(error: BaseException) -> Iterator[BaseException]:
 
 
 def _is_about_an_answer(error: BaseException | None) -> bool | None:
-    """By the outermost error in its chain that tells. None if none does."""
+    """The outermost error of a known kind in its chain decides. None if there is none."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

@@ -6,13 +6,13 @@ from typing import Any, Self
 
 import httpx2
 
-from fanfold_consumers.models.calls import Call
+from fanfold_consumers.concurrency.bridge import AWAITING, BLOCKING, in_event_loop, run_blocking
+from fanfold_consumers.models.calls import MeteredCall
 from fanfold_consumers.models.exchange import Exchange
 from fanfold_consumers.models.pools import Pools, request_options
 from fanfold_consumers.models.prices import Price
-from fanfold_consumers.models.quotas import Quota
 from fanfold_consumers.models.requests import ModelRequest, is_model_call
-from fanfold_consumers.models.waiting import AWAITING, BLOCKING, in_event_loop, run_blocking
+from fanfold_consumers.ports.quotas import Quota
 from fanfold_consumers.step.execution import Execution, current_execution
 from fanfold_schemas.errors import FanfoldError
 
@@ -41,7 +41,7 @@ class HttpClient(httpx2.Client, httpx2.AsyncClient):  # type: ignore[misc]
         declared = request.headers.get("x-stainless-async")
         pools = self._pools_of(blocking=declared == "false" if declared else not in_event_loop())
         execution = current_execution.get()
-        if execution is None or execution.services.database is None or not is_model_call(request):
+        if execution is None or not is_model_call(request):
             return pools.client().send(request, stream=stream, **options)
         responding = self._respond(execution, pools, request, stream, options)
         return run_blocking(responding) if pools.blocking else responding
@@ -50,9 +50,10 @@ class HttpClient(httpx2.Client, httpx2.AsyncClient):  # type: ignore[misc]
         self, execution: Execution, pools: Pools, request: httpx2.Request, stream: bool, options: Mapping[str, Any]
     ) -> httpx2.Response:
         request.read() if pools.blocking else await request.aread()
-        reading = ModelRequest(request)
-        call = Call(execution, BLOCKING if pools.blocking else AWAITING, reading.subject(), self._quota, self._prices)
-        return await Exchange(call, request, reading).respond(pools, stream, options)
+        parsed = ModelRequest(request)
+        bridge = BLOCKING if pools.blocking else AWAITING
+        call = MeteredCall(execution, bridge, parsed.summary(), self._quota, self._prices)
+        return await Exchange(call, request, parsed).respond(pools, stream, options)
 
     def _pools_of(self, blocking: bool) -> Pools:
         loop = None if blocking else asyncio.get_running_loop()

@@ -8,7 +8,9 @@ from typing import Any
 
 import httpx2
 
-from fanfold_consumers.models.calls import NOTHING, Call, TooLarge
+from fanfold_consumers.concurrency.bridge import BLOCKING, run_blocking
+from fanfold_consumers.errors import Halted
+from fanfold_consumers.models.calls import NO_USAGE, MeteredCall, TooLarge
 from fanfold_consumers.models.pools import Pools, Upstream
 from fanfold_consumers.models.requests import ModelRequest, json_object
 from fanfold_consumers.models.responses import (
@@ -19,27 +21,28 @@ from fanfold_consumers.models.responses import (
     read_usage,
     retry_after,
 )
-from fanfold_consumers.models.waiting import BLOCKING, run_blocking
+from fanfold_schemas.causes.models import OutOfCredit, ProviderKeepsRefusing
+from fanfold_schemas.limits import bounded
 
 log = logging.getLogger("fanfold.models")
 
 _PATIENCE_SECONDS = 15 * 60
 _NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.LocalProtocolError)
-_OF_THE_WIRE = ("content-encoding", "content-length", "transfer-encoding")
+_ENCODING_HEADERS = ("content-encoding", "content-length", "transfer-encoding")
 
 
 class Exchange:
-    def __init__(self, call: Call, request: httpx2.Request, reading: ModelRequest) -> None:
+    def __init__(self, call: MeteredCall, request: httpx2.Request, parsed: ModelRequest) -> None:
         self.call = call
         self.request = request
-        self.reading = reading
+        self.parsed = parsed
         self._refusals = 0
         self._first_refused_at = 0.0
 
     async def respond(self, pools: Pools, stream: bool, options: Mapping[str, Any]) -> httpx2.Response:
         call = self.call
         # Fanfold retries the step. An SDK cannot be told not to retry a lost connection, so it gets the same error.
-        failure = call.step.failures.get(call.subject.digest)
+        failure = call.step.failures.get(call.request.digest)
         if failure and self.request.headers.get("x-stainless-retry-count", "0") != "0":
             raise failure
         try:
@@ -52,7 +55,7 @@ class Exchange:
         except BaseException as error:
             call.give_up()
             if isinstance(error, Exception):
-                call.step.failures[call.subject.digest] = error
+                call.step.failures[call.request.digest] = error
             raise
 
     async def _try(self, pools: Pools, stream: bool, options: Mapping[str, Any]) -> httpx2.Response | None:
@@ -60,11 +63,11 @@ class Exchange:
         try:
             upstream = await pools.open(self.request, options)
             status, content_type = upstream.response.status_code, upstream.response.headers.get("content-type", "")
-            headers = [pair for pair in upstream.response.headers.multi_items() if pair[0] not in _OF_THE_WIRE]
+            headers = [pair for pair in upstream.response.headers.multi_items() if pair[0] not in _ENCODING_HEADERS]
             is_events = status < 300 and content_type.startswith("text/event-stream")
             body = b"" if is_events else await upstream.read()
         except BaseException as error:
-            usage = NOTHING if isinstance(error, _NEVER_SENT) else None
+            usage = NO_USAGE if isinstance(error, _NEVER_SENT) else None
             await self.call.record(usage, error=self.describe(error))
             raise self.without_credentials(error) from None
         if is_events:
@@ -73,16 +76,16 @@ class Exchange:
                 return self._whole(status, headers, await relay.read())
             return httpx2.Response(status, headers=headers, stream=relay, request=self.request)
         if status >= 300:
-            body = self.reading.scrub(body)
+            body = self.parsed.scrub(body)
             if await self._refused(status, upstream.response.headers, body):
                 return None
             self.call.give_up()
             headers = [pair for pair in headers if pair[0] != "x-should-retry"]
             return self._whole(status, [*headers, ("x-should-retry", "false")], body)
-        body = self.reading.scrub_content(body)
+        body = self.parsed.scrub_content(body)
         fields = json_object(body)
         # Some gateways report a failure with status 200.
-        failed = fields.get("error") and error_message(body := self.reading.scrub(body))
+        failed = fields.get("error") and error_message(body := self.parsed.scrub(body))
         await self.call.record(
             read_usage(fields.get("usage")),
             model=read_model(fields),
@@ -96,13 +99,13 @@ class Exchange:
         return self._whole(status, headers, body)
 
     async def _refused(self, status: int, headers: httpx2.Headers, body: bytes) -> bool:
-        """Whether to send the request again."""
+        """Record a refusal, and return whether to send the request again."""
         call, host, message = self.call, self.request.url.host, error_message(body)
         await call.record(
-            NOTHING, status=status, error=message, response=body, content_type=headers.get("content-type", "")
+            NO_USAGE, status=status, error=message, response=body, content_type=headers.get("content-type", "")
         )
         if is_out_of_credit(status, body.decode(errors="replace")):
-            raise call.halt(f"The account at {host} is out of credit or quota ({message}). Top it up, and go on")
+            raise Halted(OutOfCredit(call.execution.root_run_id, host, bounded(message)))
         if status == 429 and "request too large" in message.lower():
             raise TooLarge(f"The request can never fit the rate limit at {host}. Split the input. ({message})")
         pause = retry_after(headers)
@@ -112,16 +115,16 @@ class Exchange:
         now = time.monotonic()
         self._refusals = min(self._refusals + 1, 10)
         self._first_refused_at = self._first_refused_at or now
-        stalled = now - max(self._first_refused_at, call.store.answered_at.get(call.consumer, 0))
+        stalled = now - max(self._first_refused_at, call.log.last_answer_at(call.consumer))
         if stalled + pause > _PATIENCE_SECONDS:
-            raise call.halt(
-                f"{host} has answered nothing but {status} for {stalled:.0f} s, and wants a pause of {pause:.0f} s "
-                f"({message}). When it can take calls again, go on"
-            )
+            run_id = call.execution.root_run_id
+            raise Halted(ProviderKeepsRefusing(run_id, host, status, stalled, pause, bounded(message)))
         reason = f"{host} answered {status}: {message}"
-        if call.store.paused_for(call.consumer) <= 0:
+        was_paused = call.log.paused_for(call.consumer) > 0
+        if not await call.slow_down(pause, reason):
+            return False
+        if not was_paused:
             log.warning("Holding back the model calls of %s for %.1f s. %s", call.consumer, pause, reason)
-        await call.slow_down(pause, reason)
         return True
 
     def _whole(self, status: int, headers: list[tuple[str, str]], body: bytes) -> httpx2.Response:
@@ -130,12 +133,12 @@ class Exchange:
         return response
 
     def describe(self, error: BaseException) -> str:
-        return self.reading.scrub(f"{type(error).__name__}: {error}".encode(errors="replace")).decode()
+        return self.parsed.scrub(f"{type(error).__name__}: {error}".encode(errors="replace")).decode()
 
     def without_credentials(self, error: BaseException) -> BaseException:
         """An illegal header, such as a key with a newline, is quoted in the error."""
         text = str(error).encode(errors="replace")
-        if (clean := self.reading.scrub(text)) != text:
+        if (clean := self.parsed.scrub(text)) != text:
             error.args = (clean.decode(),)
         return error
 
@@ -149,8 +152,7 @@ class _Relay(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         self._upstream = upstream
         self._events = EventReader()
         self._drained = False
-        self._call.step.loose_ends[self] = self._abandon
-        self._call.execution.finishers_block = True
+        self._call.step.record_at_end(self, self._abandon)
 
     def __iter__(self) -> Iterator[bytes]:
         while (chunk := run_blocking(self._next())) is not None:
@@ -174,7 +176,7 @@ class _Relay(httpx2.SyncByteStream, httpx2.AsyncByteStream):
             await self.aclose()
 
     async def _next(self) -> bytes | None:
-        events, reading = self._events, self._exchange.reading
+        events, parsed = self._events, self._exchange.parsed
         if self._drained:
             return None
         try:
@@ -189,16 +191,16 @@ class _Relay(httpx2.SyncByteStream, httpx2.AsyncByteStream):
             await self._record(self._exchange.describe(error))
             raise
         if events.error:
-            await self._record(reading.scrub(events.error.encode()).decode())
-            return reading.scrub(whole)
+            await self._record(parsed.scrub(events.error.encode()).decode())
+            return parsed.scrub(whole)
         if events.ended or self._drained:
             await self._record(None)
-        return reading.scrub_content(whole)
+        return parsed.scrub_content(whole)
 
     async def _record(self, error: str | None) -> None:
-        if not self._call.step.loose_ends.pop(self, None):
+        if not self._call.step.take_back(self):
             return
-        reading, response = self._exchange.reading, self._upstream.response
+        parsed, response = self._exchange.parsed, self._upstream.response
         body = b"".join(self._events.events)
         if error:
             self._call.give_up()
@@ -207,11 +209,11 @@ class _Relay(httpx2.SyncByteStream, httpx2.AsyncByteStream):
             model=self._events.model,
             status=response.status_code,
             error=error,
-            response=reading.scrub(body) if error else reading.scrub_content(body),
+            response=parsed.scrub(body) if error else parsed.scrub_content(body),
             content_type=response.headers["content-type"],
         )
 
     def _abandon(self) -> None:
         self._upstream.close_from_a_thread()
-        self._call.waits = BLOCKING
+        self._call.bridge = BLOCKING
         run_blocking(self._record("The step ended before the stream did."))

@@ -1,6 +1,5 @@
 """`ctx.cached` and `ctx.usage`, for models that are not behind HTTP."""
 
-import asyncio
 import inspect
 import json
 from collections.abc import Callable
@@ -9,43 +8,50 @@ from typing import Any, NamedTuple
 
 from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
+from fanfold_consumers.concurrency.bridge import AWAITING, BLOCKING, Bridge, in_event_loop, run_blocking
 from fanfold_consumers.errors import Halted
-from fanfold_consumers.models.calls import Call, Subject
-from fanfold_consumers.models.prices import Usage, check_amount, cost_of
-from fanfold_consumers.models.waiting import AWAITING, BLOCKING, Waits, in_event_loop, run_blocking
+from fanfold_consumers.models.calls import MeteredCall, RequestSummary
+from fanfold_consumers.models.prices import TokenUsage, check_amount, cost_of
 from fanfold_consumers.step.execution import Execution
+from fanfold_schemas.causes.models import PriceUnknown
 from fanfold_schemas.errors import FanfoldError
+from fanfold_schemas.limits import bounded
 from fanfold_schemas.values import content_digest
 
 
 class _Report(NamedTuple):
     model: str
-    usage: Usage
+    usage: TokenUsage
     cost: float | None
 
 
 _reports: ContextVar[list[_Report] | None] = ContextVar("fanfold_usage_reports", default=None)
-"""Those of the `compute` that is running."""
+"""Collects the calls of `ctx.usage` that the running `compute` makes."""
 
 
 class ModelMethods:
     _execution: Execution
 
     def cached(self, request: Any, compute: Callable[[], Any]) -> Any:
-        """The recorded answer to `request`, or else that of `compute()`, as JSON gives it back.
+        """Return the recorded answer to `request`, or else call `compute()` and record its answer.
 
-        Put in `request` everything that the answer depends on. In an `async def` handler, await it; `compute` may
-        then be async too, and otherwise runs in a thread.
+        Use it for a model that is not behind HTTP, so that retries and reruns do not compute again. The answer comes
+        back as JSON gives it. Put in `request` everything that the answer depends on.
+
+        In an `async def` handler, await it. `compute` may then be async too, and otherwise runs in a thread.
         """
         if in_event_loop():
             return _cached(self._execution, AWAITING, request, compute)
         return run_blocking(_cached(self._execution, BLOCKING, request, compute))
 
     def usage(self, *, model: str, input_tokens: int = 0, output_tokens: int = 0, cost: float | None = None) -> None:
-        """Count a model's work against the run. Without `cost`, in dollars, the model's bundled price applies."""
+        """Count a model's work in the run's usage and against its budget, for a model that is not behind HTTP.
+
+        `cost` is in dollars. Without it, the model's bundled price applies.
+        """
         check_amount("input_tokens", input_tokens)
         check_amount("output_tokens", output_tokens)
-        usage = Usage(int(input_tokens), int(output_tokens))
+        usage = TokenUsage(int(input_tokens), int(output_tokens))
         if cost is None:
             cost = cost_of(usage, (model,), "", {}) if usage.tokens else None
         else:
@@ -53,36 +59,33 @@ class ModelMethods:
         report = _Report(model, usage, cost)
         if (reports := _reports.get()) is not None:
             reports.append(report)
-        elif self._execution.services.database is not None:
-            call = Call(self._execution, BLOCKING, Subject("", b""))
-            if in_event_loop():  # which must not be blocked
-                call.step.loose_ends[call] = lambda: run_blocking(_count(call, report))
-                call.execution.finishers_block = True
-            else:
-                run_blocking(_count(call, report))
+            return
+        call = MeteredCall(self._execution, BLOCKING, RequestSummary("", b""))
+        if in_event_loop():  # which must not be blocked
+            call.step.record_at_end(call, lambda: run_blocking(_count(call, report)))
+        else:
+            run_blocking(_count(call, report))
 
 
-async def _count(call: Call, report: _Report) -> None:
+async def _count(call: MeteredCall, report: _Report) -> None:
     """The work is done, so this halts the run only if its budget was spent before."""
-    standing = await call.standing()
+    budget = await call.budget()
     await _record(call, [report])
     if not call.execution.replay:
-        call.check_budget(standing)
-        if report.cost is None and standing.budget_dollars is not None:
+        call.check_budget(budget)
+        if report.cost is None and budget.budget_dollars is not None:
             raise _unpriced(call, report)
 
 
-async def _cached(execution: Execution, waits: Waits, request: Any, compute: Callable[[], Any]) -> Any:
+async def _cached(execution: Execution, bridge: Bridge, request: Any, compute: Callable[[], Any]) -> Any:
     body = json.dumps(from_json(_encode("request", request)), sort_keys=True, separators=(",", ":")).encode()
     reports: list[_Report] = []
-    if execution.services.database is None:
-        return from_json(await _compute(waits, compute, reports))
-    call = Call(execution, waits, Subject(content_digest(body), body))
+    call = MeteredCall(execution, bridge, RequestSummary(content_digest(body), body))
     try:
         if recorded := await call.recall():
             return from_json(recorded.response)
-        standing = await call.admit()
-        answer = await _compute(waits, compute, reports)
+        budget = await call.admit()
+        answer = await _compute(bridge, compute, reports)
     except BaseException as error:
         call.give_up()
         if reports:
@@ -90,18 +93,17 @@ async def _cached(execution: Execution, waits: Waits, request: Any, compute: Cal
         raise
     await _record(call, reports, response=answer, content_type="application/json")
     for report in reports:
-        if report.cost is None and standing.budget_dollars is not None:
+        if report.cost is None and budget.budget_dollars is not None:
             raise _unpriced(call, report)
     return from_json(answer)
 
 
-async def _compute(waits: Waits, compute: Callable[[], Any], reports: list[_Report]) -> bytes:
+async def _compute(bridge: Bridge, compute: Callable[[], Any], reports: list[_Report]) -> bytes:
     token = _reports.set(reports)
     try:
-        here = waits.blocking or inspect.iscoroutinefunction(compute)
-        answer = compute() if here else await asyncio.to_thread(compute)
+        answer = compute() if inspect.iscoroutinefunction(compute) else await bridge.call_sync(compute)
         if inspect.isawaitable(answer):
-            if waits.blocking:
+            if bridge.blocking:
                 raise FanfoldError("An async compute needs an `async def` handler, which awaits ctx.cached(...).")
             answer = await answer
     finally:
@@ -116,8 +118,8 @@ def _encode(what: str, value: object) -> bytes:
         raise FanfoldError(f"The {what} of ctx.cached must be JSON or a pydantic model. {error}") from None
 
 
-async def _record(call: Call, reports: list[_Report], **outcome: Any) -> None:
-    usage = Usage(sum(r.usage.input_tokens for r in reports), sum(r.usage.output_tokens for r in reports))
+async def _record(call: MeteredCall, reports: list[_Report], **outcome: Any) -> None:
+    usage = TokenUsage(sum(r.usage.input_tokens for r in reports), sum(r.usage.output_tokens for r in reports))
     costs = [report.cost for report in reports if report.cost is not None]
     await call.record(
         usage if reports else None,
@@ -127,8 +129,5 @@ async def _record(call: Call, reports: list[_Report], **outcome: Any) -> None:
     )
 
 
-def _unpriced(call: Call, report: _Report) -> Halted:
-    return call.halt(
-        f"The run has a budget in dollars, and the price of {report.model!r} is unknown. "
-        "Pass cost= to ctx.usage (0 if it is free), deploy, and go on"
-    )
+def _unpriced(call: MeteredCall, report: _Report) -> Halted:
+    return Halted(PriceUnknown(call.execution.root_run_id, bounded(report.model, 200), over_http=False))

@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx2
 
-from fanfold_consumers.models.waiting import run_blocking
+from fanfold_consumers.concurrency.bridge import run_blocking
 
 _POOLS = _POOL_SIZE = 32
 _SDK_LIMITS = httpx2.Limits(max_connections=1000, max_keepalive_connections=100)

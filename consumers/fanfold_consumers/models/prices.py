@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Usage:
+class TokenUsage:
     input_tokens: int
     """Includes those read from and written to the provider's cache."""
     output_tokens: int
@@ -32,19 +32,27 @@ def check_amount(name: str, amount: object) -> None:
 
 @dataclass(frozen=True)
 class Price:
-    """Dollars per million tokens. Those read from or written to the provider's cache cost `input` unless given."""
+    """What a model costs, in dollars per million tokens, for `http_client(prices={"my-model": Price(0.5, 1.5)})`.
+
+    Give one for a model that the bundled prices lack, or for which you pay another rate.
+    """
 
     input: float
+    """Of the tokens that are sent."""
     output: float
+    """Of the tokens that the model writes."""
     cache_read: float | None = None
+    """Of input tokens that the provider reads from its prompt cache. By default it is `input`."""
     cache_write: float | None = None
+    """Of input tokens that it writes to that cache. By default it is `input`."""
 
     def __post_init__(self) -> None:
         for name, amount in vars(self).items():
             if amount is not None or name in ("input", "output"):
                 check_amount(f"A price's {name}", amount)
 
-    def of(self, usage: Usage) -> float:
+    def of(self, usage: TokenUsage) -> float:
+        """The dollars that `usage` costs at this price."""
         total = usage.input_tokens * self.input + usage.output_tokens * self.output
         for part, price in (("cache_read_tokens", self.cache_read), ("cache_write_tokens", self.cache_write)):
             if price is not None:
@@ -52,8 +60,8 @@ class Price:
         return total / 1e6
 
 
-def cost_of(usage: Usage, models: tuple[str, ...], url: str, own: Mapping[str, Price]) -> float | None:
-    """Dollars by the first of the names in `models` that has a price, the user's own first. None if unknown."""
+def cost_of(usage: TokenUsage, models: tuple[str, ...], url: str, own: Mapping[str, Price]) -> float | None:
+    """Dollars, by the first name in `models` that has a price. The user's own prices come first. None if unknown."""
     for model in models:
         if model in own:
             return own[model].of(usage)
@@ -79,7 +87,7 @@ def _tariff(model: str, url: str) -> _Tariff | None:
     """The bundled prices of the provider at `url`, or else of the model's maker."""
     for address in (url, None) if url else (None,):
         try:
-            small, large = (_calculate(Usage(n, n), model, provider_api_url=address) for n in (1, 10**7))
+            small, large = (_calculate(TokenUsage(n, n), model, provider_api_url=address) for n in (1, 10**7))
         except LookupError:
             continue
         if not large.total_price:
@@ -90,7 +98,7 @@ def _tariff(model: str, url: str) -> _Tariff | None:
     return None
 
 
-def _calculate(usage: Usage, model: str, **provider: Any) -> "PriceCalculation":
+def _calculate(usage: TokenUsage, model: str, **provider: Any) -> "PriceCalculation":
     import genai_prices
 
     counts = genai_prices.Usage(input_tokens=usage.input_tokens, output_tokens=usage.output_tokens, **usage.details)

@@ -9,8 +9,8 @@ from typing import Any
 import httpx2
 from pydantic_core import from_json
 
-from fanfold_consumers.models.calls import Subject
-from fanfold_consumers.models.quotas import Size
+from fanfold_consumers.models.calls import RequestSummary
+from fanfold_consumers.ports.quotas import RequestSize
 
 # Other endpoints are left alone: they change state, or are polled, or hand out credentials.
 _INFERENCE = re.compile(
@@ -83,7 +83,7 @@ class ModelRequest:
         """Credentials in the body, such as those of a tool's server."""
         return _SECRET_FIELD.findall(self._request.content)
 
-    def subject(self) -> Subject:
+    def summary(self) -> RequestSummary:
         request, url = self._request, self._request.url
         body = request.content
         if self._secret_fields:
@@ -106,8 +106,8 @@ class ModelRequest:
         model = fields.get("model")
         if not isinstance(model, str):
             model = in_path[1] if (in_path := _MODEL_IN_PATH.search(url.path)) else ""
-        size = Size(_FILE_TOKENS if boundary else _input_tokens(body), _max_output_tokens(fields, path))
-        return Subject(whole.hexdigest(), body, model, address, size)
+        size = RequestSize(_FILE_TOKENS if boundary else _input_tokens(body), _max_output_tokens(fields, path))
+        return RequestSummary(whole.hexdigest(), body, model, address, size)
 
 
 @lru_cache(maxsize=1024)

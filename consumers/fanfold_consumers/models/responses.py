@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from fanfold_consumers.models.prices import Usage
+from fanfold_consumers.models.prices import TokenUsage
 from fanfold_consumers.models.requests import json_object
 
 _DETAILS = {
@@ -38,7 +38,7 @@ def _count(fields: object, name: str) -> int | None:
     return value if isinstance(value, int) and 0 <= value < 2**40 else None
 
 
-def read_usage(reported: object) -> Usage | None:
+def read_usage(reported: object) -> TokenUsage | None:
     if not isinstance(reported, dict):
         return None
     input_tokens = _count(reported, "prompt_tokens") or _count(reported, "input_tokens") or 0
@@ -49,7 +49,7 @@ def read_usage(reported: object) -> Usage | None:
             input_tokens += 0 if "prompt_tokens" in reported else count
     output_tokens = _count(reported, "completion_tokens") or _count(reported, "output_tokens") or 0
     # Every request has some input, so a server that says 0 has not counted.
-    return Usage(input_tokens, output_tokens, details) if input_tokens else None
+    return TokenUsage(input_tokens, output_tokens, details) if input_tokens else None
 
 
 def read_model(fields: Mapping[str, Any]) -> str:
@@ -72,7 +72,7 @@ class EventReader:
         self._partial = b""
 
     @property
-    def usage(self) -> Usage | None:
+    def usage(self) -> TokenUsage | None:
         return read_usage(self._usage)
 
     def feed(self, chunk: bytes) -> bytes:

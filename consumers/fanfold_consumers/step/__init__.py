@@ -1,1 +1,1 @@
-"""One running step, as effects and model calls see it, and the loop, threads and resources under it."""
+"""One running call of a handler, and the services and resources that it may use."""

@@ -1,19 +1,15 @@
 """Between Python values and JSON, as a handler's annotations describe them. What does not fit raises `Invalid`."""
 
 import operator
-import traceback
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator
 
-from fanfold_consumers.errors import Interrupt, Invalid, Reject
-from fanfold_schemas.envelopes import OutcomeKind
+from fanfold_consumers.errors import Invalid
+from fanfold_consumers.step.failures import text_of
 from fanfold_schemas.fidelity import check_faithful, why_unwritable
-from fanfold_schemas.limits import bounded
-
-_SUMMARY_CHARS = 1000
 
 
 def decode(adapter: TypeAdapter[Any], subject: str, data: bytes) -> Any:
@@ -57,46 +53,7 @@ def encode(adapter: TypeAdapter[Any], value: Any, subject: str = "The output") -
 
 def _misfit(subject: str, error: Exception) -> Invalid:
     if not isinstance(error, ValidationError):
-        return Invalid(f"{subject} does not fit its annotation: {why_unwritable(_text(error))}")
+        return Invalid(f"{subject} does not fit its annotation: {why_unwritable(text_of(error))}")
     first = error.errors(include_url=False)[0]
     where = f" at {'.'.join(map(str, first['loc']))}" if first["loc"] else ""
-    return Invalid(f"{subject} does not fit its annotation{where}: {first['msg']}\n{_text(error)}")
-
-
-def _text(error: BaseException) -> str:
-    try:
-        return str(error)
-    except BaseException:
-        return "(its __str__ raised)"
-
-
-def describe(error: BaseException) -> tuple[OutcomeKind, str]:
-    """The outcome that `error` stands for. The text's first line is `Type: message`."""
-    cause = _decisive(error)
-    text = _text(cause).strip()
-    summary = f"{type(cause).__name__}: {text}" if text else type(cause).__name__
-    if issubclass(kind := type(cause), Interrupt):
-        return cast(Interrupt, cause).kind, bounded(summary)
-    if issubclass(kind, Reject):
-        return "rejected", bounded(summary)
-    try:
-        trace = "".join(traceback.format_exception(error, limit=-30))
-    except BaseException:
-        trace = ""
-    return "error", bounded(f"{bounded(summary, _SUMMARY_CHARS)}\n\n{bounded(trace, 2900)}".rstrip())
-
-
-def _decisive(error: BaseException) -> BaseException:
-    """A task group wraps what its tasks raise. An `Interrupt` in it counts first, and a `Reject` last."""
-    # By type and without recursion: nothing that a handler raises may make this fail.
-    causes, unseen = [], [error]
-    while unseen:
-        if issubclass(type(cause := unseen.pop()), BaseExceptionGroup):
-            unseen += reversed(cast(BaseExceptionGroup[BaseException], cause).exceptions)
-        else:
-            causes.append(cause)
-    return min(causes, key=lambda cause: (not issubclass(type(cause), Interrupt), issubclass(type(cause), Reject)))
-
-
-def is_interrupt(error: BaseException) -> bool:
-    return issubclass(type(_decisive(error)), Interrupt)
+    return Invalid(f"{subject} does not fit its annotation{where}: {first['msg']}\n{text_of(error)}")

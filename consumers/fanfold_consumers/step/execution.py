@@ -5,45 +5,27 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Self
 
-from fanfold_consumers.app import App, Handler
+from fanfold_consumers.app import Handler
 from fanfold_consumers.errors import Fenced
-from fanfold_foundation.postgres import Database, Session
-from fanfold_foundation.settings import Settings
+from fanfold_consumers.step.services import Services
+from fanfold_schemas.effects.rows import GenerationRef
 from fanfold_schemas.envelopes import RunFacts, Work
-from fanfold_schemas.errors import FanfoldError
-from fanfold_schemas.ids import Ids
-from fanfold_schemas.values import ValueStore
-from fanfold_topics.producer import Producer
+from fanfold_schemas.ids import Ids, StepRef, parse_step_id
 
-T = TypeVar("T")
+_lock = threading.Lock()
 
-_clock_lock = threading.Lock()
-
-
-@dataclass
-class Services:
-    """What the executions in one process share. A simulation has no database and no producer."""
-
-    app: App
-    settings: Settings
-    worker_id: str
-    values: ValueStore
-    database: Database | None
-    producer: Producer | None
-    shared: dict[str, Any] = field(default_factory=dict)
-    """Process-wide state of effects, model calls and the like, each under its own name."""
+Finisher = Callable[[BaseException | None], None]
+"""Takes the first error of the call, if it had any."""
 
 
 class Execution:
     """For a batch, `ids` and `key` are those of its first step."""
 
     __slots__ = (
-        "_stopped_at", "_stops", "deadline", "facts", "failed", "fenced", "finishers", "finishers_block",
-        "handler", "ids", "local", "protections",
-        "replay", "services", "work",
+        "_states", "_stopped_at", "_stops", "deadline", "effects_made", "facts", "failed", "fenced", "finishers",
+        "finishers_block", "handler", "ids", "protections", "replay", "services", "work",
     )  # fmt: skip
 
     def __init__(self, services: Services, handler: Handler, ids: Ids, work: Work, facts: RunFacts, replay: bool):
@@ -58,21 +40,29 @@ class Execution:
         self.fenced = False
         """Its outcome no longer counts, so it must start no effect and no model call."""
         self.protections = 0
-        """While above 0, a fenced handler is left running, because it is in the middle of an effect."""
-        self.local: dict[str, Any] = {}
-        """State of effects, model calls and the like, each under its own name."""
-        self.finishers: list[Callable[[BaseException | None], None]] = []
+        """How many `protected` blocks it is in."""
+        self.effects_made = 0
+        self.finishers: tuple[Finisher, ...] = ()
         """Called once the output is encoded or the call has failed, before the result is sent."""
         self.failed = False
-        """For them: the whole call has failed, and not only some items of a batch."""
+        """Tells the finishers that the whole call has failed, and not only some items of a batch."""
         self.finishers_block = False
-        """Set if one has I/O to do even after a success. Otherwise a success needs no thread for them."""
+        """Set if a finisher has I/O to do even after a success. Otherwise a success needs no thread for them."""
+        self._states: tuple[StepState, ...] = ()
         self._stops = 0
         self._stopped_at = 0.0
 
     @property
     def key(self) -> str:
         return self.work["steps"][0]["key"]
+
+    @property
+    def step(self) -> StepRef:
+        return step_ref(self.ids.step_id)
+
+    @property
+    def generation(self) -> GenerationRef:
+        return GenerationRef(self.ids.run_id, self.work["generation"])
 
     @property
     def shadow(self) -> bool:
@@ -97,28 +87,66 @@ class Execution:
     @contextmanager
     def clock_stopped(self) -> Iterator[None]:
         """Time in here does not count towards `timeout`."""
-        with _clock_lock:
+        with _lock:
             if not self._stops:
                 self._stopped_at = time.monotonic()
             self._stops += 1
         try:
             yield
         finally:
-            with _clock_lock:
+            with _lock:
                 if self._stops == 1 and self.deadline is not None:
                     self.deadline += time.monotonic() - self._stopped_at
                 self._stops -= 1
 
-    def query(self, action: Callable[[Session], T]) -> T:
-        """Do `action`, which must be safe to repeat, waiting out any outage off the clock. This blocks."""
-        if self.services.database is None:
-            raise FanfoldError("This needs a real run: there is no database in a simulation or a unit test.")
-        self.protections += 1  # an interrupt inside the pool could lose a connection
+    @contextmanager
+    def protected(self) -> Iterator[None]:
+        """In here the worker does not interrupt the handler, even if it is fenced."""
+        with _lock:
+            self.protections += 1
         try:
-            with self.clock_stopped():
-                return self.services.database.patiently(action)
+            yield
         finally:
-            self.protections -= 1
+            with _lock:
+                self.protections -= 1
+
+    @contextmanager
+    def querying(self) -> Iterator[None]:
+        """Around a blocking query. An outage must not time the step out, and an interrupt could lose a connection."""
+        with self.protected(), self.clock_stopped():
+            yield
+
+
+class StepState:
+    """What one part of Fanfold remembers during one execution. It is made on first use, so a plain step has none."""
+
+    def __init__(self, execution: Execution) -> None:
+        self.execution = execution
+
+    @classmethod
+    def of(cls, execution: Execution) -> Self:
+        with _lock:
+            for state in execution._states:
+                if isinstance(state, cls):
+                    return state
+            execution._states += (made := cls(execution),)
+            return made
+
+
+def step_ref(step_id: str) -> StepRef:
+    """For the id of a step that is running, which the worker has checked."""
+    ref = parse_step_id(step_id)
+    assert ref is not None
+    return ref
 
 
 current_execution: ContextVar[Execution | None] = ContextVar("fanfold_execution", default=None)
+current_idempotency_key: ContextVar[str | None] = ContextVar("fanfold_idempotency_key", default=None)
+"""Set while an effect, an undo or an update is being called."""
+
+
+def running_execution() -> Execution:
+    """For code that runs only inside a step."""
+    execution = current_execution.get()
+    assert execution is not None
+    return execution

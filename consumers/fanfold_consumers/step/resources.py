@@ -11,33 +11,42 @@ from contextvars import Context
 from typing import Any
 
 from fanfold_consumers.app import Resource
-from fanfold_consumers.step.pools import EventLoop, start_thread
+from fanfold_consumers.concurrency.pools import EventLoop, start_thread
+from fanfold_consumers.step.failures import failure_of
+from fanfold_schemas.errors import FanfoldError
 
 log = logging.getLogger("fanfold.worker")
 
 _TEARDOWN_SECONDS = 10
 
 
+def check_made(resource: Resource, error: BaseException | None) -> None:
+    """Raises unless `error`, which `Resources.make` gave, is None."""
+    if error is not None:
+        summary = failure_of(error).error.partition("\n")[0]
+        raise FanfoldError(f"The resource {resource.name!r} could not be made: {summary}") from error
+
+
 class Resources:
-    def __init__(self, events: EventLoop) -> None:
+    def __init__(self, event_loop: EventLoop) -> None:
         self.made: dict[Resource, Any] = {}
-        self._loop = events.loop
+        self._loop = event_loop.loop
         self._lock = threading.Lock()
-        self._making: dict[Resource, Future[BaseException | None]] = {}
+        self._begun: dict[Resource, Future[BaseException | None]] = {}
         self._teardowns = ExitStack()
 
     def make(self, resource: Resource) -> Future[BaseException | None]:
-        """Gives None once `resource` is in `made`, or else what went wrong. The next call then tries again.
+        """The future gives None once `resource` is in `made`, or else the error. After an error, a call tries again.
 
         It has a thread of its own, so that cancelling the step that asked first does not fail the others.
         """
         with self._lock:
-            if resource not in self._making:
+            if resource not in self._begun:
                 future: Future[BaseException | None] = Future()
-                self._making[resource] = future
+                self._begun[resource] = future
                 future.set_running_or_notify_cancel()
                 start_thread(f"resource {resource.name}", Context().run, self._make, resource, future)
-            return self._making[resource]
+            return self._begun[resource]
 
     def _make(self, resource: Resource, future: Future[BaseException | None]) -> None:
         make = resource.make
@@ -50,7 +59,7 @@ class Resources:
                 value = asyncio.run_coroutine_threadsafe(value, self._loop).result()
         except BaseException as error:
             with self._lock:
-                del self._making[resource]
+                del self._begun[resource]
             future.set_result(error)
         else:
             self.made[resource] = value

@@ -1,1 +1,1 @@
-"""Subscribers: records become deliveries, and handlers may emit, trigger and signal."""
+"""Subscribers: each record of a subscribed topic starts a run of one node, called a delivery."""

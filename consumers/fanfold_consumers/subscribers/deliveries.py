@@ -6,6 +6,7 @@ from confluent_kafka import Message
 
 from fanfold_consumers.api.event import event_input
 from fanfold_consumers.app import Subscription
+from fanfold_consumers.messages.methods import EVENT_ID
 from fanfold_schemas import limits, values
 from fanfold_schemas.commands import Command, Delivery, Trigger
 from fanfold_schemas.envelopes import EVENT, Undecodable
@@ -14,15 +15,13 @@ from fanfold_schemas.ids import Ids, check_run_id, complete, digest, new_id, rea
 from fanfold_topics.headers import headers_of
 from fanfold_topics.reader import origin
 
-EVENT_ID = "fanfold_event_id"
-"""The header by which records on one topic are known to be the same event."""
-
 
 class Arrival(NamedTuple):
     message: Message
     ids: Ids
     """Its `run_id` is the delivery's."""
     cause: str
+    """The run whose event it is."""
     input: bytes
     error: str = ""
     """Why it cannot be decoded."""
@@ -56,7 +55,7 @@ def arrival_of(subscription: Subscription, message: Message) -> Arrival | None:
     return Arrival(message, ids._replace(run_id=run_id), cause, data, error)
 
 
-def lane_of(message: Message) -> str | None:
+def _concurrency_key(message: Message) -> str | None:
     key = message.key()
     if key is None:
         return None
@@ -66,7 +65,7 @@ def lane_of(message: Message) -> str | None:
 
 def command_for(subscription: Subscription, graph: str, arrival: Arrival, value: bytes) -> Command:
     """Its id is new each time, because reading a record again is a replay, which the orchestrator must see."""
-    delivery = Delivery(origin=origin(arrival.message), cause=arrival.cause, lane=lane_of(arrival.message))
+    delivery = Delivery(origin=origin(arrival.message), cause=arrival.cause, lane=_concurrency_key(arrival.message))
     body = Trigger(
         workflow=subscription.name, run_id=arrival.ids.run_id, input=value.decode(), graph=graph, delivery=delivery
     )

@@ -4,15 +4,13 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import TypeVar
 
 from confluent_kafka import KafkaException, Message
 
 from fanfold_consumers.app import Subscription
+from fanfold_consumers.connections import Connections
 from fanfold_consumers.subscribers.deliveries import Arrival, arrival_of, command_for
-from fanfold_consumers.worker.intake import Intake, Shared
 from fanfold_foundation.blobs import PostgresValues
-from fanfold_foundation.postgres import Session
 from fanfold_schemas import values
 from fanfold_schemas.errors import Unavailable
 from fanfold_topics.names import ORCHESTRATOR, Names
@@ -20,22 +18,21 @@ from fanfold_topics.producer import Record, command_record
 from fanfold_topics.reader import Reader, origin
 
 log = logging.getLogger("fanfold.worker")
-T = TypeVar("T")
 
 BATCH = 128
 SPARE_DELIVERIES = 256
 """How many may be under way beyond the slots of the consumer's workers, before reading stops."""
 _POLL_SECONDS = 0.2
 
-# A delivery that was deleted stays so, and one that was made is not run again for a run that is gone.
-_OVER = """
+# Deliveries that must not be triggered: those that were deleted, and replays of an event whose run was deleted.
+_DELETED = """
     SELECT id FROM unnest(%s::text[], %s::text[]) d (id, cause)
     WHERE ns.is_deleted(id) OR ns.is_deleted(cause) AND (SELECT true FROM ns.runs r WHERE r.id = d.id)"""
 
 _IS_CROWDED = """
     WITH room AS (
         SELECT %(spare)s + coalesce(sum((serving -> %(consumer)s::text ->> 'slots')::int), 0) AS size
-        FROM ns.workers WHERE NOT stopped AND expires_at > ns.now()
+        FROM ns.live_workers
     )
     SELECT NOT (%(command)s = '' OR EXISTS (SELECT FROM ns.commands WHERE id = %(command)s)
                 OR EXISTS (SELECT FROM ns.letters WHERE run_id = %(run)s) OR ns.is_deleted(%(run)s))
@@ -45,15 +42,18 @@ _UNANSWERED_SECONDS = 60.0
 
 
 class Feed:
-    def __init__(self, subscription: Subscription, intake: Intake, shared: Shared) -> None:
-        services = shared.invoker.services
+    def __init__(
+        self, subscription: Subscription, graph: str, connections: Connections, is_paused: Callable[[], bool]
+    ) -> None:
+        """`graph` is the hash of the subscription's one-node workflow."""
         self.name = subscription.name
         self._subscription = subscription
-        self._intake = intake
-        self._shared = shared
-        self._settings = services.settings
-        self._names = Names(services.settings.namespace)
-        self._graph = services.app.graphs[self.name].hash
+        self._graph = graph
+        self._connections = connections
+        self._query = connections.query
+        self._is_paused = is_paused
+        self._settings = connections.settings
+        self._names = Names(self._settings.namespace)
         self._topic = subscription.topic_in(self._names)
         self._group = self._names.subscription_group(self.name)
         self._values = PostgresValues(self._query)
@@ -61,19 +61,16 @@ class Feed:
         self._next: dict[int, int] = {}
         """The offset that each partition should give next."""
         self._unchecked = 0
-        """Triggers sent since there was last seen to be room."""
+        """How many triggers have been sent since the last check for room."""
         self._last_sent = {"command": "", "run": ""}
 
-    def _query(self, action: Callable[[Session], T]) -> T:
-        return self._shared.database.patiently(action, self._shared.stopping.is_set)
-
     def _may_read(self) -> bool:
-        return not self._shared.stopping.is_set() and not self._intake.out
+        return not self._connections.stopping.is_set() and not self._is_paused()
 
     def run(self) -> None:
-        while not self._shared.stopping.is_set():
-            if not (self._may_read() and self._has_start()):
-                self._shared.stopping.wait(_POLL_SECONDS)
+        while not self._connections.stopping.is_set():
+            if not (self._may_read() and self._ensure_offsets()):
+                self._connections.stopping.wait(_POLL_SECONDS)
                 continue
             with closing(Reader(self._settings, self._group, [self._topic], self._assign)) as reader:
                 while self._may_read():
@@ -81,14 +78,14 @@ class Feed:
                     if self._unchecked >= BATCH:
                         self._wait_for_room(reader)
 
-    def _has_start(self) -> bool:
-        """Put a group that has no offsets where its subscription began."""
+    def _ensure_offsets(self) -> bool:
+        """Give a group that has no offsets those at which its subscription began. False if that must wait."""
         sql = "SELECT first_offsets FROM ns.subscriptions WHERE name = %s"
         offsets = self._query(lambda session: session.value(sql, [self.name])) or ()
         pinned = {(self._topic, partition): offset for partition, offset in enumerate(offsets) if offset}
         try:
-            if unset := pinned.keys() - self._shared.admin.committed(self._group, list(pinned)).keys():
-                self._shared.admin.move(self._group, {place: pinned[place] for place in unset})
+            if unset := pinned.keys() - self._connections.admin.committed(self._group, list(pinned)).keys():
+                self._connections.admin.move(self._group, {place: pinned[place] for place in unset})
         except Unavailable:  # an outage, or another worker has joined the group, having done this
             return False
         return True
@@ -103,37 +100,38 @@ class Feed:
         if messages:
             arrivals = [arrival for message in messages if (arrival := arrival_of(self._subscription, message))]
             if arrivals:
-                self._shared.producer.deliver(self._records(arrivals), give_up=self._shared.stopping.is_set)
+                self._connections.deliver(self._records(arrivals))
             with suppress(KafkaException):  # in a rebalance; the next owner's triggers start nothing twice
                 reader.commit()
 
     def _records(self, arrivals: list[Arrival]) -> list[Record]:
         asked = [[arrival.ids.run_id for arrival in arrivals], [arrival.cause for arrival in arrivals]]
-        over = {run_id for (run_id,) in self._query(lambda session: session.rows(_OVER, asked))}
+        deleted = {run_id for (run_id,) in self._query(lambda session: session.rows(_DELETED, asked))}
         records = []
         for arrival in arrivals:
             message, ids = arrival.message, arrival.ids
             if arrival.error:
                 where = f"{origin(message)}#{self.name}"
-                records.append(self._intake.refusal(message, ids, "undecodable", arrival.error, where))
-            elif ids.run_id not in over:
+                consumer = self._subscription.consumer
+                records.append(self._connections.refusal(consumer, message, ids, where, "undecodable", arrival.error))
+            elif ids.run_id not in deleted:
                 value = values.stow(self._values, ids.run_id, arrival.input)
                 command = command_for(self._subscription, self._graph, arrival, value)
-                lane = message.key()
-                key = ids.run_id if lane is None else f"{self.name}:{values.content_digest(lane)}"
+                record_key = message.key()
+                key = ids.run_id if record_key is None else f"{self.name}:{values.content_digest(record_key)}"
                 records.append(command_record(self._names, command, ids, key))
                 self._last_sent = {"command": command.id, "run": ids.run_id}
                 self._unchecked += 1
         return records
 
     def _wait_for_room(self, reader: Reader) -> None:
-        """Until the orchestrator has caught up, and the workers nearly have."""
+        """Backpressure: wait until the orchestrator has taken the last trigger, and the workers nearly keep up."""
         params = {"spare": SPARE_DELIVERIES, "consumer": self._subscription.consumer, "name": self.name}
         began = time.monotonic()
         while self._may_read() and self._query(lambda session: session.value(_IS_CROWDED, params | self._last_sent)):
             # Pausing drops what was fetched ahead, so a short wait does without it.
             if time.monotonic() - began < 0.5:
-                self._shared.stopping.wait(0.02)
+                self._connections.stopping.wait(0.02)
             else:
                 reader.pause(True)
                 self._read(reader, _POLL_SECONDS)
@@ -144,14 +142,14 @@ class Feed:
 
     def _forget_if_skipped(self) -> None:
         """An operator may have moved the orchestrator's offsets past the trigger that we are waiting on."""
-        admin = self._shared.admin
+        admin = self._connections.admin
         with suppress(Unavailable):
             places = admin.places([self._names.triggers])
             if admin.positions(self._names.group(ORCHESTRATOR), places) == admin.end_offsets(places):
                 self._last_sent = {"command": "", "run": ""}
 
     def _report_expired(self, messages: list[Message]) -> None:
-        admin = self._shared.admin
+        admin = self._connections.admin
         if assigned := self._newly_assigned:
             self._newly_assigned = []
             places = [(self._topic, partition) for partition in assigned]

@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from fanfold_consumers.step.execution import Services
+from fanfold_consumers.step.services import Services
 from fanfold_consumers.worker import claims
 from fanfold_consumers.worker.intake import Intake
-from fanfold_consumers.worker.scheduler import Calls
+from fanfold_consumers.worker.scheduler import Scheduler
 from fanfold_foundation.postgres import Database, Session
 from fanfold_schemas.ids import StepRef
 
@@ -32,14 +32,16 @@ def mark_stopped(session: Session, worker_id: str) -> None:
 
 
 class Heartbeat:
-    def __init__(self, services: Services, database: Database, calls: Calls, released: deque[list[StepRef]]) -> None:
+    def __init__(
+        self, services: Services, database: Database, scheduler: Scheduler, released: deque[list[StepRef]]
+    ) -> None:
         self.intakes: Sequence[Intake] = ()
         self.beaten_at = 0.0
         self.soon = threading.Event()
         """Set it to have a beat at once."""
         self._services = services
         self._database = database
-        self._calls = calls
+        self._scheduler = scheduler
         self._released = released
         self._unsettled: list[StepRef] = []
         self._ending = False
@@ -75,10 +77,10 @@ class Heartbeat:
         services = self._services
         serving = json.dumps(self._serving())
         row = [services.worker_id, socket.gethostname(), os.getpid(), services.settings.worker_timeout, serving]
-        out = {name for (name,) in session.rows(_BEAT, row)}
+        paused = {name for (name,) in session.rows(_BEAT, row)}
         self.beaten_at = now = time.monotonic()
         for intake in self.intakes:
-            intake.out = intake.consumer in out
+            intake.paused = intake.consumer in paused
         self._fence(session)
         self._release(session)
         if now > self._recommit_at:
@@ -89,21 +91,21 @@ class Heartbeat:
     def _serving(self) -> dict[str, Any]:
         return {
             intake.consumer: {
-                "slots": intake.lane.slots,
+                "slots": intake.slots.count,
                 "partitions": intake.partitions,
                 "nodes": self._nodes[intake.consumer],
             }
             for intake in self.intakes
-            if not intake.lane.closed
+            if not intake.slots.closed
         }
 
     def _fence(self, session: Session) -> None:
-        held = [call for call in list(self._calls.held) if call.claims]
-        if over := claims.superseded(session, [step for call in held for step in call.claims]):
-            # The last first, or each freed slot would start a call that is about to be dropped.
+        held = [call for call in list(self._scheduler.held) if call.claims]
+        if superseded := claims.superseded(session, [step for call in held for step in call.claims]):
+            # In reverse, or each freed slot would start a call that is about to be dropped.
             for call in reversed(held):
-                if over.issuperset(call.claims):
-                    self._calls.drop(call)
+                if superseded.issuperset(call.claims):
+                    self._scheduler.drop(call)
 
     def _release(self, session: Session) -> None:
         while self._released and len(self._unsettled) < _RELEASE_LIMIT:

@@ -1,7 +1,7 @@
 """Runs calls in child processes, one at a time each, so that a crash or a timeout ends that call alone.
 
 The parent sends a line of JSON with a Work record, or an empty message to fence the call. The child answers with
-its `_Clock` again and again, and then with the Result.
+its `_ChildClock` again and again, and then with the Result.
 """
 
 import json
@@ -20,15 +20,18 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from fanfold_consumers.app import App
-from fanfold_consumers.effects import abandon_effects
+from fanfold_consumers.concurrency.pools import start_thread
 from fanfold_consumers.handler.invocation import Invocation, Invoker
-from fanfold_consumers.step.codec import describe
-from fanfold_consumers.step.execution import Execution, Services
-from fanfold_consumers.step.pools import start_thread
-from fanfold_consumers.worker.processes import die_with, ending, handler_environment, open_services
+from fanfold_consumers.step.execution import Execution
+from fanfold_consumers.step.failures import StepFailure, failure_of
+from fanfold_consumers.step.services import Services
+from fanfold_consumers.worker.processes import die_with, ending, handler_environment, services_on
+from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import load_settings
 from fanfold_schemas.envelopes import RESULT, WORK
+from fanfold_schemas.graph import RECONCILE, UNDO
 from fanfold_schemas.ids import Ids
+from fanfold_topics.producer import Producer
 
 COMMAND = (sys.executable, "-P", "-m", "fanfold.services.isolated")
 """Takes a log level, and passes its other arguments to `serve` with the function that loads an app."""
@@ -36,35 +39,36 @@ POOL_SIZE = max(4, os.cpu_count() or 1)
 
 _TICK = 0.05
 _FENCE_SECONDS = 0.2
-"""For the child to hear of a fence, or to report an effect that it has just begun."""
+"""How long a fenced child has to report that it is in the middle of an effect, before it is killed."""
 
 
-class _Clock(NamedTuple):
+class _ChildClock(NamedTuple):
     deadline: float | None
     """On the monotonic clock, which processes share. None while it is stopped."""
     protected: bool
 
 
-class _Child(NamedTuple):
+class _ChildProcess(NamedTuple):
     process: subprocess.Popen[bytes]
     connection: Connection
 
     def kill(self) -> int:
-        """With any programs that its handler started."""
+        """Kill it, and any programs that its handler started. Returns its exit code."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         return self.process.wait()
 
 
-class Children:
+class ProcessPool:
     def __init__(self, services: Services, command: Sequence[str]) -> None:
         level = str(logging.getLogger().level)
         self._command = [*command, level, services.app.locator, services.worker_id, str(os.getpid())]
         self._settings = services.settings
-        # Handlers that ask for isolation are bounded by their consumers' slots. Suspects of a crash are not.
+        # Handlers that ask for isolation are bounded by their consumers' slots. Steps that are isolated only
+        # because they may have crashed a worker need a bound of their own.
         self._suspects = threading.Semaphore(POOL_SIZE)
-        self._idle: list[_Child] = []
-        self._alive: set[_Child] = set()
+        self._idle: list[_ChildProcess] = []
+        self._alive: set[_ChildProcess] = set()
         # A child dies with the thread that started it, so that thread must last.
         self._starter = ThreadPoolExecutor(1, "fanfold starter")
 
@@ -84,7 +88,7 @@ class Children:
         try:
             child = self._take()
         except (OSError, RuntimeError) as error:
-            invocation.fail(steps, *describe(error))
+            invocation.fail(steps, failure_of(error))
             return
         with suppress(EOFError, OSError):
             header = json.dumps([execution.ids, execution.replay]).encode()
@@ -98,13 +102,15 @@ class Children:
                 child.process.wait(1)  # to tell how it ended by itself
         execution.deadline = None
         how = ending(self._kill(child))
-        abandon_effects(execution)
+        if execution.handler.effects or execution.handler.node in (UNDO, RECONCILE):
+            execution.services.ledger.abandon(execution.ids.step_id, execution.services.worker_id)
         if not invocation.started_at:
-            invocation.fail(steps, "crash", f"Crash: The process {how} before the handler started. See its log.")
+            error_text = f"Crash: The process {how} before the handler started. See its log."
+            invocation.fail(steps, StepFailure("crash", error_text))
         elif not invocation.split(steps):
-            invocation.fail(steps, "crash", f"Crash: The handler's process {how}.")
+            invocation.fail(steps, StepFailure("crash", f"Crash: The handler's process {how}."))
 
-    def _follow(self, child: _Child, invocation: Invocation, execution: Execution) -> bytes | None:
+    def _follow(self, child: _ChildProcess, invocation: Invocation, execution: Execution) -> bytes | None:
         """Mirror the child's clock for the watchdog. Returns its result, or None when it is to be killed."""
         connection, fenced_at, protected = child.connection, 0.0, False
         while True:
@@ -125,14 +131,14 @@ class Children:
             if fenced_at and time.monotonic() > fenced_at + patience:
                 return None
 
-    def _take(self) -> _Child:
+    def _take(self) -> _ChildProcess:
         with suppress(IndexError):
             while (child := self._idle.pop()).process.poll() is not None:
                 self._kill(child)
             return child
         return self._starter.submit(self._start).result()
 
-    def _start(self) -> _Child:
+    def _start(self) -> _ChildProcess:
         ours, theirs = Pipe()
         with theirs:
             process = subprocess.Popen(
@@ -142,11 +148,11 @@ class Children:
                 start_new_session=True,
                 env=handler_environment(self._settings),
             )
-        child = _Child(process, ours)
+        child = _ChildProcess(process, ours)
         self._alive.add(child)
         return child
 
-    def _kill(self, child: _Child) -> int:
+    def _kill(self, child: _ChildProcess) -> int:
         self._alive.discard(child)
         returncode = child.kill()
         child.connection.close()
@@ -164,7 +170,7 @@ class Children:
         self._starter.shutdown()
 
 
-class _Server:
+class _ChildServer:
     """The child's side."""
 
     def __init__(self, invoker: Invoker, connection: Connection) -> None:
@@ -204,7 +210,7 @@ class _Server:
         with self._lock:
             if (invocation := self._current) and invocation.started_at and (execution := invocation.execution):
                 deadline = execution.deadline if execution.is_overdue(float("inf")) else None
-                self._connection.send_bytes(json.dumps(_Clock(deadline, execution.protections > 0)).encode())
+                self._connection.send_bytes(json.dumps(_ChildClock(deadline, execution.protections > 0)).encode())
 
 
 def serve(load: Callable[[str], App], arguments: Sequence[str]) -> None:
@@ -212,5 +218,6 @@ def serve(load: Callable[[str], App], arguments: Sequence[str]) -> None:
     die_with(int(parent))
     os.set_inheritable(int(descriptor), False)
     signal.signal(signal.SIGTERM, lambda *_: None)  # systemd sends it to all; the worker decides when this one ends
-    services = open_services(load(locator), load_settings(), worker_id, connections=4)
-    _Server(Invoker(services), Connection(int(descriptor))).run()
+    app, settings = load(locator), load_settings()
+    services = services_on(app, settings, worker_id, Database(settings, "worker", size=4), Producer(settings))
+    _ChildServer(Invoker(services), Connection(int(descriptor))).run()

@@ -6,11 +6,17 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from fanfold_consumers.app import App
-from fanfold_consumers.step.execution import Services, current_execution
-from fanfold_consumers.step.pools import start_thread
+from fanfold_consumers.concurrency.pools import start_thread
+from fanfold_consumers.effects.postgres_ledger import PostgresLedger
+from fanfold_consumers.messages.kafka_sender import KafkaSender
+from fanfold_consumers.models.postgres_log import PostgresModelLog
+from fanfold_consumers.step.execution import current_execution
+from fanfold_consumers.step.services import Services
+from fanfold_consumers.worker.postgres_runs import PostgresRunDirectory
 from fanfold_foundation.blobs import PostgresValues
 from fanfold_foundation.postgres import Database, Session
 from fanfold_foundation.settings import Settings
@@ -19,14 +25,25 @@ from fanfold_topics.producer import Producer
 _PR_SET_PDEATHSIG = 1
 
 
-def open_services(app: App, settings: Settings, worker_id: str, connections: int) -> Services:
-    database = Database(settings, "worker", connections)
+def services_on(app: App, settings: Settings, worker_id: str, database: Database, producer: Producer) -> Services:
+    """With Postgres and Kafka behind every port."""
 
-    def run(action: Callable[[Session], Any]) -> Any:
+    def query(action: Callable[[Session], Any]) -> Any:
         execution = current_execution.get()
-        return execution.query(action) if execution else database.patiently(action)
+        with execution.querying() if execution else nullcontext():
+            return database.patiently(action)
 
-    return Services(app, settings, worker_id, PostgresValues(run), database, Producer(settings))
+    store = PostgresValues(query)
+    return Services(
+        app,
+        settings,
+        worker_id,
+        store,
+        PostgresLedger(database),
+        PostgresModelLog(database),
+        KafkaSender(settings, database, producer, store),
+        PostgresRunDirectory(database),
+    )
 
 
 def environment(settings: Settings) -> dict[str, str]:
@@ -44,7 +61,10 @@ def handler_environment(settings: Settings) -> dict[str, str]:
 
 
 def die_with(parent: int) -> None:
-    """On Linux the end of the parent's *thread* counts, and the kernel does it, so a held GIL cannot prevent it."""
+    """End this process when `parent` ends.
+
+    On Linux the kernel does it, so a held GIL cannot prevent it, and it happens when the starting *thread* ends.
+    """
 
     def watch() -> None:
         while os.getppid() == parent:

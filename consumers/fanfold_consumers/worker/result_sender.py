@@ -16,18 +16,18 @@ from fanfold_topics.producer import OnDelivery, Producer, Record
 
 log = logging.getLogger("fanfold.worker")
 
-Entry = tuple[Ids, Result, list[StepRef]]
+PendingResult = tuple[Ids, Result, list[StepRef]]
 """A result, with the claims to release once Kafka has it."""
 
 _BATCH = 2000
 
 
-class Results:
+class ResultSender:
     def __init__(self, settings: Settings, released: deque[list[StepRef]]) -> None:
         self._producer = Producer(settings, linger_ms=5)
         self._topic = Names(settings.namespace).results
         self._released = released
-        self._queue: SimpleQueue[Entry | None] = SimpleQueue()
+        self._queue: SimpleQueue[PendingResult | None] = SimpleQueue()
         self._unanswered = 0
         self._give_up_at = 0.0
         self.send = self._queue.put
@@ -35,7 +35,7 @@ class Results:
     def run(self) -> None:
         closing = False
         while not closing:
-            entries: list[Entry] = []
+            entries: list[PendingResult] = []
             try:
                 entry = self._queue.get(timeout=0.05 if self._unanswered else 5)
                 while entry is not None:
@@ -57,9 +57,9 @@ class Results:
         self._give_up_at = time.monotonic() + patience
         self._queue.put(None)
 
-    def _produce(self, entries: list[Entry]) -> None:
+    def _produce(self, entries: list[PendingResult]) -> None:
         # Each callback must win the GIL from the handlers. A run's records keep their order, so its last one will do.
-        by_run: dict[str, list[Entry]] = {}
+        by_run: dict[str, list[PendingResult]] = {}
         for entry in entries:
             by_run.setdefault(entry[0][0], []).append(entry)
         for own in by_run.values():

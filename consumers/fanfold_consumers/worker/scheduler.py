@@ -1,7 +1,7 @@
 """The calls that a worker holds: their slots, their timeouts, and fencing them.
 
-There is no lock here, because handlers' threads would queue on it. Whoever takes a call out of `held` answers for
-it, whoever takes it out of `_running` frees its slot, and both are single operations on a dict.
+There is no lock here, because handlers' threads would queue on it. Instead, removing a call from a dict is atomic:
+the thread that removes it from `held` sends its result, and the one that removes it from `_running` frees its slot.
 """
 
 import asyncio
@@ -12,42 +12,52 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 
+from fanfold_consumers.concurrency.pools import ThreadPool
 from fanfold_consumers.errors import Fenced
 from fanfold_consumers.handler.invocation import Invocation, Invoker
-from fanfold_consumers.step.pools import Threads
-from fanfold_consumers.step.tracing import begin_step, end_step
-from fanfold_consumers.worker.isolation import Children
-from fanfold_consumers.worker.result_sender import Results
-from fanfold_schemas.durations import spoken
-from fanfold_schemas.envelopes import OutcomeKind, Result, Work
+from fanfold_consumers.handler.spans import begin_step, end_step
+from fanfold_consumers.step.failures import StepFailure
+from fanfold_consumers.worker.isolation import ProcessPool
+from fanfold_consumers.worker.result_sender import ResultSender
+from fanfold_foundation import telemetry
+from fanfold_schemas.envelopes import Result, Work
 from fanfold_schemas.ids import Ids, StepRef
 
 ABANDONED_THREADS = 32
 """More than this many, still alive well after they were interrupted, recycle the process."""
 GRACE_SECONDS = 3.0
-"""For a thread or the event loop to get over a step that has timed out."""
+"""How long a handler that has timed out may go on before it counts as impossible to stop."""
 _CANCELLED_GRACE_SECONDS = 600.0
 
 
-class Lane:
-    """One consumer's share of the worker."""
+class ConsumerSlots:
+    """How many calls one consumer may run at a time in this worker, and those that wait for a slot."""
 
-    def __init__(self, consumer: str, slots: int) -> None:
+    def __init__(self, consumer: str, count: int) -> None:
         self.consumer = consumer
-        self.slots = slots
-        self.free = deque([None] * slots)
-        self.queue: deque[Call] = deque()
+        self.count = count
+        self.free = deque([None] * count)
+        self.queue: deque[ScheduledCall] = deque()
         self.closed = False
 
 
-class Call(Invocation):
-    __slots__ = ("claims", "isolated", "lane", "on_loop", "size", "task", "thread")
+class ScheduledCall(Invocation):
+    """An invocation, with the claims that it holds and the task or thread that runs it."""
+
+    __slots__ = ("claims", "isolated", "on_loop", "size", "slots", "task", "thread")
 
     def __init__(
-        self, invoker: Invoker, ids: Ids, work: Work, replay: bool, lane: Lane, claims: list[StepRef], size: int
+        self,
+        invoker: Invoker,
+        ids: Ids,
+        work: Work,
+        replay: bool,
+        slots: ConsumerSlots,
+        claims: list[StepRef],
+        size: int,
     ) -> None:
         super().__init__(invoker, ids, work, replay)
-        self.lane = lane
+        self.slots = slots
         self.claims = claims
         self.size = size
         binder = self.binder
@@ -56,8 +66,13 @@ class Call(Invocation):
         self.task: asyncio.Task[None] | None = None
         self.thread: threading.Thread | None = None
 
-    def answer(self, *unfinished: tuple[OutcomeKind, str]) -> Result:
-        """Its one result."""
+    def begin_span(self) -> None:
+        span = begin_step(self.invoker.services, self.slots.consumer, self.ids, self.work, self.facts, self.replay)
+        if span is not None:
+            self.span, self.ids = span, telemetry.ids_within(span, self.ids)
+
+    def finish(self, *unfinished: StepFailure) -> Result:
+        """End its span, and give its one result."""
         result = self.result(*unfinished)
         if self.span:
             end_step(self.span, result)
@@ -66,8 +81,8 @@ class Call(Invocation):
 
 @dataclass
 class _Abandoned:
-    call: Call
-    counts_from: float
+    call: ScheduledCall
+    grace_ends_at: float
     interrupted: bool = False
 
     @property
@@ -76,27 +91,29 @@ class _Abandoned:
         return bool(call.thread and call.thread.is_alive()) or bool(call.task and not call.task.done())
 
 
-class Calls:
-    def __init__(self, invoker: Invoker, children: Children, results: Results, released: deque[list[StepRef]]) -> None:
-        self.held: dict[Call, bool] = {}
-        """Every call that has not been answered, started or not."""
-        self._running: dict[Call, bool] = {}
+class Scheduler:
+    def __init__(
+        self, invoker: Invoker, processes: ProcessPool, results: ResultSender, released: deque[list[StepRef]]
+    ) -> None:
+        self.held: dict[ScheduledCall, bool] = {}
+        """Every call whose result has not been sent, whether or not it has started."""
+        self._running: dict[ScheduledCall, bool] = {}
         self._abandoned: dict[int, _Abandoned] = {}
         self._loop_lost = False
-        self._events = invoker.events
-        self._children = children
+        self._event_loop = invoker.event_loop
+        self._processes = processes
         self._send = results.send
         self._released = released
-        self._threads = Threads(self._run_in_thread)
+        self._threads = ThreadPool(self._run_in_thread)
 
-    def submit(self, lane: Lane, calls: list[Call]) -> None:
+    def submit(self, slots: ConsumerSlots, calls: list[ScheduledCall]) -> None:
         self.held.update(dict.fromkeys(calls, True))
-        lane.queue.extend(calls)
-        self._fill(lane)
+        slots.queue.extend(calls)
+        self._fill(slots)
 
-    def _fill(self, lane: Lane) -> None:
-        queue, free = lane.queue, lane.free
-        while queue and free and not lane.closed:
+    def _fill(self, slots: ConsumerSlots) -> None:
+        queue, free = slots.queue, slots.free
+        while queue and free and not slots.closed:
             try:
                 free.pop()
             except IndexError:
@@ -106,22 +123,22 @@ class Calls:
             except IndexError:
                 free.append(None)
                 continue
-            begin_step(call, lane.consumer)
+            call.begin_span()
             self._running[call] = True
             if call.on_loop:
-                self._events.submit(self._run_on_loop, call)
+                self._event_loop.submit(self._run_on_loop, call)
             else:
                 self._threads.submit(call)
 
-    def _free_slot(self, call: Call) -> None:
-        call.lane.free.append(None)
-        self._fill(call.lane)
+    def _free_slot(self, call: ScheduledCall) -> None:
+        call.slots.free.append(None)
+        self._fill(call.slots)
 
-    def _run_in_thread(self, call: Call) -> bool:
+    def _run_in_thread(self, call: ScheduledCall) -> bool:
         try:
             call.thread = threading.current_thread()
             if call.isolated:
-                self._children.run(call)
+                self._processes.run(call)
             else:
                 call.run()
             if not self._running.pop(call, False):
@@ -131,8 +148,8 @@ class Calls:
         self._finish(call)
         return True
 
-    async def _run_on_loop(self, call: Call) -> None:
-        call.task = asyncio.current_task(self._events.loop)  # finding the loop would cost a system call
+    async def _run_on_loop(self, call: ScheduledCall) -> None:
+        call.task = asyncio.current_task(self._event_loop.loop)  # finding the loop would cost a system call
         # The handler may have cancelled its own task. Its steps are then handed back.
         with suppress(asyncio.CancelledError):
             await call.run_async()
@@ -140,12 +157,12 @@ class Calls:
             call.task = None
             self._finish(call)
 
-    def _finish(self, call: Call) -> None:
+    def _finish(self, call: ScheduledCall) -> None:
         if self.held.pop(call, False):
-            self._send((call.ids, call.answer(), call.claims))
+            self._send((call.ids, call.finish(), call.claims))
         self._free_slot(call)
 
-    def _take_over(self, call: Call, grace: float) -> bool:
+    def _abandon(self, call: ScheduledCall, grace: float) -> bool:
         """Make sure that `call` gives no result of its own, and stop it. False if it has already given one."""
         if not self.held.pop(call, False):
             return False
@@ -155,18 +172,18 @@ class Calls:
             self._free_slot(call)
         return True
 
-    def drop(self, call: Call) -> None:
-        """Its steps are no longer current."""
-        if self._take_over(call, _CANCELLED_GRACE_SECONDS):
+    def drop(self, call: ScheduledCall) -> None:
+        """Stop a call whose steps are no longer current. It sends no result."""
+        if self._abandon(call, _CANCELLED_GRACE_SECONDS):
             self._released.append(call.claims)
             if call.span:
                 end_step(call.span, None)
 
-    def take_back(self, call: Call) -> Result | None:
+    def take_back(self, call: ScheduledCall) -> Result | None:
         """The result that hands `call` back, unless it has ended."""
-        return call.answer() if self._take_over(call, _CANCELLED_GRACE_SECONDS) else None
+        return call.finish() if self._abandon(call, _CANCELLED_GRACE_SECONDS) else None
 
-    def unstarted(self) -> list[Call]:
+    def unstarted(self) -> list[ScheduledCall]:
         return [call for call in list(self.held) if call not in self._running]
 
     def watch(self) -> str | None:
@@ -176,7 +193,7 @@ class Calls:
         now = time.monotonic()
         running, abandoned = list(self._running), list(self._abandoned.values())
         blocker = None
-        if (stuck := self._events.stuck_for(now)) > 0.2 and (task := asyncio.current_task(self._events.loop)):
+        if (stuck := self._event_loop.stuck_for(now)) > 0.2 and (task := asyncio.current_task(self._event_loop.loop)):
             blocker = next((call for call in (*running, *(one.call for one in abandoned)) if call.task is task), None)
         # A handler that blocks the loop must not use up the attempts of those that wait for it.
         spare_others = blocker is not None and (blocker.fenced or _timeout_of(blocker) is not None)
@@ -184,7 +201,7 @@ class Calls:
             execution = call.execution
             if execution and execution.is_overdue(now) and not (spare_others and call.on_loop and call is not blocker):
                 self._time_out(call)
-        lingering = [one for one in abandoned if self._interrupt(one) and now > one.counts_from]
+        lingering = [one for one in abandoned if self._interrupt(one) and now > one.grace_ends_at]
         self._loop_lost = stuck > GRACE_SECONDS and any(one.call.on_loop for one in lingering)
         if self._loop_lost:
             return "an `async def` handler blocks the event loop past its timeout. Make it a plain `def`."
@@ -192,10 +209,9 @@ class Calls:
             return f'over {ABANDONED_THREADS} abandoned threads are still running. Consider isolate="process".'
         return None
 
-    def _time_out(self, call: Call) -> None:
-        if self._take_over(call, GRACE_SECONDS):
-            error = f"Timeout: The handler ran for over {spoken(_timeout_of(call) or 0)}."
-            self._send((call.ids, call.answer(("timeout", error)), call.claims))
+    def _time_out(self, call: ScheduledCall) -> None:
+        if self._abandon(call, GRACE_SECONDS):
+            self._send((call.ids, call.finish(call.timed_out()), call.claims))
 
     def _interrupt(self, abandoned: _Abandoned) -> bool:
         """Returns whether it is still running."""
@@ -210,7 +226,7 @@ class Calls:
                     ctypes.c_ulong(call.thread.ident or 0), ctypes.py_object(Fenced)
                 )
             else:
-                self._events.loop.call_soon_threadsafe(_cancel, abandoned)
+                self._event_loop.loop.call_soon_threadsafe(_cancel, abandoned)
         return True
 
     @property
@@ -227,11 +243,11 @@ class Calls:
         self._threads.close()
 
 
-def _timeout_of(call: Call) -> float | None:
+def _timeout_of(call: ScheduledCall) -> float | None:
     return call.binder.handler.timeout if call.binder else None
 
 
-def _is_protected(call: Call) -> bool:
+def _is_protected(call: ScheduledCall) -> bool:
     return call.execution is not None and call.execution.protections > 0
 
 

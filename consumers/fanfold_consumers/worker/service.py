@@ -10,17 +10,18 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 
 from fanfold_consumers.app import App, Handler
+from fanfold_consumers.concurrency.pools import start_thread
+from fanfold_consumers.connections import Connections
 from fanfold_consumers.handler.arguments import is_async
 from fanfold_consumers.handler.invocation import Invoker
 from fanfold_consumers.registration import register, register_schedules
-from fanfold_consumers.step.pools import start_thread
 from fanfold_consumers.subscribers.feed import Feed
 from fanfold_consumers.worker import isolation
 from fanfold_consumers.worker.heartbeat import Heartbeat
-from fanfold_consumers.worker.intake import Intake, Shared
-from fanfold_consumers.worker.processes import open_services
-from fanfold_consumers.worker.result_sender import Results
-from fanfold_consumers.worker.scheduler import Call, Calls
+from fanfold_consumers.worker.intake import Intake
+from fanfold_consumers.worker.processes import services_on
+from fanfold_consumers.worker.result_sender import ResultSender
+from fanfold_consumers.worker.scheduler import ConsumerSlots, ScheduledCall, Scheduler
 from fanfold_foundation.migrator import require_current
 from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import Settings
@@ -29,7 +30,7 @@ from fanfold_schemas.errors import FanfoldError, Unavailable
 from fanfold_schemas.ids import StepRef, new_id
 from fanfold_topics.admin import Admin
 from fanfold_topics.names import Names
-from fanfold_topics.producer import Record
+from fanfold_topics.producer import Producer, Record
 
 log = logging.getLogger("fanfold.worker")
 
@@ -102,30 +103,26 @@ class Worker:
         register(app, settings, database, self._default_owner)
         if settings.schedules:
             register_schedules(app, database)
-        services = open_services(app, settings, self.id, connections=12)
-        assert services.database and services.producer
-        stack.enter_context(closing(services.database))
+        # The handlers' effects, model calls and values share another.
+        handlers_database = stack.enter_context(closing(Database(settings, "worker", size=12)))
+        self._producer = Producer(settings)
+        services = services_on(app, settings, self.id, handlers_database, self._producer)
         invoker = stack.enter_context(closing(Invoker(services)))
-        children = stack.enter_context(closing(isolation.Children(services, self._isolation_command)))
+        processes = stack.enter_context(closing(isolation.ProcessPool(services, self._isolation_command)))
         released: deque[list[StepRef]] = deque()
-        self._producer = services.producer
-        self._results = Results(settings, released)
-        self._calls = stack.enter_context(closing(Calls(invoker, children, self._results, released)))
-        self._heartbeat = Heartbeat(services, database, self._calls, released)
-        admin = Admin(settings, timeout=2)
-        shared = Shared(
-            invoker,
-            self._calls,
-            database,
-            self._producer,
-            admin,
-            self._stopping,
-            self._heartbeat.soon.set,
-            len(self._consumers),
+        self._results = ResultSender(settings, released)
+        self._scheduler = scheduler = stack.enter_context(
+            closing(Scheduler(invoker, processes, self._results, released))
         )
-        self._heartbeat.intakes = self._intakes = [Intake(name, _slots(app, name), shared) for name in self._consumers]
+        self._heartbeat = Heartbeat(services, database, scheduler, released)
+        connections = Connections(settings, database, self._producer, Admin(settings, timeout=2), self._stopping)
+        all_slots = [ConsumerSlots(name, _slot_count(app, name)) for name in self._consumers]
+        self._heartbeat.intakes = self._intakes = [
+            Intake(slots, connections, invoker, scheduler, self._heartbeat.soon.set, len(all_slots))
+            for slots in all_slots
+        ]
         self._feeds = [
-            Feed(subscription, intake, shared)
+            Feed(subscription, app.graphs[subscription.name].hash, connections, intake.is_paused)
             for intake in self._intakes
             for subscription in app.subscriptions.values()
             if subscription.consumer == intake.consumer
@@ -149,7 +146,7 @@ class Worker:
 
     def _tick(self, seconds: float) -> None:
         time.sleep(seconds)
-        if reason := self._calls.watch():
+        if reason := self._scheduler.watch():
             self._fail(Recycle(reason))
 
     def _wait(self, done: Callable[[], bool], deadline: float) -> None:
@@ -157,29 +154,29 @@ class Worker:
             self._tick(0.01)
 
     def _drain(self, readers: list[threading.Thread]) -> None:
-        calls, began = self._calls, time.monotonic()
+        scheduler, began = self._scheduler, time.monotonic()
         self.stop()
         for intake in self._intakes:
-            intake.lane.closed = True
+            intake.slots.closed = True
         self._heartbeat.soon.set()
         self._stopping.set()
         self._wait(lambda: not any(reader.is_alive() for reader in readers), began + _PATIENCE)
-        self._hand_back(calls.unstarted())
+        self._hand_back(scheduler.unstarted())
         deadline = began + self._settings.drain_timeout
-        self._wait(lambda: not calls.held or calls.all_stuck, deadline)
-        self._hand_back(list(calls.held))
+        self._wait(lambda: not scheduler.held or scheduler.all_stuck, deadline)
+        self._hand_back(list(scheduler.held))
         self._tick(0)
-        self._wait(lambda: not calls.protected, time.monotonic() + _PATIENCE)
+        self._wait(lambda: not scheduler.protected, time.monotonic() + _PATIENCE)
 
-    def _hand_back(self, held: list[Call]) -> None:
+    def _hand_back(self, held: list[ScheduledCall]) -> None:
         replays = []
         for call in held:
-            if result := self._calls.take_back(call):
+            if result := self._scheduler.take_back(call):
                 if not call.replay:
                     self._results.send((call.ids, result, call.claims))
                     continue
                 # Its offset is committed and nobody would dispatch it again, so it goes back on its topic.
-                topic = Names(self._settings.namespace).work(call.lane.consumer)
+                topic = Names(self._settings.namespace).work(call.slots.consumer)
                 replays.append(Record(topic, None, WORK.encode(call.work), call.ids.headers()))
         with suppress(Unavailable):
             self._producer.deliver(replays, _PATIENCE)
@@ -196,7 +193,7 @@ def _chosen(app: App, names: Sequence[str] | None) -> list[str]:
     return list(dict.fromkeys(names)) if names else served
 
 
-def _slots(app: App, consumer: str) -> int:
+def _slot_count(app: App, consumer: str) -> int:
     def wanted(handler: Handler) -> int:
         if handler.isolate:  # each slot is a process
             return handler.concurrency or isolation.POOL_SIZE

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fanfold_orchestrator.core.model import Answer, Attempt, Generation, Item, Letter, Visit
+from fanfold_schemas.effects.rows import EffectRow
 from fanfold_schemas.stats import BUCKETS
 from fanfold_schemas.values import Blob
 
@@ -65,6 +66,8 @@ class Changes:
     letters: list[Letter] = field(default_factory=list)
     closings: list[LetterClosing] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)
+    effects: list[EffectRow] = field(default_factory=list)
+    """Rows of the ledger that a person has resolved."""
     controls: list[ConsumerControl] = field(default_factory=list)
     wakeups: dict[str, int] = field(default_factory=dict)
     """The concurrency keys that may have room for a parked item, each with its limit."""

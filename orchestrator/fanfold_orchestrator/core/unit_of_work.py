@@ -2,19 +2,28 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from fanfold_orchestrator.core.changes import Changes, NodeStats
 from fanfold_orchestrator.core.model import Generation, Item, Letter, Run, Visit
 from fanfold_orchestrator.core.registry import ConsumerPolicy, Pacing, Registry
 from fanfold_schemas import limits, values
 from fanfold_schemas.commands import Body, Command
+from fanfold_schemas.effects.rows import EffectSnapshot, GenerationRef
 from fanfold_schemas.errors import Cause
 from fanfold_schemas.graph import GraphSpec
 from fanfold_schemas.ids import Ids, StepRef
 from fanfold_schemas.validation import check_of
 from fanfold_topics.names import Names
 from fanfold_topics.records import Record, command_record
+
+
+class LockedEffect(NamedTuple):
+    """A row of the ledger, which no worker can change until this transaction ends."""
+
+    seen: EffectSnapshot
+    compensating: GenerationRef | None
+    """The generation, at or above the one that made it, that is undoing its effects."""
 
 
 @dataclass
@@ -26,7 +35,9 @@ class Prefetched:
     checked_lists: dict[tuple[str, bytes], Exception | None] = field(default_factory=dict)
     """By node and reference: the verdicts on lists that are too long to hold."""
     objection: Cause | None = None
-    """Why a command cannot be carried out, where that depends on rows outside its run."""
+    """Why a run cannot be deleted, which depends on rows outside it."""
+    effect: LockedEffect | None = None
+    """The one that a verdict is for."""
 
 
 @dataclass

@@ -29,9 +29,10 @@ def prefetch(store: Store, unit: UnitOfWork, message: Message) -> Prefetched:
         for value in _values_for(unit, message.command.body):
             _read(store, unit, found, value)
         body = message.command.body
-        is_known = isinstance(body, commands.Delete | commands.ResolveEffect) and body.run_id in unit.runs
-        if is_known and getattr(body, "run_id", "") not in unit.deleted_runs:
-            found.objection = store.carry_out(message.command)
+        if isinstance(body, commands.Delete) and body.run_id in unit.runs:
+            found.objection = store.obstacle_to_deletion(body.run_id)
+        elif isinstance(body, commands.ResolveEffect) and body.run_id in unit.runs:
+            found.effect = store.lock_effect(unit, body.effect)
     return found
 
 

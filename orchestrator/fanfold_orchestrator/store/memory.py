@@ -1,28 +1,36 @@
 """Run state and values in memory, for a simulation and for tests of the rules."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Protocol
 
 from fanfold_orchestrator.core.model import Answer, Item, Letter, Run, Visit
 from fanfold_orchestrator.core.registry import Registry
-from fanfold_orchestrator.core.unit_of_work import UnitOfWork
+from fanfold_orchestrator.core.unit_of_work import LockedEffect, UnitOfWork
 from fanfold_orchestrator.store.protocol import Admission
-from fanfold_schemas.commands import Command
+from fanfold_schemas.effects.rows import EffectRow, EffectSnapshot, GenerationRef
 from fanfold_schemas.errors import Cause, NotFound, Stated
 from fanfold_schemas.graph import GraphSpec
 from fanfold_schemas.states import KEY_HOLDING_STATES, ItemState
 from fanfold_schemas.values import Blob, FailedItem
 
 
+class EffectTable(Protocol):
+    """The orchestrator's side of a ledger in memory."""
+
+    def can_undo(self, run_id: str) -> bool: ...
+
+    def read(self, ids: Sequence[int]) -> list[EffectSnapshot]: ...
+
+    def compensating(self, start: GenerationRef) -> GenerationRef | None: ...
+
+    def save(self, row: EffectRow) -> None: ...
+
+
 class MemoryStore:
     """A `Store` whose visits always hold all their items, in the order of their indexes. It cannot roll back."""
 
-    def __init__(
-        self,
-        graphs: Mapping[str, GraphSpec],
-        registry: Registry,
-        can_undo: Callable[[str], bool] = lambda run_id: False,
-    ) -> None:
+    def __init__(self, graphs: Mapping[str, GraphSpec], registry: Registry) -> None:
         """`graphs` holds each workflow's current one."""
         self.runs: dict[str, Run] = {}
         self.visits: dict[int, Visit] = {}
@@ -32,7 +40,9 @@ class MemoryStore:
         self.loads: Counter[tuple[str, int]] = Counter()
         self.timers: dict[Item, float] = {}
         self.stored_values = MemoryValues(self.visits)
-        self._graphs, self._registry, self._can_undo = graphs, registry, can_undo
+        self.effects: EffectTable | None = None
+        """Without one, no run has made an effect."""
+        self._graphs, self._registry = graphs, registry
         self._by_hash = {graph.hash: graph for graph in graphs.values()}
         self._queued: dict[Visit, str] = {}
         self._by_key: defaultdict[str, dict[Item, None]] = defaultdict(dict)
@@ -57,7 +67,7 @@ class MemoryStore:
         return set()
 
     def undoable(self, run_ids: Collection[str]) -> set[str]:
-        return set(filter(self._can_undo, run_ids))
+        return set(filter(self.effects.can_undo, run_ids)) if self.effects else set()
 
     def registry(self) -> Registry:
         return self._registry
@@ -73,8 +83,19 @@ class MemoryStore:
             self.stored_values.put(unit.changes.blobs.pop())
         return self.stored_values
 
-    def carry_out(self, command: Command) -> Cause | None:
-        return Stated(f"A simulation cannot {command.body.kind}. Test that in a real run.")
+    def obstacle_to_deletion(self, run_id: str) -> Cause | None:
+        return Stated("A simulation cannot delete. Test that in a real run.")
+
+    def lock_effect(self, unit: UnitOfWork, effect: int) -> LockedEffect | None:
+        self._save_effects(unit)
+        if self.effects and (found := self.effects.read([effect])):
+            row = found[0].row
+            return LockedEffect(found[0], self.effects.compensating(GenerationRef(row.run_id, row.made_in)))
+        return None
+
+    def _save_effects(self, unit: UnitOfWork) -> None:
+        while self.effects and unit.changes.effects:
+            self.effects.save(unit.changes.effects.pop(0))
 
     def backlog(self) -> tuple[list[str], dict[tuple[str, int], int], bool]:
         return sorted(set(self._queued.values())), dict(self.loads), bool(self._wakeups)
@@ -136,6 +157,7 @@ class MemoryStore:
     def save(self, unit: UnitOfWork) -> None:
         changes = unit.changes
         self._note_items(unit)
+        self._save_effects(unit)
         self.values(unit)
         self.runs.update((generation.run_id, generation.run) for generation in changes.generations)
         for visit in changes.visits:

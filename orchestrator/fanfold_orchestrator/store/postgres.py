@@ -13,14 +13,13 @@ from fanfold_foundation.blobs import PostgresValues
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.core.model import Item, Letter, Run, Visit
 from fanfold_orchestrator.core.registry import Registry
-from fanfold_orchestrator.core.unit_of_work import UnitOfWork
-from fanfold_orchestrator.store import deletion, outbox, writer
+from fanfold_orchestrator.core.unit_of_work import LockedEffect, UnitOfWork
+from fanfold_orchestrator.store import deletion, effects, outbox, writer
 from fanfold_orchestrator.store.protocol import Admission
 from fanfold_orchestrator.store.reader import read_letters, read_runs, rows_among
 from fanfold_orchestrator.store.registry import RegistryReader
 from fanfold_orchestrator.store.tables import ITEMS, VISITS, as_json, selecting
-from fanfold_schemas import commands
-from fanfold_schemas.errors import Cause, Stated
+from fanfold_schemas.errors import Cause
 from fanfold_schemas.graph import GraphSpec
 from fanfold_schemas.states import KEY_HOLDING_STATES, ItemState
 from fanfold_schemas.values import ValueStore
@@ -198,17 +197,12 @@ class PostgresStore:
             )
         )
 
-    def carry_out(self, command: commands.Command) -> Cause | None:
-        body = command.body
-        if isinstance(body, commands.Delete):
-            return deletion.obstacles(self.session, [body.run_id]).get(body.run_id)
-        assert isinstance(body, commands.ResolveEffect)
-        result = None if body.result is None else body.result.encode()
-        refusal = self.session.value(
-            "SELECT ns.resolve_effect(%s, %s, %s, %s, %s, %s)",
-            [body.effect, body.run_id, body.verdict, result, command.by, command.why],
-        )
-        return Stated(refusal) if refusal else None
+    def obstacle_to_deletion(self, run_id: str) -> Cause | None:
+        return deletion.obstacles(self.session, [run_id]).get(run_id)
+
+    def lock_effect(self, unit: UnitOfWork, effect: int) -> LockedEffect | None:
+        effects.save(self.session, unit)
+        return effects.lock(self.session, effect)
 
     def backlog(self) -> tuple[list[str], dict[tuple[str, int], int], bool]:
         rows = self.session.rows(_BACKLOG)
@@ -276,6 +270,7 @@ class PostgresStore:
         return [Admission(*row) for row in self.session.rows(_ADMISSIONS)]
 
     def save(self, unit: UnitOfWork) -> None:
+        effects.save(self.session, unit)
         self.values(unit)
         statement = writer.Statement()
         self._written += len(unit.changes.items) + len(unit.changes.visits)

@@ -5,8 +5,7 @@ from typing import NamedTuple, Protocol
 
 from fanfold_orchestrator.core.model import Item, Letter, Run, Visit
 from fanfold_orchestrator.core.registry import Registry
-from fanfold_orchestrator.core.unit_of_work import UnitOfWork
-from fanfold_schemas.commands import Command
+from fanfold_orchestrator.core.unit_of_work import LockedEffect, UnitOfWork
 from fanfold_schemas.errors import Cause
 from fanfold_schemas.graph import GraphSpec
 from fanfold_schemas.states import ItemState
@@ -50,8 +49,7 @@ class Store(Protocol):
 
     def undoable(self, run_ids: Collection[str]) -> set[str]: ...
 
-    def carry_out(self, command: Command) -> Cause | None:
-        """Do the part of a `ResolveEffect` or a `Delete` that lies outside run state, or say why not."""
+    def obstacle_to_deletion(self, run_id: str) -> Cause | None: ...
 
     def backlog(self) -> tuple[list[str], dict[tuple[str, int], int], bool]:
         """As of the last transaction: the queues with work, the calls in flight by consumer and partition, and
@@ -75,5 +73,7 @@ class Store(Protocol):
 
     def admissions(self, unit: UnitOfWork) -> list[Admission]:
         """For the concurrency keys that may have room. Empty while another transaction is admitting items."""
+
+    def lock_effect(self, unit: UnitOfWork, effect: int) -> LockedEffect | None: ...
 
     def save(self, unit: UnitOfWork) -> None: ...

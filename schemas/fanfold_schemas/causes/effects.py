@@ -139,7 +139,7 @@ class UndoFailed(Cause, code="effect_undo_failed"):
 
     def remedies(self) -> Iterator[Remedy]:
         yield from _settle_undo(self.effect)
-        yield Remedy("Go on, after a fix or one of those", "redrive", run_id=self.run_id)
+        yield Remedy("Go on, after a fix or one of those", "redrive", run_id=self.run_id, letter_class="exhausted")
 
 
 # What a person must do about a row of the ledger.

@@ -4,7 +4,7 @@ from typing import Any
 
 from fanfold_orchestrator.core.messages import CommandMessage
 from fanfold_orchestrator.core.model import Answer
-from fanfold_orchestrator.core.rules import children, controls, letters, runs, triage, waits
+from fanfold_orchestrator.core.rules import children, controls, effects, letters, runs, triage, waits
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import commands
 from fanfold_schemas.errors import NotFound, Refused
@@ -64,7 +64,7 @@ def _carry_out(unit: UnitOfWork, message: CommandMessage) -> dict[str, Any] | No
         case commands.ControlConsumer():
             controls.control_consumer(unit, body)
         case commands.ResolveEffect():
-            controls.release_after_effect(unit, body)
+            effects.resolve_effect(unit, command, body)
         case commands.Delete():
             runs.delete(unit, body)
     return None

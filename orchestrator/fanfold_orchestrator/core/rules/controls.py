@@ -12,7 +12,6 @@ from fanfold_schemas.commands import (
     Command,
     ControlConsumer,
     EffectPolicy,
-    ResolveEffect,
     Resume,
     SteerChild,
     Tune,
@@ -46,14 +45,6 @@ def release_held(unit: UnitOfWork, generation: Generation) -> None:
     for visit in generation.current.values():
         if visit.state == "open" and visit.counts.held and not visits.is_suspended(visit):
             bulk_actions.start(unit, visit, "resume")
-
-
-def release_after_effect(unit: UnitOfWork, body: ResolveEffect) -> None:
-    run = run_named(unit, body.run_id)
-    if unit.prefetched.objection:
-        raise Refused(unit.prefetched.objection)
-    for generation in run.generations.values():
-        release_held(unit, generation)
 
 
 def _resume(unit: UnitOfWork, generation: Generation, effects: EffectPolicy | None) -> None:

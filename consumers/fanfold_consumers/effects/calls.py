@@ -1,0 +1,91 @@
+"""One call of an effect by a handler: its key, its owner and its arguments."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from fanfold_consumers.effects.definition import EffectDefinition
+from fanfold_consumers.effects.errors import EffectConflict, EffectRefused
+from fanfold_consumers.step.execution import Execution, StepState, current_idempotency_key, step_ref
+from fanfold_schemas import limits
+from fanfold_schemas.causes.effects import describe
+from fanfold_schemas.effects.rows import EffectRequest, batch_of
+from fanfold_schemas.ids import digest
+
+
+class _StepEffects(StepState):
+    def __init__(self, execution: Execution) -> None:
+        super().__init__(execution)
+        self.calls: dict[tuple[str, str], EffectCall] = {}
+        """By name and key: those that are under way or have succeeded."""
+
+    @cached_property
+    def item_keys(self) -> set[str]:
+        return {step["key"] for step in self.execution.work["steps"]}
+
+    @cached_property
+    def batch(self) -> str:
+        return batch_of(step_ref(step["step_id"]).item for step in self.execution.work["steps"])
+
+
+class EffectCall:
+    """Making one raises `EffectRefused` unless the handler may call the effect in this way."""
+
+    def __init__(self, execution: Execution, called: EffectDefinition, arguments: dict[str, Any], key: object) -> None:
+        name, handler, lap = called.name, execution.handler, execution.work["visit"]
+        if current_idempotency_key.get() is not None:
+            raise EffectRefused(
+                f"The effect {name!r} was called inside another effect, or an undo or update. "
+                "Call it from the handler, or move what they share into a plain function."
+            )
+        self.effect = effect = _as_listed(execution, called)
+        if handler.batch and key is None:
+            raise EffectRefused(
+                f"The node {handler.node!r} takes batches, which may be split and regrouped. "
+                f"Call {name!r} once for each item, with key= naming that item."
+            )
+        try:
+            encoded = effect.function.encode(arguments)
+        except ValueError as error:
+            raise EffectRefused(f"The effect {name!r} was not made. {error}") from None
+        self.execution = execution
+        self.arguments = arguments
+        self._step = step = _StepEffects.of(execution)
+        key = _storable(str(key) if key is not None else execution.key + (f"#{lap}" if lap > 1 else ""))
+        item_key, batch = execution.key, None
+        if handler.batch:  # it belongs to the whole batch, unless its key is that of an item
+            item_key, batch = key if key in step.item_keys else "", step.batch
+        repeatable = effect.idempotent or effect.transactional
+        self.request = EffectRequest(
+            name, key, item_key, batch, encoded, repeatable, effect.transactional, effect.undo_kind, effect.manual
+        )
+
+    def __str__(self) -> str:
+        return describe(self.request.name, self.request.key)
+
+    @contextmanager
+    def once(self) -> Iterator[None]:
+        """Refuses a second use of the key in this step, unless the first has failed."""
+        calls, name = self._step.calls, (self.request.name, self.request.key)
+        if calls.setdefault(name, self) is not self:
+            raise EffectConflict(f"The effect {self} was called twice in one step. Give each call its own key=.")
+        try:
+            yield
+        except BaseException:
+            del calls[name]
+            raise
+
+
+def _as_listed(execution: Execution, called: EffectDefinition) -> EffectDefinition:
+    effects: tuple[EffectDefinition, ...] = execution.handler.effects
+    for listed in effects:
+        if called in (listed, listed.stands_for):
+            return listed
+    node, name = execution.handler.node, called.name
+    raise EffectRefused(f"The node {node!r} does not list the effect {name!r}. Add effects=[{name}].")
+
+
+def _storable(key: str) -> str:
+    kept = limits.bounded(key, limits.KEY_CHARS)
+    return key if kept == key else f"{kept[:200]}~{digest(key)}"

@@ -1,0 +1,1 @@
+"""What a handler sends when its step succeeds: `ctx.emit`, `ctx.trigger` and `ctx.signal`."""

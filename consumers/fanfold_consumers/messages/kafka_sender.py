@@ -1,0 +1,82 @@
+"""The `Sender` of a worker."""
+
+import time
+from collections.abc import Callable, Iterable
+
+from fanfold_consumers.errors import Invalid
+from fanfold_consumers.ports.sender import StepMessages
+from fanfold_foundation import catalog
+from fanfold_foundation.postgres import Database
+from fanfold_foundation.settings import Settings
+from fanfold_schemas import limits, values
+from fanfold_schemas.causes.setup import UnknownWorkflow
+from fanfold_schemas.commands import Command, Signal, Trigger
+from fanfold_schemas.errors import FanfoldError, Refused, Unavailable
+from fanfold_schemas.graph import INPUT
+from fanfold_schemas.tokens import read_token
+from fanfold_schemas.validation import Check
+from fanfold_schemas.values import ValueStore
+from fanfold_topics.admin import Admin, Topic
+from fanfold_topics.names import Names
+from fanfold_topics.producer import Producer, Record, command_record
+
+
+class KafkaSender:
+    def __init__(self, settings: Settings, database: Database, producer: Producer, store: ValueStore) -> None:
+        self._settings = settings
+        self._names = Names(settings.namespace)
+        self._database = database
+        self._producer = producer
+        self._store = store
+        self._known_topics: set[str] = set()
+        self._checks: dict[str, Check] = {}
+        """By the hash of a graph."""
+
+    def send(self, messages: StepMessages, give_up: Callable[[], bool]) -> None:
+        workflows = {body.workflow for body in messages.commands.values() if isinstance(body, Trigger)}
+        checks = {workflow: self._input_check(workflow) for workflow in sorted(workflows)}
+        commands = [self._record(messages, command_id, checks) for command_id in messages.commands]
+        self._make_topics((record.topic for record in messages.records), give_up)
+        self._producer.deliver([*messages.records, *filter(None, commands)], give_up=give_up)
+
+    def _input_check(self, workflow: str) -> Check:
+        graph = self._database.patiently(lambda session: catalog.current_graph(session, workflow))
+        if graph is None:
+            raise FanfoldError(UnknownWorkflow(workflow))
+        return self._checks.get(graph.hash) or self._checks.setdefault(graph.hash, Check(graph, INPUT))
+
+    def _record(self, messages: StepMessages, command_id: str, checks: dict[str, Check]) -> Record | None:
+        """The command is checked here, so that a mistake is this consumer's dead letter and not the orchestrator's."""
+        body = messages.commands[command_id]
+        field, data = (
+            ("input", body.input.encode()) if isinstance(body, Trigger) else ("payload", body.payload.encode())
+        )
+        try:
+            run_id = self._run_of(body)
+            if isinstance(body, Trigger):
+                checks[body.workflow](self._store, data)
+            if len(data) > limits.INLINE_BYTES:
+                if self._database.patiently(lambda session: catalog.is_deleted(session, run_id)):
+                    return None  # nothing would ever delete the stored value
+                body = body.model_copy(update={field: values.stow(self._store, run_id, data).decode()})
+        except Refused as refusal:
+            raise Invalid(str(refusal)) from None
+        command = Command(command_id, body, messages.consumer)
+        return command_record(self._names, command, messages.ids._replace(run_id=run_id))
+
+    def _run_of(self, body: Trigger | Signal) -> str:
+        if body.run_id:
+            return body.run_id
+        return read_token(self._database.patiently(catalog.token_secret), getattr(body, "token", "")).run_id
+
+    def _make_topics(self, topics: Iterable[str], give_up: Callable[[], bool]) -> None:
+        settings, new = self._settings, set(topics) - self._known_topics
+        while new:
+            try:
+                Admin(settings).provision(Topic(name, settings.partitions, settings.topic_retention) for name in new)
+                self._known_topics |= new
+                return
+            except Unavailable:  # an outage delays the step, and never fails it
+                if give_up():
+                    raise
+                time.sleep(0.5)

@@ -1,0 +1,152 @@
+"""`ctx.emit`, `ctx.trigger` and `ctx.signal`: gathered while the handler runs, and sent before its result."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from pydantic import TypeAdapter
+
+from fanfold_consumers.errors import Invalid
+from fanfold_consumers.ports.sender import StepMessages
+from fanfold_consumers.step.codec import encode
+from fanfold_consumers.step.execution import Execution, StepState
+from fanfold_schemas import limits, values
+from fanfold_schemas.commands import Signal, Trigger, build
+from fanfold_schemas.errors import Refused, Unavailable
+from fanfold_schemas.ids import digest
+from fanfold_topics.names import Names
+from fanfold_topics.producer import Record
+
+TOPIC_PATTERN = r"(?!\.\.?$)[A-Za-z0-9_.-]{1,249}"
+EVENT_ID = "fanfold_event_id"
+"""The header by which records on one topic are known to be the same event."""
+
+_ANY: TypeAdapter[Any] = TypeAdapter(Any)
+
+
+class Named(Protocol):
+    name: str
+
+
+class MessageMethods:
+    """None of these blocks, so an `async def` handler calls them without `await`."""
+
+    _execution: Execution
+
+    def emit(self, topic: str, value: object, *, key: str | None = None) -> None:
+        """Write `value` as JSON to the Kafka topic `topic` when the step succeeds, with `key` as the record's key.
+
+        The topic is made if it does not exist. A subscriber gets the value once, even if the step is run again.
+        """
+        execution, pending = self._execution, _PendingMessages.of(self._execution)
+        _check_topic(pending.names, topic)
+        scope = _scope(execution, key)
+        data = encode(_ANY, value, "The emitted value")
+        if len(data) + len(key or "") * 4 > limits.RECORD_BYTES:
+            raise Invalid(f"A record holds at most {limits.RECORD_BYTES >> 10} KB. Emit the value's address instead.")
+        content = digest(topic, key, values.content_digest(data))
+        pending.counts[content] += 1
+        event_id = digest(scope, content, pending.counts[content])
+        headers = execution.ids._replace(run_id=execution.visible_run_id).headers()
+        pending.emitted.append(Record(topic, key, data, [*headers, (EVENT_ID, event_id)]))
+
+    def trigger(
+        self,
+        workflow: str | Named,
+        input: object = None,
+        *,
+        key: str | None = None,
+        priority: int = 0,
+        labels: Mapping[str, str] | None = None,
+    ) -> str:
+        """Start a run of `workflow` when the step succeeds, and return the id that it will have.
+
+        A retry or a rerun of the step starts no second run. To start several from one step, give each its own `key`.
+        """
+        execution, name = self._execution, workflow if isinstance(workflow, str) else workflow.name
+        run_id = f"{name}-{digest(_scope(execution, key), name)[:24]}"
+        fields = {"priority": priority, "labels": {"caused_by": execution.visible_run_id, **(labels or {})}}
+        text = encode(_ANY, input, "The input").decode()
+        body = _built("trigger", workflow=name, run_id=run_id, input=text, **fields)
+        _PendingMessages.of(execution).add(f"trigger:{run_id}", body)
+        return run_id
+
+    def signal(
+        self,
+        run_id: str | None = None,
+        node: str | None = None,
+        payload: object = None,
+        *,
+        token: str | None = None,
+        visit: int = 1,
+        key: str | None = None,
+    ) -> None:
+        """Answer a wait with `payload` when the step succeeds. Name the wait by `run_id` and `node`, or by `token`.
+
+        To send several signals from one step to one wait, give each its own `key`.
+        """
+        execution = self._execution
+        if (run_id is None, node is None) != (token is not None,) * 2:
+            raise Invalid("ctx.signal needs either a run and a node, or a token.")
+        target = {"run_id": run_id, "node": node, "visit": visit, "token": token}
+        body = _built("signal", payload=encode(_ANY, payload, "The payload").decode(), **target)
+        _PendingMessages.of(execution).add(f"signal:{digest(_scope(execution, key), target)}", body)
+
+
+def _scope(execution: Execution, key: str | None) -> tuple[object, ...]:
+    """What a message's id is made from. It is the same in every attempt, replay and generation of an item.
+
+    A batch may be regrouped, so its messages are known by their visit and `key` alone.
+    """
+    work, is_batch = execution.work, execution.handler.batch is not None
+    if key is None and is_batch:
+        raise Invalid("What a batch sends needs key=, because an item may be retried in another batch.")
+    if not isinstance(key, str | None):
+        raise Invalid(f"key= must be a string, and is {key!r}.")
+    return execution.ids.run_id, work["node"], work["visit"], None if is_batch else execution.key, key
+
+
+def _built(kind: str, **fields: object) -> Trigger | Signal:
+    try:
+        body = build(kind, **fields)
+    except Refused as error:
+        raise Invalid(str(error)) from None
+    assert isinstance(body, Trigger | Signal)
+    return body
+
+
+def _check_topic(names: Names, topic: str) -> None:
+    if not isinstance(topic, str) or not re.fullmatch(TOPIC_PATTERN, topic):
+        raise Invalid(f"{topic!r} cannot name a topic. Use ASCII letters, digits, '_', '.' and '-'.")
+    if topic in names.inbox or topic.startswith((names.work(""), names.dlq(""), names.events(""))):
+        raise Invalid(f"{topic} is one of Fanfold's own topics. Emit to another, or use ctx.trigger or ctx.signal.")
+
+
+class _PendingMessages(StepState):
+    def __init__(self, execution: Execution) -> None:
+        super().__init__(execution)
+        self.names = Names(execution.services.settings.namespace)
+        self.emitted: list[Record] = []
+        self.commands: dict[str, Trigger | Signal] = {}
+        self.counts: Counter[str] = Counter()
+        """How many times each value has been emitted, so that equal ones get different ids."""
+        execution.finishers += (self._send,)
+        execution.finishers_block = True
+
+    def add(self, command_id: str, body: Trigger | Signal) -> None:
+        if self.commands.setdefault(command_id, body) != body:
+            raise Invalid(f"This step sends two different {body.kind}s to one place. Give each its own key=.")
+
+    def _send(self, error: BaseException | None) -> None:
+        execution = self.execution
+        # In a batch the error may be one item's, while the others succeed.
+        if execution.shadow or execution.failed or (error and not execution.handler.batch):
+            return
+        execution.check_fence()
+        messages = StepMessages(execution.ids, execution.handler.consumer, self.emitted, self.commands)
+        try:
+            execution.services.sender.send(messages, give_up=lambda: execution.fenced)
+        except Unavailable:
+            execution.check_fence()
+            raise

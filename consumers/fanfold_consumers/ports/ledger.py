@@ -1,0 +1,105 @@
+"""Where effects are recorded. It fences and saves changes; `fanfold_schemas.effects` decides what they are."""
+
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NamedTuple, Protocol
+
+from fanfold_consumers.concurrency.bridge import Bridge
+from fanfold_schemas.commands import EffectPolicy
+from fanfold_schemas.effects.rows import Caller, EffectRequest, EffectRow, EffectSnapshot, GenerationRef
+from fanfold_schemas.effects.states import EffectState
+
+
+class LedgerAnswer(NamedTuple):
+    saved: bool
+    allowed: bool
+    """Whether the step passed the fence: it is current, or it replays a step that counts."""
+    generation: int
+    """The generation that the step acts for."""
+    policy: EffectPolicy | None
+    """What that generation is to do about effects that differ from an earlier one's."""
+    effect: EffectSnapshot | None
+
+
+class Completion(NamedTuple):
+    """The change that records how the call `holder` ended."""
+
+    holder: str
+    before: EffectRow
+    after: EffectRow
+    unless_compensating: bool
+    """Set if the change is right only while the effect's generation has not begun to undo its effects."""
+
+
+class StaleCompletion(NamedTuple):
+    """Why a completion was not saved: this is how things now stand."""
+
+    row: EffectRow | None
+    """None if its run has been deleted."""
+    compensating: GenerationRef | None
+
+
+class Leftovers(NamedTuple):
+    """The effects of earlier generations that a rerun no longer makes."""
+
+    versions: dict[int, int]
+    """The version of each, by its id, the latest made first."""
+    policy: EffectPolicy | None
+
+
+class LedgerTiming(NamedTuple):
+    patience_seconds: float
+    """How long others wait for a call in a live worker before they treat it as lost."""
+    backoffs: tuple[float, ...]
+    """The seconds before each further attempt at one undo."""
+    poll_seconds: float
+
+
+class Uncommitted(Exception):
+    """A transaction's claim was taken over, or its connection was lost. Only the ledger knows what was committed."""
+
+
+class LedgerTransaction(Protocol):
+    """A transaction that the user's function and the ledger both write in."""
+
+    @property
+    def connection(self) -> Any: ...
+
+    async def complete(self, completion: Completion) -> StaleCompletion | None: ...
+
+
+class Ledger(Protocol):
+    """Every method is safe to repeat. Those that take no `Bridge` block."""
+
+    timing: LedgerTiming
+
+    async def claim(self, bridge: Bridge, caller: Caller, holder: str, request: EffectRequest) -> LedgerAnswer:
+        """Insert the effect as claimed by `holder`, if the step is allowed to and the ledger lacks it."""
+
+    async def change(self, bridge: Bridge, caller: Caller, before: EffectRow, after: EffectRow) -> LedgerAnswer:
+        """Save `after`, if the step is allowed to and the row is still at the version of `before`."""
+
+    async def complete(self, bridge: Bridge, completion: Completion) -> StaleCompletion | None:
+        """Save it if the row is still at the version of `before`, whether or not the step is still current."""
+
+    def transaction(self, bridge: Bridge, function: str) -> AbstractAsyncContextManager[LedgerTransaction]:
+        """For a call of the transactional `function`. It commits unless the block raises. Raises `Uncommitted`."""
+
+    def abandon(self, step_id: str, worker: str) -> None:
+        """Release the rows held by a step whose process has died, so that nobody waits for its calls."""
+
+    def read(self, ids: Sequence[int]) -> list[EffectSnapshot]:
+        """Those of these effects that exist, the latest made first."""
+
+    def begin_compensation(self, generation: GenerationRef) -> bool:
+        """Mark what the generation has to undo as owed. Returns whether the generation has already ended."""
+
+    def owed(self, generation: GenerationRef, states: Sequence[EffectState], limit: int) -> list[EffectSnapshot]:
+        """The owed effects in these states that await no person, the latest made first."""
+
+    def leftovers(self, generation: GenerationRef) -> Leftovers:
+        """An effect is left over if its owner has since run without asking for it, or is gone.
+
+        An item that is missing behind a failed one may come back, and a batch's effect may belong to any of its items.
+        Such effects are left alone.
+        """

@@ -1,0 +1,85 @@
+"""Turns an exception into the outcome of a step. Nothing that a handler raises may make this fail."""
+
+import shlex
+import traceback
+from typing import NamedTuple, cast
+
+from fanfold_consumers.errors import Interrupt, Reject
+from fanfold_schemas.envelopes import OutcomeKind
+from fanfold_schemas.errors import Cause, FanfoldError, Stated
+from fanfold_schemas.limits import bounded
+
+_SUMMARY_CHARS = 1000
+
+
+class StepFailure(NamedTuple):
+    kind: OutcomeKind
+    error: str
+    """Its first line is `Type: message`."""
+    cause: str = ""
+    """An encoded `Cause`, if the error has one."""
+
+
+def failure_of(error: BaseException) -> StepFailure:
+    decisive = _decisive(error)
+    kind, text = type(decisive), text_of(decisive).strip()
+    summary, cause = f"{kind.__name__}: {text}" if text else kind.__name__, _encoded_cause(decisive)
+    if cause:
+        summary += _commands(cast(FanfoldError, decisive).cause)
+    if issubclass(kind, Interrupt):
+        return StepFailure(kind.kind, bounded(summary), "" if kind.kind == "halted" else cause)
+    if issubclass(kind, Reject):
+        return StepFailure("rejected", bounded(summary), cause)
+    try:
+        trace = "".join(traceback.format_exception(error, limit=-30))
+    except BaseException:
+        trace = ""
+    return StepFailure(
+        "error", bounded(f"{bounded(summary, _SUMMARY_CHARS)}\n\n{bounded(trace, 2900)}".rstrip()), cause
+    )
+
+
+def is_interrupt(error: BaseException) -> bool:
+    return issubclass(type(_decisive(error)), Interrupt)
+
+
+def text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except BaseException:
+        return "(its __str__ raised)"
+
+
+def summary_of(error: BaseException) -> str:
+    """`Type: message`, short enough to store."""
+    return bounded(f"{type(error).__name__}: {text_of(error)}".removesuffix(": "), _SUMMARY_CHARS)
+
+
+def _commands(cause: Cause) -> str:
+    """The views still show only an error's text, so it ends with the commands for its remedies."""
+    names = {"resume": "resume", "rerun": "rerun", "resolve_effect": "effects resolve", "migrate": "migrate"}
+    flags = {"effects": "--{}-effects", "budget": "--budget={}", "result": "--result=JSON"}
+    commands = ""
+    for remedy in cause.remedies():
+        if remedy.operation in names:
+            words = [shlex.quote(str(getattr(each, "placeholder", each))) for each in remedy.arguments]
+            words += [flags[name].format(value) for name, value in remedy.options.items() if name in flags]
+            commands += f" {remedy.purpose}: `fanfold {names[remedy.operation]} {' '.join(words)}`."
+    return commands
+
+
+def _encoded_cause(error: BaseException) -> str:
+    # A user's own subclass may never have set it.
+    cause = getattr(error, "cause", None) if issubclass(type(error), Interrupt | FanfoldError) else None
+    return cause.encode() if isinstance(cause, Cause) and not isinstance(cause, Stated) else ""
+
+
+def _decisive(error: BaseException) -> BaseException:
+    """A task group wraps what its tasks raise. An `Interrupt` in it counts first, and a `Reject` last."""
+    members, unseen = [], [error]
+    while unseen:  # not by recursion, since groups can be nested to any depth
+        if issubclass(type(member := unseen.pop()), BaseExceptionGroup):
+            unseen += reversed(cast(BaseExceptionGroup[BaseException], member).exceptions)
+        else:
+            members.append(member)
+    return min(members, key=lambda each: (not issubclass(type(each), Interrupt), issubclass(type(each), Reject)))

@@ -1,0 +1,73 @@
+"""The effects that a rerun no longer makes. This is `fanfold_consumers.effects.leftovers`, for runs in memory."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from fanfold_consumers.step.execution import step_ref
+from fanfold_orchestrator.core.model import Generation, Run, Visit
+from fanfold_schemas.effects.rows import EffectRow
+from fanfold_schemas.effects.states import TO_UNDO
+
+
+def leftovers_of(
+    rerun: Generation, rows: Iterable[EffectRow], runs: Mapping[str, Run], visits: Mapping[int, Visit]
+) -> Iterator[EffectRow]:
+    owners = _Owners(rerun, visits)
+    orphans = {run.id for run in runs.values() if run.parent == rerun.run_id and owners.has_dropped_child(run)}
+    while descendants := {run.id for run in runs.values() if run.parent in orphans} - orphans:
+        orphans |= descendants
+    for row in rows:
+        if row.state in TO_UNDO and row.remedy != "keep":
+            is_earlier = row.run_id == rerun.run_id and row.seen_in < rerun.number
+            if row.run_id in orphans or (is_earlier and owners.has_dropped_effect(row)):
+                yield row
+
+
+class _Owners:
+    """What has become, in a rerun, of the items that made an effect or started a child run."""
+
+    def __init__(self, rerun: Generation, visits: Mapping[int, Visit]) -> None:
+        self._rerun, self._visits = rerun, visits
+        self._by_lap = {(visit.node, visit.number): visit for visit in rerun.visits if visit.number}
+        self._items = {
+            (visit.data, item.key): item
+            for visit in self._by_lap.values()
+            for item in visits[visit.data].items.values()
+        }
+
+    def has_dropped_effect(self, row: EffectRow) -> bool:
+        if (visit := self._by_lap.get((row.node, row.lap))) is None:
+            return True
+        if not self._has_run_since(visit, row.seen_in):
+            return False
+        data = self._visits[visit.data]
+        if row.batch and not row.item_key:  # any item of the node may own it
+            return not (_has_failures(data) or data.source.carry is not None or self._is_starved(data))
+        if item := self._items.get((data.id, row.item_key)):
+            return item.state == "succeeded" and item.attempt > 0
+        return not self._is_starved(data)
+
+    def has_dropped_child(self, child: Run) -> bool:
+        started = [one for one in child.generations.values() if not one.shadow and one.parent_step]
+        latest = max(started, key=lambda one: one.number, default=None)
+        if latest is None or (seen_in := latest.parent_generation or 0) >= self._rerun.number:
+            return False
+        step = step_ref(latest.parent_step or "")
+        origin = self._visits[step.visit]
+        if (visit := self._by_lap.get((origin.node, origin.number))) is None:
+            return True
+        is_gone = (visit.data, origin.items[step.item].key) not in self._items
+        return is_gone and self._has_run_since(visit, seen_in) and not self._is_starved(self._visits[visit.data])
+
+    def _has_run_since(self, visit: Visit, generation: int) -> bool:
+        return visit.state == "succeeded" and self._visits[visit.data].generation > generation
+
+    def _is_starved(self, data: Visit) -> bool:
+        """Whether a fan-out before it in a chain has failed items, whose outputs it therefore lacks."""
+        if data.source.upstream is None:
+            return False
+        upstream = self._visits[data.source.upstream]
+        return _has_failures(upstream) or self._is_starved(self._visits[upstream.data])
+
+
+def _has_failures(visit: Visit) -> bool:
+    return visit.counts.failed + visit.counts.discarded > 0

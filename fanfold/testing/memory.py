@@ -1,0 +1,85 @@
+"""The ports of a worker, in memory. The ledger has a module of its own."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+
+from fanfold.testing.ledger import MemoryLedger
+from fanfold_consumers.app import App
+from fanfold_consumers.concurrency.bridge import Bridge
+from fanfold_consumers.ports.model_log import CallLookup, CallRecord, LookupResult
+from fanfold_consumers.ports.quotas import Quota, RequestSize, Reservation
+from fanfold_consumers.ports.runs import RunDirectory
+from fanfold_consumers.ports.sender import StepMessages
+from fanfold_consumers.step.services import Services
+from fanfold_foundation.settings import Settings
+from fanfold_orchestrator.core.model import Run
+from fanfold_schemas.effects.rows import GenerationRef
+from fanfold_schemas.tokens import Grant, mint_token
+from fanfold_schemas.values import ValueStore
+
+
+def services_in_memory(app: App, values: ValueStore, ledger: MemoryLedger, runs: RunDirectory) -> Services:
+    return Services(app, Settings.model_construct(), "test", values, ledger, NullModelLog(), NullSender(), runs)
+
+
+def services_without_runs(app: App, values: ValueStore) -> Services:
+    """For a step that belongs to no run, and so can make no effect."""
+    return services_in_memory(app, values, MemoryLedger({}, {}), MemoryRunDirectory({}, b""))
+
+
+class MemoryRunDirectory:
+    def __init__(self, runs: Mapping[str, Run], token_secret: bytes) -> None:
+        self._runs, self._token_secret = runs, token_secret
+
+    def signal_token(self, generation: GenerationRef, node: str, holder: str) -> str:
+        run_id, number = generation
+        visits = self._runs[run_id].generations[number].visits_to(node)
+        visit = sum(visit.state != "open" for visit in visits) + 1
+        return mint_token(self._token_secret, Grant(run_id, node, number, visit, holder))
+
+    def is_deleted(self, run_id: str) -> bool:
+        return False
+
+
+class NullSender:
+    """A simulation has no subscribers and starts no other runs, so what a step sends goes nowhere."""
+
+    def send(self, messages: StepMessages, give_up: Callable[[], bool]) -> None: ...
+
+
+class NullModelLog:
+    """Keeps nothing, so there is no cache, budget, quota or slowdown, and every model call is sent at once."""
+
+    async def look_up(self, bridge: Bridge, lookup: CallLookup) -> LookupResult:
+        return LookupResult()
+
+    def is_unlimited(self, root: str, consumer: str) -> bool:
+        return True
+
+    async def record(self, bridge: Bridge, record: CallRecord) -> None: ...
+
+    def reject(self, run_id: str, cache_keys: Sequence[str], ids: Sequence[str]) -> None: ...
+
+    def reserve(self, quota: Quota, consumer: str, kind: object, size: RequestSize) -> Reservation:
+        return _GrantedReservation()
+
+    async def slow_down(self, bridge: Bridge, consumer: str, seconds: float, reason: str) -> bool:
+        return False
+
+    def paused_for(self, consumer: str) -> float:
+        return 0
+
+    def note_answer(self, consumer: str) -> None: ...
+
+    def last_answer_at(self, consumer: str) -> float:
+        return 0
+
+
+class _GrantedReservation:
+    def __init__(self) -> None:
+        self.granted: Future[None] = Future()
+        self.granted.set_result(None)
+
+    def settle(self, input_tokens: int, output_tokens: int) -> None: ...
+
+    def withdraw(self) -> None: ...
