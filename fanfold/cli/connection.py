@@ -12,8 +12,8 @@ from fanfold.cli.terminal import say
 from fanfold.client.clients import Client
 from fanfold.environment import is_local, owned_locally
 from fanfold.local import default_home
+from fanfold.presentation.commands import command
 from fanfold.presentation.messages import error_text
-from fanfold.queries.common import command
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.errors import FanfoldError, Unavailable
 from fanfold_schemas.ids import digest
@@ -24,14 +24,14 @@ if TYPE_CHECKING:
     from fanfold_orchestrator.runtime.service import Orchestrator
 
 
-def _note_of(settings: Settings, workflow: str) -> Path:
+def _app_file(settings: Settings, workflow: str) -> Path:
     return default_home() / "apps" / f"{digest(settings.namespace, workflow)}.json"
 
 
 def remember_app(settings: Settings, workflow: str, app: str) -> None:
-    """On the local servers, so that later commands can say how to continue a run."""
+    """On the local servers, note the app of a workflow, so that later commands can say how to continue its runs."""
     if is_local(settings):
-        note = _note_of(settings, workflow)
+        note = _app_file(settings, workflow)
         with suppress(OSError):  # it only improves advice
             note.parent.mkdir(exist_ok=True)
             note.write_text(json.dumps([str(Path.cwd()), app]))
@@ -39,14 +39,14 @@ def remember_app(settings: Settings, workflow: str, app: str) -> None:
 
 def _how_to_continue(settings: Settings, workflow: str, run_id: str) -> str:
     try:
-        folder, app = json.loads(_note_of(settings, workflow).read_text())
+        folder, app = json.loads(_app_file(settings, workflow).read_text())
     except (OSError, ValueError):
         return f"{command('run', 'APP', id=run_id)} (APP is the file or module that declares {workflow})"
     move = "" if folder == str(Path.cwd()) else f"cd {shlex.quote(folder)} && "
     return move + command("run", app, id=run_id)
 
 
-class Driver(Client):
+class CommandClient(Client):
     """On the local servers, it runs an orchestrator of its own once it finds their group empty."""
 
     def __init__(self) -> None:
@@ -55,13 +55,13 @@ class Driver(Client):
         self.is_local = is_local(settings)
         self._closing = threading.Event()
         self._orchestrator: Orchestrator | None = None
-        self._thread = threading.Thread(target=self._stand_in, args=(settings,), daemon=True)
+        self._thread = threading.Thread(target=self._orchestrate_if_needed, args=(settings,), daemon=True)
 
     def start(self) -> None:
         if self.is_local:
             self._thread.start()
 
-    def _stand_in(self, settings: Settings) -> None:
+    def _orchestrate_if_needed(self, settings: Settings) -> None:
         # A killed orchestrator stays in the group for some seconds, so one look is not enough.
         while not self._group_is_empty():
             if self._closing.wait(0.5):
@@ -80,7 +80,7 @@ class Driver(Client):
             return not self.backend.admin.member_count(self.backend.names.group(ORCHESTRATOR))
         return False
 
-    def advise(self, run_ids: Sequence[str]) -> None:
+    def say_how_to_continue(self, run_ids: Sequence[str]) -> None:
         """Say how to go on with these runs, if nothing is left to serve them."""
         if self._orchestrator is None:
             return
@@ -100,8 +100,8 @@ class Driver(Client):
 
 
 @contextmanager
-def driving(acts: bool = True) -> Iterator[Driver]:
-    with Driver() as driver:
+def command_client(acts: bool = True) -> Iterator[CommandClient]:
+    with CommandClient() as client:
         if acts:
-            driver.start()
-        yield driver
+            client.start()
+        yield client

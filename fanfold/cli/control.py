@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from fanfold.cli.connection import Driver, driving
+from fanfold.cli.connection import CommandClient, command_client
 from fanfold.cli.options import (
     Budget,
     By,
@@ -38,14 +38,14 @@ def trigger(
     json: Json = False,
 ) -> None:
     value, labels = None if input is None else read_json(input, "--input"), pairs(label, "--label")
-    with driving() as client:
+    with command_client() as client:
         run_id = client.trigger(
             workflow, value, run_id=id, priority=priority, labels=labels, budget=budget, by=by, why=why
         )
         if client.is_local:
             client.wait(run_id, until=STATUSES)
         write_json({"run_id": run_id}) if json else write(run_id)
-        client.advise([run_id])
+        client.say_how_to_continue([run_id])
 
 
 def signal(
@@ -63,7 +63,7 @@ def signal(
     json: Json = False,
 ) -> None:
     value = None if payload is None else read_json(payload, "--payload")
-    with driving() as client:
+    with command_client() as client:
         _report(
             client, client.signal(run, node, value, label=label, token=token, visit=visit, id=id, by=by, why=why), json
         )
@@ -73,12 +73,12 @@ def pause(
     run: str | None = None, /, *, consumer: str | None = None, by: By = None, why: Why = "", json: Json = False
 ) -> None:
     name = _run_or_consumer(run, consumer)
-    with driving() as client:
+    with command_client() as client:
         if consumer is not None:
             client.pause_consumer(name, by=by, why=why)
             return _report_consumer(name, True, json)
         client.pause(name, by=by, why=why)
-        return _report(client, name, json, advise=False)
+        return _report(client, name, json, continues=False)
 
 
 def resume(
@@ -96,7 +96,7 @@ def resume(
     name, effects = _run_or_consumer(run, consumer), effect_policy(keep_effects, redo_effects)
     if consumer is not None and (budget or effects):
         raise Refused("A budget and a choice about effects belong to a run, not to a consumer.")
-    with driving() as client:
+    with command_client() as client:
         if consumer is not None:
             client.resume_consumer(name, by=by, why=why)
             return _report_consumer(name, False, json)
@@ -116,7 +116,7 @@ def cancel(
     json: Json = False,
 ) -> None:
     choice = undo if at_most_one(undo=undo, keep=keep) else None
-    with driving() as client:
+    with command_client() as client:
         client.cancel(run, choice, generation=generation, by=by, why=why)
         _report(client, run, json, generation=generation)
 
@@ -134,7 +134,7 @@ def tune(
     limits = pairs(concurrency, "--concurrency")
     if not all(limit.isdecimal() for limit in limits.values()):
         raise Refused("--concurrency takes a node and a whole number, such as extract=50.")
-    with driving() as client:
+    with command_client() as client:
         client.tune(run, concurrency={node: int(n) for node, n in limits.items()}, priority=priority, by=by, why=why)
         _report(client, run, json)
 
@@ -146,11 +146,13 @@ def _run_or_consumer(run: str | None, consumer: str | None) -> str:
     return named[0]
 
 
-def _report(client: Driver, run_id: str, json: bool, advise: bool = True, generation: int | None = None) -> None:
+def _report(
+    client: CommandClient, run_id: str, json: bool, continues: bool = True, generation: int | None = None
+) -> None:
     view = client.get(run_id, generation)
     write_json(view) if json else write(f"Done. The run {run_id} is now {view.status}.")
-    if advise:
-        client.advise([run_id])
+    if continues:
+        client.say_how_to_continue([run_id])
 
 
 def _report_consumer(name: str, paused: bool, json: bool) -> None:

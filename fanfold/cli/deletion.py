@@ -8,8 +8,9 @@ from cyclopts import Parameter
 from fanfold.cli.options import By, DryRun, Everything, Json, Labels, Since, Why, pairs
 from fanfold.cli.terminal import say, write, write_json
 from fanfold.client.clients import Client
-from fanfold.queries.common import counted
+from fanfold.presentation.messages import cause_text
 from fanfold.queries.runs import RunFilters
+from fanfold_schemas.wording import counted
 
 _SHOWN = 20
 
@@ -35,7 +36,7 @@ def delete(
     else:
         kept = f" {len(report.kept):,} must stay." if report.kept else ""
         write(f"{'Would delete' if dry_run else 'Deleted'} {counted(len(report.deleted), 'run')}.{kept}")
-        lines = [f"{run_id}: {reason}" for run_id, reason in report.kept.items()] + report.deleted * dry_run
+        lines = [f"{run_id}: {cause_text(cause)}" for run_id, cause in report.causes.items()] + report.deleted * dry_run
         if lines:
             say("\n".join(lines[:_SHOWN] + ["For the rest, add --json."] * (len(lines) > _SHOWN)))
     if runs and report.kept:

@@ -6,25 +6,16 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from fanfold.cli.connection import Driver, driving
+from fanfold.cli.connection import CommandClient, command_client
 from fanfold.cli.options import By, DryRun, Everything, Json, JsonText, Limit, Since, Why, read_json
-from fanfold.cli.terminal import (
-    ago,
-    compact,
-    lasting,
-    say,
-    say_if_more,
-    shortened,
-    write,
-    write_facts,
-    write_json,
-    write_table,
-)
+from fanfold.cli.terminal import say, say_if_more, write, write_facts, write_json, write_table
 from fanfold.client.clients import Client
 from fanfold.client.triage import TriageReport
-from fanfold.queries.common import counted
+from fanfold.presentation.formats import ago, compact, duration_text, shortened
+from fanfold.presentation.messages import cause_text
 from fanfold.queries.letters import LetterFilters
 from fanfold_schemas.errors import FanfoldError
+from fanfold_schemas.wording import counted
 
 
 @Parameter(name="*", group="Filters")
@@ -62,7 +53,15 @@ def status(
         write_json(queues)
     else:
         rows = [
-            (q.consumer, q.letter_class, q.open, lasting(q.oldest_age), q.owner, lasting(q.respond_within), late)
+            (
+                q.consumer,
+                q.letter_class,
+                q.open,
+                duration_text(q.oldest_age),
+                q.owner,
+                duration_text(q.respond_within),
+                late,
+            )
             for q in queues
             for late in ["BREACHED" if q.breached else "in time"]
         ]
@@ -144,7 +143,7 @@ def redrive(
     why: Why = "",
     json: Json = False,
 ) -> None:
-    with driving(not dry_run) as client:
+    with command_client(not dry_run) as client:
         report = client.redrive(letters or None, all=all, dry_run=dry_run, by=by, why=why, **filters.given())
         _report(client, report, "redriven", json)
 
@@ -163,7 +162,7 @@ def resolve(
 ) -> None:
     corrected = ... if input is None else read_json(input, "--input")
     answer = ... if output is None else read_json(output, "--output")
-    with driving(not dry_run) as client:
+    with command_client(not dry_run) as client:
         report = client.resolve(
             letters or None,
             retry=retry,
@@ -187,18 +186,18 @@ def discard(
     why: Why = "",
     json: Json = False,
 ) -> None:
-    with driving(not dry_run) as client:
+    with command_client(not dry_run) as client:
         report = client.discard(letters or None, all=all, dry_run=dry_run, by=by, why=why, **filters.given())
         _report(client, report, "discarded", json)
 
 
-def _report(client: Driver, report: TriageReport, done: str, json: bool) -> None:
+def _report(client: CommandClient, report: TriageReport, done: str, json: bool) -> None:
     if json:
         write_json(report)
     else:
         write(f"{counted(len(report.done), 'dead letter')} {'would be ' * report.dry_run}{done}.")
-        for reason in list(report.refused.values())[:10]:
-            say(reason)
-    client.advise(report.runs)
+        for cause in list(report.causes.values())[:10]:
+            say(cause_text(cause))
+    client.say_how_to_continue(report.runs)
     if report.refused:
         raise FanfoldError(f"{counted(len(report.refused), 'dead letter')} {'would be ' * report.dry_run}refused.")

@@ -5,7 +5,7 @@ import sys
 from fanfold.cli.options import Json
 from fanfold.cli.terminal import write, write_json
 from fanfold.doctor.checks import examine
-from fanfold.queries.common import counted
+from fanfold_schemas.wording import counted
 
 
 def doctor(*, json: Json = False) -> None:
@@ -17,8 +17,8 @@ def doctor(*, json: Json = False) -> None:
     else:
         for it in findings:
             write(f"{it.status if it.status == 'ok' else it.status.upper():9}{it.check:14}{it.message}")
-            if it.remedy:
-                write(f"{'':23}{it.remedy}")
+            for line in (it.remedy or "").splitlines():
+                write(f"{'':23}{line}")
         write(f"\n{counted(problems, 'problem')}, {counted(warnings, 'warning')}.")
     if problems:
         sys.exit(1)

@@ -4,10 +4,11 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from fanfold.cli.connection import driving
+from fanfold.cli.connection import command_client
 from fanfold.cli.options import By, Json, JsonText, Limit, Since, Why, read_json
-from fanfold.cli.terminal import ago, compact, say_if_more, write, write_json, write_table
+from fanfold.cli.terminal import say_if_more, write, write_json, write_table
 from fanfold.client.clients import Client
+from fanfold.presentation.formats import ago, compact
 
 
 def list_effects(
@@ -59,10 +60,10 @@ def resolve(
     json: Json = False,
 ) -> None:
     value = None if result is None else read_json(result, "--result")
-    with driving() as client:
+    with command_client() as client:
         run_id = client.resolve_effect(effect, verdict, value, by=by, why=why)
         if json:
             write_json({"effect": effect, "verdict": verdict, "run_id": run_id})
         else:
             write(f"The effect {effect} is recorded as {verdict}.")
-        client.advise([run_id])
+        client.say_how_to_continue([run_id])

@@ -1,9 +1,10 @@
 """Commands that look across runs."""
 
 from fanfold.cli.options import Json, Limit, Since
-from fanfold.cli.terminal import ago, compact, dollars, lasting, say_if_more, write, write_json, write_table
+from fanfold.cli.terminal import say_if_more, write, write_json, write_table
 from fanfold.client.clients import Client
-from fanfold.queries.common import command
+from fanfold.presentation.commands import command
+from fanfold.presentation.formats import ago, compact, dollars, duration_text
 from fanfold.queries.waits import WaitView
 
 
@@ -27,7 +28,7 @@ def waits(
                 wait.run_id,
                 wait.node,
                 ago(wait.started_at),
-                lasting(wait.seconds_left and max(0, wait.seconds_left)),
+                duration_text(wait.seconds_left and max(0, wait.seconds_left)),
                 "|".join(wait.labels),
                 wait.command,
                 _shown(wait),
@@ -39,7 +40,7 @@ def waits(
 
 
 def _shown(wait: WaitView) -> str:
-    """Whole, or not at all: nobody should approve a value of which they have seen a part."""
+    """What the wait shows, whole or not at all. Nobody should approve a value of which they have seen only a part."""
     if wait.large:
         return f"Too large for this list. See: {command('runs', 'items', wait.run_id, wait.node, index='0')}"
     return compact(wait.shown)
@@ -57,8 +58,8 @@ def stats(*, workflow: str | None = None, since: Since = None, json: Json = Fals
             it.failed,
             None if it.success_rate is None else f"{it.success_rate:.2%}",
             it.retries,
-            lasting(it.queue_p95),
-            lasting(it.work_p95),
+            duration_text(it.queue_p95),
+            duration_text(it.work_p95),
             f"{it.usage.tokens:,}",
             dollars(it.usage.cost),
             f"{it.repeats}/{it.replay_stopped}/{it.replay_failed}",
@@ -75,7 +76,7 @@ def stats(*, workflow: str | None = None, since: Since = None, json: Json = Fals
             it.workers,
             it.backlog,
             it.dlq_open,
-            it.dlq_oldest_age and f"{lasting(it.dlq_oldest_age)}{' BREACHED' * it.dlq_breached}",
+            it.dlq_oldest_age and f"{duration_text(it.dlq_oldest_age)}{' BREACHED' * it.dlq_breached}",
         )
         for it in found.consumers
     ]

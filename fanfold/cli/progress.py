@@ -5,9 +5,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from fanfold.cli.terminal import harmless, lasting, say, spent, table
+from fanfold.cli.terminal import escape_controls, say, table
 from fanfold.client.completion import SETTLED
+from fanfold.presentation.formats import duration_text
 from fanfold.queries.runs import RunView
+from fanfold.queries.usage import usage_text
 from fanfold.queries.visits import ITEM_STATES, VisitView
 
 _LINE_SECONDS = 5
@@ -18,7 +20,9 @@ def node_table(view: RunView) -> str:
     for visit in view.nodes:
         name = f"{visit.node} #{visit.number}" if visit.number > 1 else visit.node
         took = None if visit.reused or visit.state == "skipped" else (visit.ended_at or time.time()) - visit.started_at
-        rows.append((name, "reused" if visit.reused else visit.state, lasting(took and max(0, took)), _detail(visit)))
+        rows.append(
+            (name, "reused" if visit.reused else visit.state, duration_text(took and max(0, took)), _detail(visit))
+        )
     return table(("node", "state", "time", "progress"), rows)
 
 
@@ -48,8 +52,8 @@ def progress() -> Iterator[Callable[[RunView], None]]:
     with Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False) as live:
 
         def show(view: RunView) -> None:
-            parts = [node_table(view), spent(view.usage) if view.usage.calls else "", _advice(view)]
-            live.update(Text(harmless("\n".join(filter(None, parts)))), refresh=True)
+            parts = [node_table(view), usage_text(view.usage) if view.usage.calls else "", _advice(view)]
+            live.update(Text(escape_controls("\n".join(filter(None, parts)))), refresh=True)
 
         yield show
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from fanfold.cli.connection import driving
+from fanfold.cli.connection import command_client
 from fanfold.cli.options import (
     By,
     DryRun,
@@ -24,17 +24,19 @@ from fanfold.cli.options import (
     pairs,
     read_text,
 )
-from fanfold.cli.terminal import compact, dollars, say, shortened, spent, table, write, write_json
+from fanfold.cli.terminal import say, table, write, write_json
 from fanfold.client.clients import Client
-from fanfold.client.input_edits import Typed
+from fanfold.client.input_edits import TypedText
 from fanfold.client.rerun_plans import RerunPlan
 from fanfold.client.reruns import RerunOptions
-from fanfold.presentation.messages import error_text
-from fanfold.queries.common import command, counted
+from fanfold.presentation.commands import command
+from fanfold.presentation.formats import compact, dollars, shortened
+from fanfold.presentation.messages import cause_text, error_text
 from fanfold.queries.diffs import Diff, FieldChange
 from fanfold.queries.runs import RunFilters
-from fanfold.queries.usage import total
+from fanfold.queries.usage import total, usage_text
 from fanfold_schemas.errors import FanfoldError, NotFound, Refused
+from fanfold_schemas.wording import counted
 
 _KINDS = ("changed", "same", "added", "removed", "not_evaluated", "replay_differs")
 _FEW_ELEMENTS = 3
@@ -66,20 +68,20 @@ def rerun(
     filters = RunFilters(workflow=workflow, status=status, since=since, labels=pairs(label, "--label"))
     if bool(runs) == (all or any(filters.values())):
         raise Refused("Say which runs: either their ids, or filters such as --workflow, or --all.")
-    changes = {path: Typed(read_text(v[1:]) if v.startswith("@") else v) for path, v in pairs(set, "--set").items()}
+    changes = {path: TypedText(read_text(v[1:]) if v.startswith("@") else v) for path, v in pairs(set, "--set").items()}
     effects = effect_policy(keep_effects, redo_effects)
     options = RerunOptions(
         start=start, items=item, set=changes, reuse=reuse, shadow=shadow, effects=effects, by=by, why=why
     )
-    with driving(not dry_run) as client:
+    with command_client(not dry_run) as client:
         chosen = list(runs) or client.run_ids(**filters)
         if dry_run:
             refused = _plan(client, chosen, options, json)
         else:
             report = client.rerun_many(chosen, **options)
-            refused = report.refused
+            refused = {run_id: cause_text(cause) for run_id, cause in report.causes.items()}
             write_json(report) if json else _write_started(report.started, shadow)
-            client.advise(list(report.started))
+            client.say_how_to_continue(list(report.started))
     if refused:
         lines = [reason if len(chosen) == 1 else f"{run_id}: {reason}" for run_id, reason in refused.items()]
         raise FanfoldError("\n".join(lines[:10] + ([f"{len(lines):,} runs were refused."] if len(lines) > 10 else [])))
@@ -108,7 +110,7 @@ def _plan(client: Client, run_ids: list[str], options: RerunOptions, json: bool)
     elif plans or not refused:
         rows = [(p.run_id, n.node, n.items, n.usage.tokens, dollars(n.usage.cost)) for p in plans for n in p.nodes]
         write(table(("run", "would run", "items", "tokens last time", "cost last time"), rows))
-        write(f"{counted(len(plans), 'run')}. Last time: {spent(usage)}. Requests that have not changed are free.")
+        write(f"{counted(len(plans), 'run')}. Last time: {usage_text(usage)}. Requests that have not changed are free.")
     return refused
 
 
@@ -213,7 +215,7 @@ def replay(
     why: Why = "",
     json: Json = False,
 ) -> None:
-    with driving(not dry_run) as client:
+    with command_client(not dry_run) as client:
         report = client.replay(consumer, to, dry_run=dry_run, by=by, why=why)
     if json:
         return write_json(report)

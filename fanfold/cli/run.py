@@ -14,14 +14,16 @@ from fanfold.cli.connection import remember_app
 from fanfold.cli.options import AppName, Budget, JsonText, Labels, pairs, read_json
 from fanfold.cli.progress import progress
 from fanfold.cli.runs import write_output
-from fanfold.cli.terminal import lasting, say, spent, write_json
+from fanfold.cli.terminal import say, write_json
 from fanfold.client import completion, triggers
 from fanfold.client.clients import Client, RunFailed
-from fanfold.client.steps import Steps, finish
+from fanfold.client.operation import Operation, run_sync
 from fanfold.environment import is_local, names_servers, owned_locally, set_up, with_servers
+from fanfold.presentation.commands import as_command, command
+from fanfold.presentation.formats import duration_text
 from fanfold.presentation.messages import error_text
-from fanfold.queries.common import command, counted
 from fanfold.queries.runs import RunView
+from fanfold.queries.usage import usage_text
 from fanfold.services.stack import ServiceStack
 from fanfold.workflow.loader import load_workflow
 from fanfold_foundation.settings import Settings, load_settings
@@ -29,6 +31,7 @@ from fanfold_schemas.budgets import budget_of
 from fanfold_schemas.errors import FanfoldError, NotFound, Refused, Unavailable
 from fanfold_schemas.ids import check_run_id, new_id
 from fanfold_schemas.statuses import ENDED
+from fanfold_schemas.wording import counted
 
 _REDRAW_SECONDS = 0.25
 
@@ -71,21 +74,21 @@ def run(
                     view = _follow(client, stack, app, run_id, existing)
                 except KeyboardInterrupt:
                     if is_local(settings):
-                        _set_aside(settings, run_id)
+                        _pause_interrupted(settings, run_id)
                     raise
             if view.status == "succeeded":
                 write_output(client, run_id, None, view.generation)
-                return _sum_up(view, time.monotonic() - began)
+                return _say_summary(view, time.monotonic() - began)
     except KeyboardInterrupt:
         say(f"Stopped. Nothing is lost. To continue: {resume}" if started else "Stopped.")
         sys.exit(130)
     if json:
         write_json(view)
-    raise FanfoldError(f"{RunFailed(view)}" + (f"\nThen continue with: {resume}" if view.next_commands else ""))
+    raise FanfoldError(error_text(RunFailed(view)) + (f"\nThen continue with: {resume}" if view.next_commands else ""))
 
 
-def _set_aside(settings: Settings, run_id: str) -> None:
-    """Or the next `fanfold run` of this workflow would go on with it unasked, and pay for that."""
+def _pause_interrupted(settings: Settings, run_id: str) -> None:
+    """Pause the run. Otherwise the next `fanfold run` of its workflow would go on with it unasked, and pay for that."""
     with suppress(FanfoldError), Client(settings, patience=5) as client:
         if client.get(run_id).status == "running":
             client.pause(run_id, why="Its command was interrupted.")
@@ -105,7 +108,7 @@ def _start(
     client: Client, workflow: str, run_id: str, value: Any, has_input: bool, options: triggers.TriggerOptions
 ) -> None:
     try:
-        finish(triggers.start(client.backend, workflow, [value], [run_id], options, awaited=True))
+        run_sync(triggers.start(client.backend, workflow, [value], [run_id], options, awaited=True))
     except Refused as error:
         if has_input:
             raise
@@ -113,7 +116,7 @@ def _start(
 
 
 def _follow(client: Client, stack: ServiceStack, app: str, run_id: str, existing: RunView | None) -> RunView:
-    """Any shadows that are under way, and then the run itself."""
+    """Show the progress of any shadows that are under way, and then of the run itself."""
     shadows = [g.number for g in existing.generations if g.shadow and g.status not in ENDED] if existing else []
     for generation in shadows:
         view = _watch(client, stack, app, run_id, generation)
@@ -129,23 +132,22 @@ def _watch(client: Client, stack: ServiceStack, app: str, run_id: str, generatio
         def redraw() -> None:
             stack.check()
             with suppress(NotFound, Unavailable):
-                show(_naming(app, client.get(run_id, generation)))
+                show(_with_app_named(app, client.get(run_id, generation)))
 
-        return finish(_meanwhile(completion.wait(client.backend, run_id, generation=generation), redraw))
-
-
-def _naming(app: str, view: RunView) -> RunView:
-    """A query's advice cannot know the app."""
-    unknown, known = (f"{command('worker', name)} " for name in ("APP", app))
-    lines = [known + line.removeprefix(unknown) if line.startswith(unknown) else line for line in view.next_commands]
-    return replace(view, next_commands=lines)
+        return run_sync(_with_redraws(completion.wait(client.backend, run_id, generation=generation), redraw))
 
 
-def _meanwhile(steps: Steps[RunView], redraw: Callable[[], None]) -> Steps[RunView]:
+def _with_app_named(app: str, view: RunView) -> RunView:
+    """A query cannot know which app a worker should serve, so its remedies leave that blank."""
+    remedies = [replace(r, arguments=r.arguments | {"app": app}) if "app" in r.arguments else r for r in view.remedies]
+    return replace(view, next_commands=[as_command(remedy.remedy()) for remedy in remedies])
+
+
+def _with_redraws(operation: Operation[RunView], redraw: Callable[[], None]) -> Operation[RunView]:
     due = time.monotonic() + _REDRAW_SECONDS
     while True:
         try:
-            yield next(steps)
+            yield next(operation)
         except StopIteration as end:
             view: RunView = end.value
             return view
@@ -154,7 +156,7 @@ def _meanwhile(steps: Steps[RunView], redraw: Callable[[], None]) -> Steps[RunVi
             due = time.monotonic() + _REDRAW_SECONDS
 
 
-def _sum_up(view: RunView, seconds: float) -> None:
-    say(f"Succeeded in {lasting(seconds)}{f': {spent(view.usage)}' if view.usage.calls else ''}.")
+def _say_summary(view: RunView, seconds: float) -> None:
+    say(f"Succeeded in {duration_text(seconds)}{f': {usage_text(view.usage)}' if view.usage.calls else ''}.")
     if view.open_letters:
         say(f"{counted(view.open_letters, 'dead letter')} left open. See: {command('dlq', 'list', run=view.id)}")

@@ -6,27 +6,14 @@ from cyclopts import Parameter
 
 from fanfold.cli.options import Generation, Json, Labels, Limit, Since, pairs
 from fanfold.cli.progress import node_table
-from fanfold.cli.terminal import (
-    ago,
-    compact,
-    dollars,
-    lasting,
-    say,
-    say_if_more,
-    shortened,
-    spent,
-    stream_json,
-    table,
-    write,
-    write_facts,
-    write_json,
-    write_table,
-)
+from fanfold.cli.terminal import say, say_if_more, stream_json, table, write, write_facts, write_json, write_table
 from fanfold.client.clients import Client
-from fanfold.client.steps import finish
+from fanfold.client.operation import run_sync
+from fanfold.presentation.formats import ago, compact, dollars, duration_text, shortened
 from fanfold.queries.generations import stored_output
 from fanfold.queries.items import ItemDetail
 from fanfold.queries.runs import RunFilters
+from fanfold.queries.usage import usage_text
 from fanfold_foundation.blobs import PostgresValues
 from fanfold_schemas import values
 
@@ -82,7 +69,7 @@ def show(run: str, /, *, generation: Generation = None, json: Json = False) -> N
             "labels": ", ".join(f"{name}={value}" for name, value in view.labels.items()),
             "started": ago(view.created_at),
             "ended": ago(view.ended_at),
-            "usage": (view.usage.calls and spent(view.usage)) or None,
+            "usage": (view.usage.calls and usage_text(view.usage)) or None,
             "budget": " + ".join(budget),
             "why": view.why,
             "next": "\n".join(view.next_commands),
@@ -98,8 +85,8 @@ def output(run: str, node: str | None = None, *, generation: Generation = None, 
 
 def write_output(client: Client, run_id: str, node: str | None, generation: int | None) -> None:
     """Piece by piece, so that a million outputs need no more memory than one."""
-    value = finish(client.backend.read(lambda session: stored_output(session, run_id, node, generation)))
-    stream_json(values.stream(PostgresValues(lambda action: finish(client.backend.read(action))), value))
+    value = run_sync(client.backend.read(lambda session: stored_output(session, run_id, node, generation)))
+    stream_json(values.stream(PostgresValues(lambda action: run_sync(client.backend.read(action))), value))
 
 
 def items(
@@ -128,7 +115,7 @@ def items(
         for each in page:
             result = "(large)" if each.large else compact(each.output, 80)
             outcome = result if each.state == "succeeded" else shortened(each.error, 80)
-            rows.append((each.index, each.key, each.state, each.attempt, lasting(each.seconds), outcome))
+            rows.append((each.index, each.key, each.state, each.attempt, duration_text(each.seconds), outcome))
         write_table(("index", "key", "state", "attempt", "took", "output or error"), rows, "No items.")
     return say_if_more([each.index for each in page], limit)
 
@@ -143,6 +130,7 @@ def _write_item(item: ItemDetail) -> None:
             "input": None if item.input is None else compact(item.input),
             "output": compact(item.output) if item.state == "succeeded" else None,
             "error": item.error,
+            "next": item.cause and "\n".join(remedy.command for remedy in item.cause.remedies),
         }
     )
     sections: dict[tuple[str, ...], list[tuple[object, ...]]] = {
@@ -151,7 +139,15 @@ def _write_item(item: ItemDetail) -> None:
             for each in item.attempts
         ],
         ("model", "generation", "from the record", "tokens in", "out", "cost", "took"): [
-            (c.model, c.generation, c.cached, c.input_tokens, c.output_tokens, dollars(c.cost), lasting(c.seconds))
+            (
+                c.model,
+                c.generation,
+                c.cached,
+                c.input_tokens,
+                c.output_tokens,
+                dollars(c.cost),
+                duration_text(c.seconds),
+            )
             for c in item.model_calls
         ],
         ("effect", "name", "key", "state"): [(each.id, each.name, each.key, each.state) for each in item.effects],

@@ -4,15 +4,16 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import psycopg
 from confluent_kafka import KafkaError
 from pydantic_core import PydanticSerializationError, to_json
 
-from fanfold.client.steps import Steps, pauses
+from fanfold.client.operation import Operation, poll_intervals
 from fanfold.environment import local_user, with_servers
-from fanfold.queries.common import store_of
+from fanfold.queries.stored_values import value_store
 from fanfold_foundation.logs import current_ids
 from fanfold_foundation.migrator import require_current
 from fanfold_foundation.postgres import Database, Session, is_outage
@@ -20,6 +21,7 @@ from fanfold_foundation.settings import Settings
 from fanfold_foundation.telemetry import traced_send
 from fanfold_schemas import limits, values
 from fanfold_schemas.causes import decode_cause
+from fanfold_schemas.causes.setup import NoOrchestrator, NotDelivered
 from fanfold_schemas.commands import Body, Command
 from fanfold_schemas.errors import Cause, Refused, Unavailable
 from fanfold_schemas.fidelity import check_faithful, why_unwritable
@@ -35,9 +37,19 @@ CONNECTIONS = 8
 _REMEMBERED_TRIGGERS = 100_000
 
 
-class Answer(NamedTuple):
+class CommandAnswer(NamedTuple):
     refusal: Cause | None
     fields: dict[str, Any]
+
+
+@dataclass
+class _OpenedParts:
+    """Each is None until it is first needed."""
+
+    settings: Settings | None = None
+    database: Database | None = None
+    producer: Producer | None = None
+    admin: Admin | None = None
 
 
 class Backend:
@@ -46,38 +58,47 @@ class Backend:
     def __init__(self, settings: Settings | None, patience: float) -> None:
         self.patience = patience
         self.waiting: set[object] = set()
+        """A token for each call that is waiting for a run. The more there are, the less often each one polls."""
         self._given = settings
-        self._parts: dict[str, Any] = {}
+        self._open = _OpenedParts()
         self._lock = threading.RLock()
         self._triggers: dict[str, str] = {}
 
-    def _once(self, name: str, make: Callable[[], T]) -> T:
-        if name not in self._parts:
-            with self._lock:
-                if name not in self._parts:
-                    self._parts[name] = make()
-        part: T = self._parts[name]
-        return part
-
     @property
     def settings(self) -> Settings:
-        return self._once("settings", lambda: with_servers(self._given))
+        if settings := self._open.settings:
+            return settings
+        with self._lock:
+            self._open.settings = self._open.settings or with_servers(self._given)
+            return self._open.settings
 
     @property
     def names(self) -> Names:
-        return self._once("names", lambda: Names(self.settings.namespace))
+        return Names(self.settings.namespace)
 
     @property
     def database(self) -> Database:
-        return self._once("database", self._connect)
+        if database := self._open.database:
+            return database
+        with self._lock:
+            self._open.database = self._open.database or self._connect()
+            return self._open.database
 
     @property
     def producer(self) -> Producer:
-        return self._once("producer", lambda: Producer(self.settings, linger_ms=0))
+        if producer := self._open.producer:
+            return producer
+        with self._lock:
+            self._open.producer = self._open.producer or Producer(self.settings, linger_ms=0)
+            return self._open.producer
 
     @property
     def admin(self) -> Admin:
-        return self._once("admin", lambda: Admin(self.settings))
+        if admin := self._open.admin:
+            return admin
+        with self._lock:
+            self._open.admin = self._open.admin or Admin(self.settings)
+            return self._open.admin
 
     def _connect(self) -> Database:
         database = Database(self.settings, "worker", CONNECTIONS)
@@ -90,12 +111,12 @@ class Backend:
 
     def close(self) -> None:
         with self._lock:
-            if database := self._parts.get("database"):
-                database.close()
-            self._parts.clear()
+            if self._open.database:
+                self._open.database.close()
+            self._open = _OpenedParts()
 
     def remember_trigger(self, run_id: str, command_id: str) -> None:
-        """So that `wait` reads the answer to this trigger, and not to an earlier one."""
+        """Note a run's trigger, so that `wait` reads the answer to this one and not to an earlier one."""
         with self._lock:
             self._triggers[run_id] = command_id
             if len(self._triggers) > _REMEMBERED_TRIGGERS:
@@ -104,8 +125,8 @@ class Backend:
     def trigger_of(self, run_id: str) -> str | None:
         return self._triggers.get(run_id)
 
-    def read(self, action: Callable[[Session], T], deadline: float | None = None) -> Steps[T]:
-        """Do `action`, again and again through an outage: until `deadline`, or else for `patience` seconds."""
+    def read(self, action: Callable[[Session], T], deadline: float | None = None) -> Operation[T]:
+        """Do `action`, retrying through an outage until `deadline`, or else for `patience` seconds."""
         deadline = time.monotonic() + self.patience if deadline is None else deadline
         pause = 0.0
         while True:
@@ -126,10 +147,10 @@ class Backend:
                     log.warning("Waiting for Postgres: %s", cause)
             yield (pause := min(max(pause * 2, 0.05), 1.0))
 
-    def stow(self, run_id: str, data: bytes) -> Steps[str]:
-        """The text of a value to put in a command."""
+    def stow(self, run_id: str, data: bytes) -> Operation[str]:
+        """The text of a value to put in a command. A large value is stored, and the text is a reference to it."""
         if len(data) > limits.INLINE_BYTES:
-            data = yield from self.read(lambda session: values.stow(store_of(session), run_id, data))
+            data = yield from self.read(lambda session: values.stow(value_store(session), run_id, data))
         return data.decode()
 
     def record(self, command: Command, run_id: str = "") -> Record:
@@ -139,34 +160,34 @@ class Backend:
         ids = traced_send(complete(ids, command.id), cause, self.names.for_command(kind), {"fanfold.command": kind})
         return command_record(self.names, command, ids, getattr(command.body, "consumer", None))
 
-    def send(self, commands: Sequence[Command], run_id: str = "") -> Steps[None]:
+    def send(self, commands: Sequence[Command], run_id: str = "") -> Operation[None]:
         """Returns once Kafka has them all."""
         errors: list[KafkaError | None] = []
         for command in commands:
             self.producer.send(self.record(command, run_id), lambda error, _: errors.append(error))
         deadline = time.monotonic() + self.patience
-        for pause in pauses():
+        for pause in poll_intervals():
             self.producer.poll(0.002)
             if len(errors) == len(commands):
                 break
             if time.monotonic() > deadline:
-                raise Unavailable(
+                problem = (
                     f"Kafka at {self.settings.kafka} has not taken the {commands[0].body.kind} in {self.patience:g} s; "
-                    "it still may, while this client is open. "
-                    "Check FANFOLD_KAFKA, and that `fanfold migrate` has made the topics."
+                    "it still may, while this client is open."
                 )
+                raise Unavailable(NotDelivered(problem))
             yield pause - 0.001
         if failure := next(filter(None, errors), None):
             raise Unavailable(f"Kafka refused the {commands[0].body.kind}: {failure.str()}")
 
-    def answers(self, command_ids: Sequence[str], kind: str) -> Steps[list[Answer]]:
+    def answers(self, command_ids: Sequence[str], kind: str) -> Operation[list[CommandAnswer]]:
         sql = "SELECT id, refusal, cause, answer FROM ns.commands WHERE id = ANY(%s)"
-        found: dict[str, Answer] = {}
-        pending, waited, schedule = list(command_ids), 0.0, pauses()
+        found: dict[str, CommandAnswer] = {}
+        pending, waited, schedule = list(command_ids), 0.0, poll_intervals()
         while pending:
             rows = yield from self.read(lambda session: session.rows(sql, [pending[:1000]]))
             for command_id, text, cause, fields in rows:
-                found[command_id] = Answer(None if text is None else decode_cause(cause, text), fields)
+                found[command_id] = CommandAnswer(None if text is None else decode_cause(cause, text), fields)
             pending[:1000] = [each for each in pending[:1000] if each not in found]
             if rows:
                 waited = 0.0
@@ -178,17 +199,14 @@ class Backend:
         return [found[each] for each in command_ids]
 
     def still_queued(self, kind: str, waited: float) -> Unavailable:
-        return Unavailable(
-            f"No orchestrator has answered in {waited:.1f} s. The {kind} is still queued in Kafka, and takes "
-            "effect when one runs, so do not send it again. Start one with: fanfold orchestrator"
-        )
+        return Unavailable(NoOrchestrator(kind, waited))
 
-    def ask_all(self, bodies: Sequence[Body], by: str | None, why: str) -> Steps[list[Answer]]:
+    def ask_all(self, bodies: Sequence[Body], by: str | None, why: str) -> Operation[list[CommandAnswer]]:
         commands = [new_command(body, by, why) for body in bodies]
         yield from self.send(commands)
         return (yield from self.answers([command.id for command in commands], bodies[0].kind if bodies else ""))
 
-    def ask(self, command: Command, run_id: str = "") -> Steps[dict[str, Any]]:
+    def ask(self, command: Command, run_id: str = "") -> Operation[dict[str, Any]]:
         """Send a command and return the orchestrator's answer. Raises `Refused`."""
         yield from self.send([command], run_id)
         (answer,) = yield from self.answers([command.id], command.body.kind)

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from fanfold.client import completion, control, deletion, replays, rerun_plans, reruns, triage, triggers
 from fanfold.client.backend import CONNECTIONS, Backend
 from fanfold.client.completion import RunFailed, WaitTimeout
-from fanfold.client.steps import Steps, finish, finish_async
+from fanfold.client.operation import Operation, run_async, run_sync
 from fanfold.presentation.calls import as_async_call, as_call
 from fanfold.presentation.messages import errors_worded
 from fanfold.queries import diffs
@@ -28,30 +28,30 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _query(query: Callable[Concatenate[Session, P], T]) -> Callable[Concatenate[Backend, P], Steps[T]]:
+def _query(query: Callable[Concatenate[Session, P], T]) -> Callable[Concatenate[Backend, P], Operation[T]]:
     @wraps(query)
-    def operation(backend: Backend, /, *args: P.args, **kwargs: P.kwargs) -> Steps[T]:
+    def operation(backend: Backend, /, *args: P.args, **kwargs: P.kwargs) -> Operation[T]:
         return backend.read(lambda session: query(session, *args, **kwargs))
 
     return operation
 
 
-def _sync(operation: Callable[Concatenate[Backend, P], Steps[T]]) -> Callable[Concatenate["Client", P], T]:
+def _sync(operation: Callable[Concatenate[Backend, P], Operation[T]]) -> Callable[Concatenate["Client", P], T]:
     @wraps(operation)
     def method(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
         with errors_worded(as_call):
-            return finish(operation(self.backend, *args, **kwargs))
+            return run_sync(operation(self.backend, *args, **kwargs))
 
     return method
 
 
 def _async(
-    operation: Callable[Concatenate[Backend, P], Steps[T]],
+    operation: Callable[Concatenate[Backend, P], Operation[T]],
 ) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
     @wraps(operation)
     async def method(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
         with errors_worded(as_async_call):
-            return await finish_async(operation(self.backend, *args, **kwargs), self._threads)
+            return await run_async(operation(self.backend, *args, **kwargs), self._threads)
 
     return method
 

@@ -1,4 +1,4 @@
-"""Waiting for a run."""
+"""Waits for a run to reach a status, or to give its output."""
 
 import math
 import time
@@ -6,24 +6,28 @@ from collections.abc import Iterable
 from typing import Any, Unpack
 
 from fanfold.client.backend import Backend
-from fanfold.client.steps import Steps, pauses
+from fanfold.client.operation import Operation, poll_intervals
 from fanfold.client.triggers import TriggerOptions, WorkflowLike, start
 from fanfold.queries import runs
-from fanfold.queries.common import one_of
-from fanfold.queries.generations import is_deleted, missing
+from fanfold.queries.filters import one_of
+from fanfold.queries.generations import run_not_found
 from fanfold.queries.runs import RunView
+from fanfold_foundation.catalog import is_deleted
 from fanfold_foundation.postgres import Session
+from fanfold_schemas.causes import decode_cause
+from fanfold_schemas.causes.stalls import RunStopped, StillUnderWay
 from fanfold_schemas.durations import Duration, seconds
-from fanfold_schemas.errors import FanfoldError, Refused
+from fanfold_schemas.errors import FanfoldError, Refused, Remedy
 from fanfold_schemas.ids import check_run_id
 from fanfold_schemas.statuses import ENDED, STATUSES
 
 SETTLED = (*ENDED, "blocked")
 
 _POLLS_PER_SECOND = 1000
-"""Of all the long waits of one client together."""
+"""The limit for all the long waits of one client together."""
 
-_NEWS_SECONDS = 15
+_CHILD_REPORT_SECONDS = 15
+"""The longest that a wait holds back a status because a child's report is still on its way."""
 
 _POLL = "SELECT * FROM ns.await_run(%s, %s, %s, %s::text[], %s)"
 # The first moments of a wait are spent in Postgres, which sees a short run end sooner and more cheaply.
@@ -31,11 +35,10 @@ _EAGER_SECONDS = 1.0
 _EAGER_WAITS = 2
 
 # Runs tell their parents through Kafka, so for a moment a parent's status can predate what was just done to a child.
-_NEWS_UNDER_WAY = """
+_CHILD_REPORT_PENDING = """
     SELECT 1 FROM ns.runs c JOIN ns.generations g ON g.run_id = c.id
-    JOIN ns.items i ON i.visit = split_part(g.parent_step, '.', 1)::bigint
-                   AND i.index = split_part(g.parent_step, '.', 2)::int
-                   AND i.attempt = split_part(g.parent_step, '.', 3)::int
+    JOIN ns.items i ON i.visit = ns.step_visit(g.parent_step) AND i.index = ns.step_index(g.parent_step)
+                   AND i.attempt = ns.step_attempt(g.parent_step)
     JOIN ns.visits v ON v.id = i.visit AND v.state = 'open'
     WHERE %(run)s IN (c.root, c.parent)
       AND i.state IN ('failed', 'held', 'waiting') AND c.version > coalesce(i.child_version, 0)
@@ -45,17 +48,21 @@ _NEWS_UNDER_WAY = """
 
 
 class RunFailed(FanfoldError):
-    """A run failed, was cancelled or is blocked. `run` says why."""
+    """A run failed, was cancelled or is blocked. Its `run` says why."""
 
     def __init__(self, run: RunView) -> None:
-        state = {"failed": "failed", "cancelled": "was cancelled"}.get(run.status, f"is {run.status}")
-        advice = "".join(f"\n  {line}" for line in run.next_commands)
-        super().__init__(f"The run {run.id!r} {state}. {run.why}".rstrip() + (f"\nNext:{advice}" if advice else ""))
+        cause = RunStopped(run.id, run.status)
+        super().__init__(cause, message=f"{cause} {run.why}".rstrip())
         self.run = run
+        """The run as it was when it stopped."""
+
+    def remedies(self) -> list[Remedy]:
+        """What can be done about the run."""
+        return [remedy.remedy() for remedy in self.run.remedies]
 
 
 class WaitTimeout(FanfoldError, TimeoutError):
-    """A run did not reach the status that was waited for. It goes on."""
+    """A run did not reach the status that was waited for in time. The run goes on."""
 
 
 def wait(
@@ -65,11 +72,11 @@ def wait(
     until: str | Iterable[str] = SETTLED,
     timeout: Duration | None = None,
     generation: int | None = None,
-) -> Steps[RunView]:
+) -> Operation[RunView]:
     """Return the run once its status is one of `until`, or it has ended."""
     wanted, deadline = {*(one_of(until, STATUSES, "status") or ()), *ENDED}, _deadline(timeout)
     while True:
-        yield from _reach(backend, run_id, wanted, deadline, generation)
+        yield from _poll_until(backend, run_id, wanted, deadline, generation)
         view = yield from backend.read(lambda session: runs.get(session, run_id, generation), deadline)
         if view.status in wanted:
             return view
@@ -83,12 +90,12 @@ def run(
     run_id: str | None = None,
     timeout: Duration | None = None,
     **options: Unpack[TriggerOptions],
-) -> Steps[Any]:
+) -> Operation[Any]:
     """Start a run and return its output. Raises `RunFailed` if it fails, blocks or is cancelled."""
     deadline = _deadline(timeout)
     (started,) = yield from start(backend, workflow, [input], None if run_id is None else [run_id], options, True)
     while True:
-        status, number = yield from _reach(backend, started, set(SETTLED), deadline, None)
+        status, number = yield from _poll_until(backend, started, set(SETTLED), deadline, None)
         if status == "succeeded":
             return (yield from backend.read(lambda session: runs.output(session, started, None, number), deadline))  # noqa: B023
         view = yield from backend.read(lambda session: runs.get(session, started), deadline)
@@ -100,12 +107,12 @@ def _deadline(timeout: Duration | None) -> float:
     return math.inf if timeout is None else time.monotonic() + seconds(timeout)
 
 
-def _reach(
+def _poll_until(
     backend: Backend, run_id: str, wanted: set[str], deadline: float, generation: int | None
-) -> Steps[tuple[str, int]]:
+) -> Operation[tuple[str, int]]:
     trigger = backend.trigger_of(run_id)
     params = check_run_id(run_id), generation, trigger, f"{{{','.join(wanted)}}}"
-    began, ticket, schedule, unheard = time.monotonic(), object(), pauses(), 0.0
+    began, token, schedule, waited = time.monotonic(), object(), poll_intervals(), 0.0
     trusted_at = math.inf
 
     def eager() -> bool:
@@ -114,48 +121,54 @@ def _reach(
     def poll(session: Session) -> tuple[Any, ...]:
         return session.rows(_POLL, [*params, min(0.1, deadline - time.monotonic()) if eager() else 0.0])[0]
 
-    backend.waiting.add(ticket)
+    backend.waiting.add(token)
     try:
         while True:
             state, number, answered, refusal = yield from backend.read(poll, deadline)
-            if refusal is not None:
-                raise Refused(refusal)
+            if trigger and refusal is not None:
+                (answer,) = yield from backend.answers([trigger], "trigger")
+                raise Refused(answer.refusal or refusal)
             if state in wanted:
-                trusted_at = min(trusted_at, time.monotonic() + _NEWS_SECONDS)
-                doubtful = state in ("blocked", "waiting") and time.monotonic() < trusted_at
-                if not (doubtful and (yield from backend.read(lambda session: _is_stale(session, run_id), deadline))):
+                trusted_at = min(trusted_at, time.monotonic() + _CHILD_REPORT_SECONDS)
+                may_be_stale = state in ("blocked", "waiting") and time.monotonic() < trusted_at
+                if not (
+                    may_be_stale and (yield from backend.read(lambda session: _is_stale(session, run_id), deadline))
+                ):
                     return state, number
             else:
                 trusted_at = math.inf
             queued = not state and trigger and not answered
             if not state and not queued:
-                yield from backend.read(lambda session: _refuse_hopeless(session, run_id, generation), deadline)
+                yield from backend.read(lambda session: _raise_if_not_coming(session, run_id, generation), deadline)
             late = time.monotonic() >= deadline
-            if not state and (late or (deadline == math.inf and unheard > backend.patience)):
+            if not state and (late or (deadline == math.inf and waited > backend.patience)):
                 if queued:
                     raise backend.still_queued("trigger", time.monotonic() - began)
-                raise (yield from backend.read(lambda session: missing(session, run_id, generation)))
+                raise (yield from backend.read(lambda session: run_not_found(session, run_id, generation)))
             if late:
                 view = yield from backend.read(lambda session: runs.get(session, run_id, generation))
-                raise WaitTimeout(f"The run {run_id!r} is still {view.status}. {view.why}".rstrip())
+                cause = StillUnderWay(run_id, view.status)
+                raise WaitTimeout(cause, message=f"{cause} {view.why}".rstrip())
             pause = max(next(schedule), min(len(backend.waiting) / _POLLS_PER_SECOND, time.monotonic() - began))
-            unheard += pause
+            waited += pause
             yield max(0, min(0.001 if eager() else pause, deadline - time.monotonic()))
     finally:
-        backend.waiting.discard(ticket)
+        backend.waiting.discard(token)
 
 
 def _is_stale(session: Session, run_id: str) -> bool:
     sql = "SELECT 1 FROM ns.visits WHERE run_id = %s AND kind = 'children' AND state = 'open'"
-    return bool(session.value(sql, [run_id]) and session.value(_NEWS_UNDER_WAY, {"run": run_id}))
+    return bool(session.value(sql, [run_id]) and session.value(_CHILD_REPORT_PENDING, {"run": run_id}))
 
 
-def _refuse_hopeless(session: Session, run_id: str, generation: int | None) -> None:
+def _raise_if_not_coming(session: Session, run_id: str, generation: int | None) -> None:
     """Raise if it is known that the run will not appear. Another process may have a trigger on its way."""
     if is_deleted(session, run_id) or (generation and session.value("SELECT 1 FROM ns.runs WHERE id = %s", [run_id])):
         sql = "SELECT 1 FROM ns.generations WHERE run_id = %s AND number = %s"
         if generation is None or not session.value(sql, [run_id, generation]) or is_deleted(session, run_id):
-            raise missing(session, run_id, generation)
-    sql = "SELECT refusal FROM ns.commands WHERE run_id = %s AND kind = 'trigger' ORDER BY refusal IS NOT NULL, at DESC"
-    if refusal := session.value(sql, [run_id]):
-        raise Refused(refusal)
+            raise run_not_found(session, run_id, generation)
+    sql = """SELECT refusal, cause FROM ns.commands WHERE run_id = %s AND kind = 'trigger'
+             ORDER BY refusal IS NOT NULL, at DESC LIMIT 1"""
+    for refusal, cause in session.rows(sql, [run_id]):
+        if refusal:
+            raise Refused(decode_cause(cause, refusal))

@@ -5,20 +5,20 @@ from functools import partial
 from typing import Any
 
 from fanfold.client.backend import Backend, encode, new_command
-from fanfold.client.steps import Steps
-from fanfold.queries.common import not_found
+from fanfold.client.operation import Operation
 from fanfold.queries.waits import labelled_payload
 from fanfold_foundation.catalog import token_secret
 from fanfold_foundation.postgres import Session
 from fanfold_schemas.budgets import BudgetLike, budget_of
 from fanfold_schemas.commands import EffectPolicy, build
-from fanfold_schemas.errors import Refused
+from fanfold_schemas.errors import NotFound, Refused
 from fanfold_schemas.ids import check_run_id, digest
 from fanfold_schemas.tokens import read_token
+from fanfold_schemas.wording import no_such
 from fanfold_topics.names import ORCHESTRATOR
 
 
-def act(backend: Backend, kind: str, by: str | None, why: str, **fields: object) -> Steps[dict[str, Any]]:
+def send_command(backend: Backend, kind: str, by: str | None, why: str, **fields: object) -> Operation[dict[str, Any]]:
     body = build(kind, **fields)
     # Triggers have a topic of their own, so a command could overtake the one that starts its run.
     if trigger := backend.trigger_of(getattr(body, "run_id", "")):
@@ -39,7 +39,7 @@ def signal(
     id: str | None = None,
     by: str | None = None,
     why: str = "",
-) -> Steps[str]:
+) -> Operation[str]:
     """Answer a wait, named by run and node or by token, and return the run's id. The same `id` twice is one signal.
 
     `label` is the edge to take. `payload` then holds any other fields.
@@ -64,9 +64,9 @@ def signal(
     return run_id
 
 
-def pause(backend: Backend, run_id: str, *, by: str | None = None, why: str = "") -> Steps[None]:
+def pause(backend: Backend, run_id: str, *, by: str | None = None, why: str = "") -> Operation[None]:
     """Dispatch nothing more for a run and its children. Steps in flight finish."""
-    yield from act(backend, "pause", by, why, run_id=run_id)
+    yield from send_command(backend, "pause", by, why, run_id=run_id)
 
 
 def resume(
@@ -77,9 +77,9 @@ def resume(
     effects: EffectPolicy | None = None,
     by: str | None = None,
     why: str = "",
-) -> Steps[None]:
+) -> Operation[None]:
     """End a pause, a halt or an early block. `budget` is the new total."""
-    yield from act(backend, "resume", by, why, run_id=run_id, budget=budget_of(budget), effects=effects)
+    yield from send_command(backend, "resume", by, why, run_id=run_id, budget=budget_of(budget), effects=effects)
 
 
 def cancel(
@@ -90,9 +90,9 @@ def cancel(
     generation: int | None = None,
     by: str | None = None,
     why: str = "",
-) -> Steps[None]:
+) -> Operation[None]:
     """End a run and its children. `undo` must be given when there are effects to undo."""
-    yield from act(backend, "cancel", by, why, run_id=run_id, undo=undo, generation=generation)
+    yield from send_command(backend, "cancel", by, why, run_id=run_id, undo=undo, generation=generation)
 
 
 def tune(
@@ -103,26 +103,28 @@ def tune(
     priority: int | None = None,
     by: str | None = None,
     why: str = "",
-) -> Steps[None]:
+) -> Operation[None]:
     """Change a live run's priority, or the concurrency of its nodes."""
     if not concurrency and priority is None:
         raise Refused("Nothing to tune. Give a priority, or a concurrency for a node.")
-    yield from act(backend, "tune", by, why, run_id=run_id, concurrency=dict(concurrency or {}), priority=priority)
+    yield from send_command(
+        backend, "tune", by, why, run_id=run_id, concurrency=dict(concurrency or {}), priority=priority
+    )
 
 
-def pause_consumer(backend: Backend, name: str, *, by: str | None = None, why: str = "") -> Steps[None]:
+def pause_consumer(backend: Backend, name: str, *, by: str | None = None, why: str = "") -> Operation[None]:
     """Give a consumer no more work, in any run."""
     yield from backend.read(lambda session: require_consumer(session, name))
-    yield from act(backend, "control_consumer", by, why, consumer=name, paused=True)
+    yield from send_command(backend, "control_consumer", by, why, consumer=name, paused=True)
 
 
-def resume_consumer(backend: Backend, name: str, *, by: str | None = None, why: str = "") -> Steps[None]:
+def resume_consumer(backend: Backend, name: str, *, by: str | None = None, why: str = "") -> Operation[None]:
     """Give a paused consumer work again."""
     yield from backend.read(lambda session: require_consumer(session, name))
-    yield from act(backend, "control_consumer", by, why, consumer=name, paused=False)
+    yield from send_command(backend, "control_consumer", by, why, consumer=name, paused=False)
 
 
 def require_consumer(session: Session, name: str) -> None:
     known = [row[0] for row in session.rows("SELECT name FROM ns.consumers WHERE name <> %s", [ORCHESTRATOR])]
     if name not in known:
-        raise not_found("consumer", name, known)
+        raise NotFound(no_such("consumer", name, known))

@@ -6,14 +6,15 @@ from functools import partial
 from typing import Unpack
 
 from fanfold.client.backend import Backend
-from fanfold.client.steps import Steps
+from fanfold.client.operation import Operation
+from fanfold.presentation.views import CauseView, cause_view
 from fanfold.queries import runs as run_queries
-from fanfold.queries.common import Moment, epoch
-from fanfold.queries.generations import missing
+from fanfold.queries.filters import Moment, epoch
+from fanfold.queries.generations import run_not_found
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.store.deletion import obstacles
 from fanfold_schemas.commands import Delete
-from fanfold_schemas.errors import Refused
+from fanfold_schemas.errors import Cause, Refused
 from fanfold_schemas.ids import check_run_id
 
 _AT_A_TIME = 1000
@@ -29,6 +30,7 @@ class DeletionReport:
     """In a dry run, those that would be."""
     kept: dict[str, str]
     """Why each of the others must stay."""
+    causes: dict[str, CauseView]
 
 
 def delete(
@@ -41,7 +43,7 @@ def delete(
     by: str | None = None,
     why: str = "",
     **filters: Unpack[run_queries.RunFilters],
-) -> Steps[DeletionReport]:
+) -> Operation[DeletionReport]:
     """Delete runs with their children, for good. `before` matches those that ended before that time.
 
     They are gone from view when this returns, and their rows soon after. Raises `Refused` if all must stay.
@@ -53,21 +55,25 @@ def delete(
         chosen = yield from backend.read(partial(_matching, epoch(before), filters))
     else:
         chosen = list(dict.fromkeys(map(check_run_id, [run_ids] if isinstance(run_ids, str) else run_ids)))
-    reasons: dict[str, str | None] = {}
+    reasons: dict[str, Cause | None] = {}
     for start in range(0, len(chosen), _AT_A_TIME):
-        reasons |= yield from backend.read(partial(_judged, chosen[start : start + _AT_A_TIME]))
+        reasons |= yield from backend.read(partial(_obstacles_of, chosen[start : start + _AT_A_TIME]))
     if not dry_run:
         free = [run_id for run_id, reason in reasons.items() if reason is None]
         for start in range(0, len(free), _AT_A_TIME):
             some = free[start : start + _AT_A_TIME]
             answers = yield from backend.ask_all([Delete(run_id=run_id) for run_id in some], by, why)
-            reasons.update(zip(some, (str(answer.refusal or "") or None for answer in answers), strict=True))
+            reasons.update(zip(some, (answer.refusal for answer in answers), strict=True))
     kept = {run_id: reason for run_id, reason in reasons.items() if reason}
     if kept and len(kept) == len(reasons) and not dry_run:
         run_id, reason = next(iter(kept.items()))
         others = f" Nor can the other {len(kept) - 1:,}." if len(kept) > 1 else ""
-        raise Refused(f"The run {run_id!r} cannot be deleted. {reason}{others}")
-    return DeletionReport(dry_run, [run_id for run_id in reasons if run_id not in kept], kept)
+        raise Refused(reason, message=f"The run {run_id!r} cannot be deleted. {reason}{others}")
+    deleted, causes = (
+        [run_id for run_id in reasons if run_id not in kept],
+        {each: cause_view(kept[each]) for each in kept},
+    )
+    return DeletionReport(dry_run, deleted, {run_id: cause.message for run_id, cause in causes.items()}, causes)
 
 
 def _matching(before: float | None, filters: run_queries.RunFilters, session: Session) -> list[str]:
@@ -78,11 +84,11 @@ def _matching(before: float | None, filters: run_queries.RunFilters, session: Se
     return [run_id for (run_id,) in session.rows(sql, [found, before])]
 
 
-def _judged(run_ids: list[str], session: Session) -> dict[str, str | None]:
-    """Leaves out those that are already deleted."""
+def _obstacles_of(run_ids: list[str], session: Session) -> dict[str, Cause | None]:
+    """Why each run must stay, or None if it may go. Those that are already deleted are left out."""
     rows = session.rows(_REMAINING, [run_ids])
     for run_id, exists in rows:
         if not exists:
-            raise missing(session, run_id)
+            raise run_not_found(session, run_id)
     found = obstacles(session, run_ids)
-    return {run_id: str(found.get(run_id, "")) or None for run_id, _ in rows}
+    return {run_id: found.get(run_id) for run_id, _ in rows}

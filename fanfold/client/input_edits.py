@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fanfold.queries.common import not_found
 from fanfold_schemas import values
 from fanfold_schemas.errors import Refused
+from fanfold_schemas.wording import no_such
 
 Schema = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Typed:
+class TypedText:
     """A value as it was typed: the text itself for a string field, and otherwise JSON."""
 
     text: str
@@ -28,7 +28,7 @@ def edited(document: Any, changes: Mapping[str, Any], schema: Schema) -> Any:
 def _set(current: Any, names: list[str], value: Any, schemas: list[Schema], root: Schema, path: str) -> Any:
     choices = [choice for schema in schemas for choice in _choices(schema, root)]
     if not names:
-        return _read(value.text, current, choices, path) if isinstance(value, Typed) else value
+        return _read(value.text, current, choices, path) if isinstance(value, TypedText) else value
     name, rest = names[0], names[1:]
     if isinstance(current, list):
         if not name.isdecimal() or int(name) >= len(current):
@@ -43,7 +43,7 @@ def _set(current: Any, names: list[str], value: Any, schemas: list[Schema], root
     extra = [choice["additionalProperties"] for choice in choices if choice.get("additionalProperties")]
     inner = [fields[name] for fields in declared if name in fields]
     if declared and not inner and not extra and name not in current:
-        raise Refused(str(not_found("input field", name, {field for fields in declared for field in fields})))
+        raise Refused(no_such("input field", name, {field for fields in declared for field in fields}))
     inner = inner or [schema for schema in extra if isinstance(schema, dict)]
     current[name] = _set(current.get(name), rest, value, inner, root, path)
     return current

@@ -7,8 +7,8 @@ from datetime import datetime, timedelta
 
 from fanfold.client.backend import Backend, new_command
 from fanfold.client.control import require_consumer
-from fanfold.client.steps import Steps, pauses
-from fanfold.queries.common import epoch
+from fanfold.client.operation import Operation, poll_intervals
+from fanfold.queries.filters import epoch
 from fanfold_foundation.postgres import Session
 from fanfold_schemas.commands import ControlConsumer
 from fanfold_schemas.errors import Refused, Unavailable
@@ -41,7 +41,7 @@ class ReplayReport:
 
 def replay(
     backend: Backend, consumer: str, to: Target, *, dry_run: bool = False, by: str | None = None, why: str = ""
-) -> Steps[ReplayReport]:
+) -> Operation[ReplayReport]:
     """Have a consumer read its records again. Offsets only move back, so nothing is skipped."""
     where = _parsed(to)
     topics = yield from backend.read(lambda session: _groups(backend, session, consumer))
@@ -99,8 +99,8 @@ def _plan(admin: Admin, topics: dict[str, str], where: int | datetime) -> list[P
     return moves
 
 
-def _move_when_empty(backend: Backend, topics: dict[str, str], where: int | datetime) -> Steps[list[PartitionMove]]:
-    admin, deadline, schedule = backend.admin, time.monotonic() + backend.patience, pauses()
+def _move_when_empty(backend: Backend, topics: dict[str, str], where: int | datetime) -> Operation[list[PartitionMove]]:
+    admin, deadline, schedule = backend.admin, time.monotonic() + backend.patience, poll_intervals()
     while busy := [group for group in topics if admin.member_count(group)]:
         if time.monotonic() > deadline:
             raise Unavailable(

@@ -7,9 +7,10 @@ from typing import Any, TypedDict, Unpack
 
 from fanfold.client.backend import Backend, encode, new_command
 from fanfold.client.input_edits import edited
-from fanfold.client.steps import Steps
-from fanfold.queries.common import loaded
-from fanfold.queries.generations import missing
+from fanfold.client.operation import Operation
+from fanfold.presentation.views import CauseView, error_view
+from fanfold.queries.generations import run_not_found
+from fanfold.queries.stored_values import load_value
 from fanfold_foundation import catalog
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.core.model import Run
@@ -18,7 +19,7 @@ from fanfold_orchestrator.store.reader import read_runs
 from fanfold_schemas import values
 from fanfold_schemas.causes.runs import AncestorCompensated
 from fanfold_schemas.commands import Body, EffectPolicy, Rerun, RerunScope, build
-from fanfold_schemas.errors import NotFound, Refused
+from fanfold_schemas.errors import FanfoldError, NotFound, Refused
 from fanfold_schemas.graph import INPUT, GraphSpec
 from fanfold_schemas.validation import check_of
 
@@ -53,46 +54,53 @@ class RerunReport:
     started: dict[str, int]
     """The new generation, by run."""
     refused: dict[str, str]
+    causes: dict[str, CauseView]
 
 
-def rerun(backend: Backend, run_id: str, **options: Unpack[RerunOptions]) -> Steps[int]:
+def rerun(backend: Backend, run_id: str, **options: Unpack[RerunOptions]) -> Operation[int]:
     """Start a new generation of a run, and return its number."""
     body = yield from _body(backend, run_id, options)
-    report = yield from _start(backend, {run_id: body}, options)
-    if report.refused:
-        raise Refused(report.refused[run_id])
-    return report.started[run_id]
+    outcome = (yield from _start(backend, {run_id: body}, options))[run_id]
+    if isinstance(outcome, FanfoldError):
+        raise outcome
+    return outcome
 
 
-def rerun_many(backend: Backend, run_ids: Sequence[str], **options: Unpack[RerunOptions]) -> Steps[RerunReport]:
+def rerun_many(backend: Backend, run_ids: Sequence[str], **options: Unpack[RerunOptions]) -> Operation[RerunReport]:
     """Rerun each of these runs. One that is refused does not stop the others."""
-    bodies, refused = {}, {}
+    bodies: dict[str, Body] = {}
+    outcomes: dict[str, int | FanfoldError] = {}
     for run_id in dict.fromkeys(run_ids):
         try:
             bodies[run_id] = yield from _body(backend, run_id, options)
         except (Refused, NotFound) as error:
-            refused[run_id] = str(error)
+            outcomes[run_id] = error
         yield 0
-    report = yield from _start(backend, bodies, options)
-    return RerunReport(report.started, refused | report.refused)
+    outcomes |= yield from _start(backend, bodies, options)
+    started = {run_id: outcome for run_id, outcome in outcomes.items() if isinstance(outcome, int)}
+    causes = {run_id: error_view(outcome) for run_id, outcome in outcomes.items() if isinstance(outcome, FanfoldError)}
+    return RerunReport(started, {run_id: cause.message for run_id, cause in causes.items()}, causes)
 
 
-def _start(backend: Backend, bodies: dict[str, Body], options: RerunOptions) -> Steps[RerunReport]:
+def _start(
+    backend: Backend, bodies: dict[str, Body], options: RerunOptions
+) -> Operation[dict[str, int | FanfoldError]]:
+    """For each run, its new generation or the refusal."""
     commands = [new_command(body, options.get("by"), options.get("why", "")) for body in bodies.values()]
     yield from backend.send(commands)
     answers = yield from backend.answers([each.id for each in commands], "rerun")
-    report = RerunReport({}, {})
+    outcomes: dict[str, int | FanfoldError] = {}
     for run_id, sent, (refusal, answer) in zip(bodies, commands, answers, strict=True):
         # A parent that still waits for the named children passes the rerun on to them.
         passed_on = yield from backend.answers([f"{sent.id}:{each}" for each in answer.get("children", ())], "rerun")
         if refusals := [refusal] if refusal else [each.refusal for each in passed_on if each.refusal]:
-            report.refused[run_id] = " ".join(map(str, refusals))
+            outcomes[run_id] = Refused(refusals[0], message=" ".join(map(str, refusals)))
         else:
-            report.started[run_id] = answer["generation"]
-    return report
+            outcomes[run_id] = answer["generation"]
+    return outcomes
 
 
-def _body(backend: Backend, run_id: str, options: RerunOptions) -> Steps[Body]:
+def _body(backend: Backend, run_id: str, options: RerunOptions) -> Operation[Body]:
     checked = yield from backend.read(lambda session: check_rerun(session, run_id, options))
     value = None if checked.input is None else (yield from backend.stow(run_id, checked.input))
     shadow, effects = options.get("shadow", False), options.get("effects")
@@ -121,14 +129,14 @@ def _snapshot(session: Session, run_id: str) -> Run:
         session.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         run = read_runs(session, [run_id], partial(catalog.graph_by_hash, session)).get(run_id)
     if run is None or run.deleting:
-        raise missing(session, run_id)
+        raise run_not_found(session, run_id)
     return run
 
 
 def _changed_input(session: Session, run: Run, graph: GraphSpec, changes: Mapping[str, Any] | None) -> bytes | None:
     if not changes:
         return None
-    unchanged = encode(loaded(session, run.current.input), "input")
+    unchanged = encode(load_value(session, run.current.input), "input")
     data = encode(edited(values.parse(unchanged), changes, graph.input_schema), "input")
     check_of(graph, INPUT).parse(data)
     return None if data == unchanged else data

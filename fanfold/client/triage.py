@@ -6,17 +6,20 @@ from types import EllipsisType
 from typing import Literal, Unpack
 
 from fanfold.client.backend import Backend, encode
-from fanfold.client.control import act
-from fanfold.client.steps import Steps
-from fanfold.queries.common import command, counted
+from fanfold.client.control import send_command
+from fanfold.client.operation import Operation
+from fanfold.presentation.views import CauseView, cause_view
 from fanfold.queries.letters import LetterFilters, letters_to_triage
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.core.rules.triage import objection
 from fanfold_orchestrator.store.reader import read_letters
 from fanfold_schemas.causes import decode_cause
+from fanfold_schemas.causes.effects import UnknownEffect
+from fanfold_schemas.causes.lookups import NoLettersChosen
 from fanfold_schemas.commands import build
 from fanfold_schemas.errors import Cause, NotFound, Refused, Stated
 from fanfold_schemas.limits import LETTERS_PER_COMMAND
+from fanfold_schemas.wording import counted
 
 Letters = int | Iterable[int] | None
 
@@ -30,6 +33,7 @@ class TriageReport:
     refused: dict[int, str]
     runs: list[str]
     """The top-level runs of the letters that were done."""
+    causes: dict[int, CauseView]
 
 
 def redrive(
@@ -41,7 +45,7 @@ def redrive(
     by: str | None = None,
     why: str = "",
     **filters: Unpack[LetterFilters],
-) -> Steps[TriageReport]:
+) -> Operation[TriageReport]:
     """Give exhausted items new attempts. Raises `Refused` if letters matched and every one was refused."""
     return (yield from _triage(backend, "redrive", None, ids, filters, all, dry_run, by, why))
 
@@ -58,7 +62,7 @@ def resolve(
     by: str | None = None,
     why: str = "",
     **filters: Unpack[LetterFilters],
-) -> Steps[TriageReport]:
+) -> Operation[TriageReport]:
     """Close letters by trying again after a fix, by giving a corrected input, or by giving the output."""
     ways = {"retry": None if retry else ..., "input": input, "output": output}
     chosen = [(action, value) for action, value in ways.items() if not isinstance(value, EllipsisType)]
@@ -78,7 +82,7 @@ def discard(
     by: str | None = None,
     why: str = "",
     **filters: Unpack[LetterFilters],
-) -> Steps[TriageReport]:
+) -> Operation[TriageReport]:
     """Accept the loss of letters, and let their runs go on."""
     return (yield from _triage(backend, "discard", None, ids, filters, all, dry_run, by, why))
 
@@ -91,14 +95,14 @@ def resolve_effect(
     *,
     by: str | None = None,
     why: str = "",
-) -> Steps[str]:
+) -> Operation[str]:
     """Say whether an effect in doubt was made, or a manual undo done. Returns the id of its run."""
     sql = "SELECT run_id FROM ns.effects WHERE id = %s"
     run_id: str | None = yield from backend.read(lambda session: session.value(sql, [id]))
     if run_id is None:
-        raise NotFound(f"There is no effect {id}. See: {command('effects', 'list')}")
+        raise NotFound(UnknownEffect(id))
     value = None if result is None else (yield from backend.stow(run_id, encode(result, "result")))
-    yield from act(backend, "resolve_effect", by, why, run_id=run_id, effect=id, verdict=verdict, result=value)
+    yield from send_command(backend, "resolve_effect", by, why, run_id=run_id, effect=id, verdict=verdict, result=value)
     return run_id
 
 
@@ -112,10 +116,10 @@ def _triage(
     dry_run: bool,
     by: str | None,
     why: str,
-) -> Steps[TriageReport]:
+) -> Operation[TriageReport]:
     named = None if ids is None else [ids] if isinstance(ids, int) else list(ids)
     if named is None and not everything and not any(filters.values()):
-        raise Refused("Say which dead letters: give their ids or a filter, or ask for all of them (--all).")
+        raise Refused(NoLettersChosen(action))
     run_of = {} if named == [] else (yield from backend.read(lambda db: letters_to_triage(db, named, filters)))
     among = " that the filters match" if any(filters.values()) else ""
     refused: dict[int, Cause] = {
@@ -127,7 +131,7 @@ def _triage(
     else:
         value = (yield from backend.stow(run_of[min(run_of)], data)) if data and run_of else None
         found, done = list(run_of), []
-        chunks = [found[first : first + LETTERS_PER_COMMAND] for first in range(0, len(found), LETTERS_PER_COMMAND)]
+        chunks = [found[start : start + LETTERS_PER_COMMAND] for start in range(0, len(found), LETTERS_PER_COMMAND)]
         bodies = [build("triage", letters=chunk, action=action, value=value) for chunk in chunks]
         for chunk, (refusal, answer) in zip(chunks, (yield from backend.ask_all(bodies, by, why)), strict=True):
             done += answer.get("done", ())
@@ -135,12 +139,12 @@ def _triage(
             if refusal is not None:
                 refused |= dict.fromkeys(chunk, refusal)
         if refused and not done:
-            error = Refused(refused[min(refused)])
-            if len(refused) > 1:
-                error.message += f"\n{counted(len(refused) - 1, 'other')} refused too."
-            raise error
+            first = refused[min(refused)]
+            others = f"\n{counted(len(refused) - 1, 'other')} refused too." if len(refused) > 1 else ""
+            raise Refused(first, message=f"{first}{others}")
     reasons = {letter: str(cause) for letter, cause in refused.items()}
-    return TriageReport(action, dry_run, done, reasons, sorted({run_of[letter] for letter in done}))
+    causes = {letter: cause_view(cause) for letter, cause in refused.items()}
+    return TriageReport(action, dry_run, done, reasons, sorted({run_of[letter] for letter in done}), causes)
 
 
 def _objections(session: Session, action: str, ids: list[int]) -> dict[int, Cause]:

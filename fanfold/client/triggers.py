@@ -5,13 +5,15 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
 from fanfold.client.backend import Backend, encode, new_command
-from fanfold.client.steps import Steps
+from fanfold.client.operation import Operation
 from fanfold.environment import local_user
-from fanfold.queries.common import command, graph_of, loaded, not_found, store_of
-from fanfold.queries.generations import is_deleted
+from fanfold.queries.stored_values import load_value, value_store
+from fanfold.queries.workflows import find_workflow
+from fanfold_foundation.catalog import graph_by_hash, is_deleted
 from fanfold_foundation.postgres import Session
 from fanfold_schemas import values
 from fanfold_schemas.budgets import BudgetLike, budget_of
+from fanfold_schemas.causes.runs import RunIdTaken
 from fanfold_schemas.commands import build
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.graph import INPUT, GraphSpec, parse_graph
@@ -39,7 +41,7 @@ def trigger(
     *,
     run_id: str | None = None,
     **options: Unpack[TriggerOptions],
-) -> Steps[str]:
+) -> Operation[str]:
     """Start a run, and return its id once Kafka has the trigger. The same id and input again start nothing."""
     return (yield from start(backend, workflow, [input], None if run_id is None else [run_id], options, False))[0]
 
@@ -51,7 +53,7 @@ def trigger_many(
     *,
     run_ids: Sequence[str] | None = None,
     **options: Unpack[TriggerOptions],
-) -> Steps[list[str]]:
+) -> Operation[list[str]]:
     """Start a run for each input. If any input does not fit, none starts."""
     return (yield from start(backend, workflow, list(inputs), run_ids, options, False))
 
@@ -63,7 +65,7 @@ def start(
     run_ids: Sequence[str] | None,
     options: TriggerOptions,
     awaited: bool,
-) -> Steps[list[str]]:
+) -> Operation[list[str]]:
     if unknown := options.keys() - TriggerOptions.__annotations__.keys():
         raise TypeError(f"{min(unknown)!r} is not an option of a trigger")
     if run_ids is not None and not len(inputs) == len(run_ids) == len(set(run_ids)):
@@ -98,7 +100,7 @@ def start(
 
 
 def check_input(session: Session, graph: GraphSpec, data: bytes) -> None:
-    _input_check(graph.json)(store_of(session), data)
+    _input_check(graph.json)(value_store(session), data)
 
 
 @lru_cache(maxsize=256)
@@ -108,16 +110,13 @@ def _input_check(spec: bytes) -> Check:
 
 def _registered(backend: Backend, session: Session, workflow: WorkflowLike) -> GraphSpec:
     if isinstance(workflow, str):
-        if graph_hash := session.value("SELECT graph FROM ns.workflows WHERE name = %s", [workflow]):
-            return graph_of(session, graph_hash)
-        known = [name for (name,) in session.rows("SELECT name FROM ns.workflows")]
-        raise not_found("workflow", workflow, known, "`fanfold worker APP` or `fanfold migrate APP` registers one.")
+        return find_workflow(session, workflow)
     from fanfold.workflow.loader import app_of
     from fanfold_consumers.registration import register
 
     app = app_of(workflow)
     graph = app.graphs[workflow.name]
-    if not session.value("SELECT 1 FROM ns.graphs WHERE hash = %s", [graph.hash]):
+    if not graph_by_hash(session, graph.hash):
         register(app, backend.settings, backend.database, local_user())
     return graph
 
@@ -132,8 +131,6 @@ def _drop_repeats(session: Session, workflow: str, inputs: dict[str, bytes]) -> 
             raise Refused(f"The run {run_id!r} was deleted, and its id cannot be used again. Choose another.")
         if its_workflow != workflow:
             raise Refused(f"The run {run_id!r} already exists, of the workflow {its_workflow!r}. Choose another id.")
-        if loaded(session, stored) != values.parse(inputs.pop(run_id)):
-            raise Refused(
-                f"The run {run_id!r} already exists with a different input. Choose another id, "
-                f"or change its input with: {command('rerun', run_id, set='FIELD=VALUE')}"
-            )
+        if load_value(session, stored) != values.parse(inputs.pop(run_id)):
+            message = f"The run {run_id!r} already exists with a different input. Choose another id."
+            raise Refused(RunIdTaken(run_id), message=message)

@@ -1,1 +1,1 @@
-"""The console and the HTTP API: two more faces on the client's operations and queries."""
+"""The web console: pages and forms over the client's operations and queries. It also serves the HTTP API."""

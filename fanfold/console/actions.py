@@ -5,22 +5,23 @@ from typing import Any, Literal, TypeVar
 from fastapi import APIRouter
 from pydantic import BaseModel, Json
 
-from fanfold.cli.terminal import spent
 from fanfold.client.reruns import RerunOptions
 from fanfold.console.forms import changes_to, json_of, payload_of, with_defaults
-from fanfold.http_api.request_scope import Desk, Form, Id, Number, Text, link
-from fanfold.queries.common import counted
+from fanfold.http_api.request_context import Form, Id, Number, RequestContext, Text
+from fanfold.presentation.links import link
 from fanfold.queries.generations import find_generation
 from fanfold.queries.letter_sets import Selection, selected_ids
+from fanfold.queries.usage import usage_text
 from fanfold_schemas.commands import EffectPolicy
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import digest
+from fanfold_schemas.wording import counted
 
 router = APIRouter(prefix="/do")
 M = TypeVar("M", bound=BaseModel)
 
 
-class Done(BaseModel):
+class FormResult(BaseModel):
     message: str
     go: str | None = None
     stay: bool = False
@@ -31,11 +32,11 @@ def _fields(model: type[M], form: Form, **more: object) -> M:
     return model.model_validate({name: value for name, value in form.items() if value != ""} | more)
 
 
-def _actor(desk: Desk, form: Form) -> dict[str, Any]:
-    return {"by": f"{desk.visitor.name} (console)", "why": form.get("why", "")}
+def _actor(ctx: RequestContext, form: Form) -> dict[str, Any]:
+    return {"by": f"{ctx.visitor.name} (console)", "why": form.get("why", "")}
 
 
-class _Steer(BaseModel):
+class _RunForm(BaseModel):
     run_id: str
     action: Literal["pause", "resume", "cancel", "cancel_undo", "cancel_keep"]
     budget: Text = None
@@ -44,20 +45,20 @@ class _Steer(BaseModel):
 
 
 @router.post("/run")
-def steer(desk: Desk, form: Form) -> Done:
-    it, actor = _fields(_Steer, form), _actor(desk, form)
+def control_run(ctx: RequestContext, form: Form) -> FormResult:
+    it, actor = _fields(_RunForm, form), _actor(ctx, form)
     if it.action == "pause":
-        desk.client.pause(it.run_id, **actor)
-        return Done(message="Paused. Steps in flight will finish.")
+        ctx.client.pause(it.run_id, **actor)
+        return FormResult(message="Paused. Steps in flight will finish.")
     if it.action == "resume":
-        desk.client.resume(it.run_id, budget=it.budget, effects=it.effects, **actor)
-        return Done(message="Resumed.")
+        ctx.client.resume(it.run_id, budget=it.budget, effects=it.effects, **actor)
+        return FormResult(message="Resumed.")
     undo = {"cancel_undo": True, "cancel_keep": False}.get(it.action)
-    desk.client.cancel(it.run_id, undo, generation=it.generation, **actor)
-    return Done(message="Cancelled.")
+    ctx.client.cancel(it.run_id, undo, generation=it.generation, **actor)
+    return FormResult(message="Cancelled.")
 
 
-class _Answer(BaseModel):
+class _SignalForm(BaseModel):
     run_id: str
     node: str
     generation: Number
@@ -67,17 +68,17 @@ class _Answer(BaseModel):
 
 
 @router.post("/signal")
-def signal(desk: Desk, form: Form) -> Done:
-    it, actor = _fields(_Answer, form), _actor(desk, form)
-    node = desk.read(lambda session: find_generation(session, it.run_id, it.generation).node(it.node))
+def signal(ctx: RequestContext, form: Form) -> FormResult:
+    it, actor = _fields(_SignalForm, form), _actor(ctx, form)
+    node = ctx.read(lambda session: find_generation(session, it.run_id, it.generation).node(it.node))
     payload = payload_of(node.output_schema or {}, node.label if node.edges else None, it.label, form)
     # The same form sent twice is one signal, also for a wait that counts several.
     identity = digest(actor["by"], it.signals, payload)
-    desk.client.signal(it.run_id, it.node, payload, visit=it.visit, generation=it.generation, id=identity, **actor)
-    return Done(message=f"Answered {it.node}{f': {it.label}' if it.label else ''}.")
+    ctx.client.signal(it.run_id, it.node, payload, visit=it.visit, generation=it.generation, id=identity, **actor)
+    return FormResult(message=f"Answered {it.node}{f': {it.label}' if it.label else ''}.")
 
 
-class _Triage(BaseModel):
+class _TriageForm(BaseModel):
     action: Literal["redrive", "retry", "input", "output", "discard"]
     ids: list[Id]
     selection: Json[Selection] | None = None
@@ -85,53 +86,55 @@ class _Triage(BaseModel):
 
 
 @router.post("/letters")
-def triage(desk: Desk, form: Form) -> Done:
-    it, actor = _fields(_Triage, form, ids=form.getlist("id")), _actor(desk, form)
+def triage(ctx: RequestContext, form: Form) -> FormResult:
+    it, actor = _fields(_TriageForm, form, ids=form.getlist("id")), _actor(ctx, form)
     selection = it.selection
-    ids = it.ids if selection is None else desk.read(lambda session: selected_ids(session, selection))
+    ids = it.ids if selection is None else ctx.read(lambda session: selected_ids(session, selection))
     if not ids:
         raise Refused("Those letters have all been dealt with." if selection else "Select at least one letter.")
     if it.action == "redrive":
-        verb, report = "Redrove", desk.client.redrive(ids, **actor)
+        verb, report = "Redrove", ctx.client.redrive(ids, **actor)
     elif it.action == "discard":
-        verb, report = "Discarded", desk.client.discard(ids, **actor)
+        verb, report = "Discarded", ctx.client.discard(ids, **actor)
     else:
         way: dict[str, Any] = {it.action: it.action == "retry" or json_of(it.value, f"The {it.action}")}
-        verb, report = "Resolved", desk.client.resolve(ids, **way, **actor)
+        verb, report = "Resolved", ctx.client.resolve(ids, **way, **actor)
     message = f"{verb} {counted(len(report.done), 'letter')}."
     if report.refused:
-        return Done(message=f"{message} {len(report.refused):,} refused. {min(report.refused.items())[1]}", stay=True)
-    return Done(message=message)
+        return FormResult(
+            message=f"{message} {len(report.refused):,} refused. {min(report.refused.items())[1]}", stay=True
+        )
+    return FormResult(message=message)
 
 
-class _Verdict(BaseModel):
+class _VerdictForm(BaseModel):
     id: Id
     verdict: Literal["made", "not_made", "undone", "kept"]
     result: str = "null"
 
 
 @router.post("/effect")
-def resolve_effect(desk: Desk, form: Form) -> Done:
-    it = _fields(_Verdict, form)
+def resolve_effect(ctx: RequestContext, form: Form) -> FormResult:
+    it = _fields(_VerdictForm, form)
     result = json_of(it.result, "The result") if it.verdict == "made" else None
-    desk.client.resolve_effect(it.id, it.verdict, result, **_actor(desk, form))
-    return Done(message=f"Recorded as {it.verdict.replace('_', ' ')}.")
+    ctx.client.resolve_effect(it.id, it.verdict, result, **_actor(ctx, form))
+    return FormResult(message=f"Recorded as {it.verdict.replace('_', ' ')}.")
 
 
-class _Control(BaseModel):
+class _ConsumerForm(BaseModel):
     name: str
     action: Literal["pause", "resume"]
 
 
 @router.post("/consumer")
-def control_consumer(desk: Desk, form: Form) -> Done:
-    it = _fields(_Control, form)
-    operation = desk.client.pause_consumer if it.action == "pause" else desk.client.resume_consumer
-    operation(it.name, **_actor(desk, form))
-    return Done(message=f"{it.action.capitalize()}d {it.name}.")
+def control_consumer(ctx: RequestContext, form: Form) -> FormResult:
+    it = _fields(_ConsumerForm, form)
+    operation = ctx.client.pause_consumer if it.action == "pause" else ctx.client.resume_consumer
+    operation(it.name, **_actor(ctx, form))
+    return FormResult(message=f"{it.action.capitalize()}d {it.name}.")
 
 
-class _Rerun(BaseModel):
+class _RerunForm(BaseModel):
     run_id: str
     base: Number
     action: Literal["plan", "shadow", "rerun"]
@@ -141,15 +144,15 @@ class _Rerun(BaseModel):
 
 
 @router.post("/rerun")
-def rerun(desk: Desk, form: Form) -> Done:
-    it, actor = _fields(_Rerun, form), _actor(desk, form)
-    base = desk.read(lambda session: find_generation(session, it.run_id))
+def rerun(ctx: RequestContext, form: Form) -> FormResult:
+    it, actor = _fields(_RerunForm, form), _actor(ctx, form)
+    base = ctx.read(lambda session: find_generation(session, it.run_id))
     if base.number != it.base:
         raise Refused(f"This form is for generation {it.base}, and the run is now at {base.number}. Reload the page.")
     options = RerunOptions(
         start=it.start,
         items=[key for key in it.items.replace("\r\n", "\n").split("\n") if key],
-        set=changes_to(with_defaults(desk.client.run_input(it.run_id, it.base), base.graph.input_schema), form),
+        set=changes_to(with_defaults(ctx.client.run_input(it.run_id, it.base), base.graph.input_schema), form),
         reuse=[str(name) for name in form.getlist("reuse")],
         shadow=it.action == "shadow",
         effects=it.effects,
@@ -157,9 +160,9 @@ def rerun(desk: Desk, form: Form) -> Done:
         why=actor["why"],
     )
     if it.action != "plan":
-        number = desk.client.rerun(it.run_id, **options)
-        return Done(message=f"Started generation {number}.", go=link("/run", id=it.run_id, generation=number))
-    plan = desk.client.plan_rerun(it.run_id, **options)
+        number = ctx.client.rerun(it.run_id, **options)
+        return FormResult(message=f"Started generation {number}.", go=link("/run", id=it.run_id, generation=number))
+    plan = ctx.client.plan_rerun(it.run_id, **options)
     again = (f"{n.node} ({counted(n.items, 'item')})" if n.items else n.node for n in plan.nodes)
     lines = f"Runs again: {', '.join(again)}", f"Reused: {', '.join(plan.reused) or 'nothing'}"
-    return Done(message="\n".join([*lines, f"Last time that took: {spent(plan.usage)}"]), stay=True)
+    return FormResult(message="\n".join([*lines, f"Last time that took: {usage_text(plan.usage)}"]), stay=True)

@@ -8,29 +8,26 @@ from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse, Response
 from starlette.staticfiles import StaticFiles
 
 from fanfold.client.clients import Client
-from fanfold.client.steps import finish
-from fanfold.console import actions, run_pages, sign_in, team_pages
+from fanfold.client.operation import run_sync
+from fanfold.console import actions, overview_pages, run_pages, sign_in
 from fanfold.console.renderer import render
 from fanfold.http_api import operations, queries
 from fanfold.http_api.access import Access
 from fanfold.http_api.comparisons import Comparisons
-from fanfold.http_api.guard import HEADERS, Guard, problem
-from fanfold.http_api.request_scope import Desk
+from fanfold.http_api.guard import HEADERS, Guard
+from fanfold.http_api.problems import Problem, problem
+from fanfold.http_api.request_context import RequestContext
 from fanfold.monitoring.prometheus import CONTENT_TYPE, scrape
-from fanfold.presentation.messages import error_text
+from fanfold.presentation.links import links_for, without_link
+from fanfold.presentation.views import error_view
 from fanfold_foundation.postgres import is_outage
 from fanfold_schemas.errors import FanfoldError, NotFound, Unavailable
-
-
-class Problem(BaseModel):
-    error: str
-
 
 _PROBLEMS: dict[int | str, dict[str, Any]] = {
     400: {"model": Problem, "description": "The request is malformed."},
@@ -55,13 +52,13 @@ def build_app(client: Client, access: Access) -> FastAPI:
     app.add_middleware(Guard, access=access)
     for api in (queries, operations):
         app.include_router(api.router, responses=_PROBLEMS)
-    for pages in (run_pages, team_pages, actions, sign_in):
+    for pages in (run_pages, overview_pages, actions, sign_in):
         app.include_router(pages.router, include_in_schema=False)
     app.get("/healthz", tags=["health"], openapi_extra={"security": []})(healthz)
     app.get("/metrics", tags=["health"], response_class=PlainTextResponse)(metrics)
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     for kind in (FanfoldError, HTTPException, RequestValidationError, ValidationError, Exception):
-        app.add_exception_handler(kind, _answer)
+        app.add_exception_handler(kind, _error_response)
     described = app.openapi
 
     def openapi() -> dict[str, Any]:
@@ -73,42 +70,45 @@ def build_app(client: Client, access: Access) -> FastAPI:
     return app
 
 
-def healthz(desk: Desk) -> dict[str, str]:
+def healthz(ctx: RequestContext) -> dict[str, str]:
     """503 while Postgres does not answer."""
-    finish(desk.client.backend.read(lambda session: session.value("SELECT 1"), time.monotonic() + 1))
+    run_sync(ctx.client.backend.read(lambda session: session.value("SELECT 1"), time.monotonic() + 1))
     return {"status": "ok"}
 
 
-def metrics(desk: Desk) -> Response:
+def metrics(ctx: RequestContext) -> Response:
     """For Prometheus. The read-only token is enough."""
-    return Response(scrape(desk.client.backend.database), media_type=CONTENT_TYPE)
+    return Response(scrape(ctx.client.backend.database), media_type=CONTENT_TYPE)
 
 
-def _answer(request: Request, error: Exception) -> Response:
-    status, message = _explained(error)
+def _error_response(request: Request, raised: Exception) -> Response:
+    status, error = _status_and_error(raised)
     if status == 503 and request.state.visitor is None:  # the full message names servers
-        message = "Postgres, Kafka or the orchestrator did not answer. Try again later."
-    if request.method == "GET" and not request.scope["path"].startswith(("/api/", "/signals/", "/healthz", "/metrics")):
-        response: Response = render(request, "error", status=status, message=message)
+        error = FanfoldError("Postgres, Kafka or the orchestrator did not answer. Try again later.")
+    path, remedies = request.scope["path"], error_view(error).remedies
+    if request.method == "GET" and not path.startswith(("/api/", "/signals/", "/healthz", "/metrics")):
+        response: Response = render(request, "error", status=status, message=error.message, remedies=remedies)
         response.status_code = status
-        response.headers.update(HEADERS)
-        return response
-    response = problem(status, message)
-    if isinstance(error, HTTPException):
-        response.headers.update(error.headers or {})
+    elif path.startswith("/do/"):
+        response = problem(status, error, links=links_for(remedies), commands=without_link(remedies))
+    else:
+        response = problem(status, error)
+    response.headers.update(HEADERS)
+    if isinstance(raised, HTTPException):
+        response.headers.update(raised.headers or {})
     return response
 
 
-def _explained(error: Exception) -> tuple[int, str]:
-    if isinstance(error, HTTPException):
-        return error.status_code, error.detail
-    if isinstance(error, RequestValidationError | ValidationError):
-        return 400, "; ".join(map(_fault, error.errors()[:5]))
-    if isinstance(error, FanfoldError):
-        return 404 if isinstance(error, NotFound) else 503 if isinstance(error, Unavailable) else 422, error_text(error)
-    if is_outage(error):
-        return 503, "Postgres did not answer."
-    return 500, "The console failed on this request. Its log has the cause."
+def _status_and_error(raised: Exception) -> tuple[int, FanfoldError]:
+    if isinstance(raised, HTTPException):
+        return raised.status_code, FanfoldError(raised.detail)
+    if isinstance(raised, RequestValidationError | ValidationError):
+        return 400, FanfoldError("; ".join(map(_fault, raised.errors()[:5])))
+    if isinstance(raised, FanfoldError):
+        return 404 if isinstance(raised, NotFound) else 503 if isinstance(raised, Unavailable) else 422, raised
+    if is_outage(raised):
+        return 503, FanfoldError("Postgres did not answer.")
+    return 500, FanfoldError("The console failed on this request. Its log has the cause.")
 
 
 def _fault(fault: Mapping[str, Any]) -> str:

@@ -4,15 +4,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fanfold.cli.terminal import dollars, lasting
 from fanfold.console.graph_layout import state_of
+from fanfold.presentation.formats import dollars, duration_text
 from fanfold.queries.history import Timing
 from fanfold.queries.series import NodeSeries, Point
 from fanfold.queries.visits import VisitView
 
 
 @dataclass(frozen=True)
-class Lane:
+class TimelineRow:
     visit: VisitView
     state: str
     timing: Timing
@@ -22,7 +22,7 @@ class Lane:
 
 @dataclass(frozen=True)
 class Timeline:
-    lanes: list[Lane]
+    rows: list[TimelineRow]
     seconds: float
 
 
@@ -36,13 +36,13 @@ def timeline(visits: list[VisitView], timings: dict[int, Timing], ended_at: floa
         left = min(max((begin - start) / span * 100, 0), 99.6)
         return kind, round(left, 2), round(min(max((end - begin) / span * 100, 0.4), 100 - left), 2)
 
-    lanes = []
+    rows = []
     for visit in visits:
         timing, end = timings[visit.id], visit.ended_at or now
         spans = [("wait" if visit.kind == "wait" else "idle", visit.started_at, end), *timing.spans]
         bars = [] if visit.reused else [bar(kind, begin, until or end) for kind, begin, until in spans]
-        lanes.append(Lane(visit, state_of(visit), timing, bars))
-    return Timeline(lanes, span)
+        rows.append(TimelineRow(visit, state_of(visit), timing, bars))
+    return Timeline(rows, span)
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,10 @@ def _rate(point: Point) -> str:
 def _latency(point: Point) -> str:
     if point.work_p95 is None:
         return "no steps"
-    return f"{lasting(point.work_p95)} work · {lasting(point.queue_p95 or 0)} queue"
+    return f"{duration_text(point.work_p95)} work · {duration_text(point.queue_p95 or 0)} queue"
 
 
-def _spent(point: Point) -> str:
+def _tokens_and_cost(point: Point) -> str:
     return f"{point.usage.tokens:,} · {dollars(point.usage.cost)}" if point.usage.calls else "no model calls"
 
 
@@ -87,7 +87,7 @@ def _outcomes(point: Point) -> dict[str, float]:
 _CHARTS: dict[str, tuple[Callable[[Point], str], Callable[[Point], dict[str, float]]]] = {
     "Success rate": (_rate, _outcomes),
     "P95 latency": (_latency, lambda p: {"queue": (p.queue_p95 or 0) + (p.work_p95 or 0), "work": p.work_p95 or 0}),
-    "Tokens and cost": (_spent, lambda point: {"tokens": point.usage.tokens}),
+    "Tokens and cost": (_tokens_and_cost, lambda point: {"tokens": point.usage.tokens}),
     "Retries": (lambda point: f"{point.retries:,}", lambda point: {"delayed": point.retries}),
 }
 

@@ -8,7 +8,7 @@ from fanfold.queries.visits import VisitView
 from fanfold_schemas.graph import END, FAIL, GraphSpec, NodeSpec
 
 _HEIGHT = 54
-_LANE = 18
+_CROSSING_HEIGHT = 18
 _GAP = 18
 _MARGIN = 12
 _CHAR = 7.4
@@ -25,7 +25,7 @@ class Box:
     y: float = 0
     """Of its middle."""
     width: float = 0
-    height: float = _LANE
+    height: float = _CROSSING_HEIGHT
 
 
 @dataclass(frozen=True)

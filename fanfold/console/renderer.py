@@ -10,11 +10,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
-from fanfold.cli.terminal import compact, dollars, lasting, shortened
-from fanfold.http_api.request_scope import Desk, link
-from fanfold.queries.common import counted
-from fanfold.queries.fleet import attention
+from fanfold.http_api.request_context import RequestContext
+from fanfold.presentation.commands import command
+from fanfold.presentation.formats import compact, dollars, duration_text, shortened
+from fanfold.presentation.links import link, links_for, without_link
+from fanfold.queries.fleet import pending_counts
 from fanfold_schemas.durations import spoken
+from fanfold_schemas.wording import counted
 
 SHOWN_CHARS = 50_000
 
@@ -48,7 +50,7 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals.update(link=link, now=time.time)
+_templates.globals.update(link=link, links_for=links_for, without_link=without_link, command=command, now=time.time)
 _templates.filters.update(
     pretty=_pretty,
     json_text=lambda value: json.dumps(value, indent=2, ensure_ascii=False),
@@ -58,7 +60,7 @@ _templates.filters.update(
     dollars=dollars,
     counted=counted,
     relative=_relative,
-    lasting=lambda seconds: lasting(seconds and max(0, seconds)) or "\N{EN DASH}",
+    duration_text=lambda seconds: duration_text(seconds and max(0, seconds)) or "\N{EN DASH}",
     number="{:,}".format,
     utc=lambda moment: datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%d %H:%M:%SZ"),
 )
@@ -72,7 +74,7 @@ def render(request: Request, template: str, /, **context: Any) -> HTMLResponse:
 
     visitor = request.state.visitor
     html = _templates.get_template(f"{template}.html").render(
-        {"attention": None, "live": False} | context,
+        {"pending_counts": None, "live": False} | context,
         visitor=visitor,
         operates=bool(visitor and visitor.operates),
         signs_in=not request.app.state.access.is_open,
@@ -83,5 +85,5 @@ def render(request: Request, template: str, /, **context: Any) -> HTMLResponse:
     return HTMLResponse(html.encode(errors="replace"))
 
 
-def page(desk: Desk, template: str, /, live: bool = True, **context: Any) -> HTMLResponse:
-    return render(desk.request, template, attention=desk.read(attention), live=live, **context)
+def page(ctx: RequestContext, template: str, /, live: bool = True, **context: Any) -> HTMLResponse:
+    return render(ctx.request, template, pending_counts=ctx.read(pending_counts), live=live, **context)

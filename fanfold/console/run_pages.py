@@ -9,12 +9,15 @@ from fanfold.console import charts, forms, graph_layout
 from fanfold.console.renderer import page
 from fanfold.http_api.comparisons import RETRY_AFTER
 from fanfold.http_api.queries import WhichRuns
-from fanfold.http_api.request_scope import Desk, Number, Text, paged
-from fanfold.queries import fleet, history
+from fanfold.http_api.request_context import Number, RequestContext, Text, paged
+from fanfold.presentation.links import links_for
+from fanfold.presentation.views import RemedyView
+from fanfold.queries import history
 from fanfold.queries.generations import find_generation
 from fanfold.queries.items import ItemView
 from fanfold.queries.runs import RunView
 from fanfold.queries.visits import VisitView
+from fanfold.queries.workflows import workflow_names
 from fanfold_schemas.errors import NotFound
 from fanfold_schemas.statuses import ENDED, STATUSES
 
@@ -23,54 +26,61 @@ router = APIRouter()
 PAGE = 50
 _FIRST_FEW = 5
 _LATEST_VISITS = 100
-_TROUBLE = ("failed", "held", "delayed")
+_PROBLEM_STATES = ("failed", "held", "delayed")
 
 
 @router.get("/")
-def runs(desk: Desk, filters: WhichRuns, after: Text = None) -> Response:
+def runs(ctx: RequestContext, filters: WhichRuns, after: Text = None) -> Response:
     every_status = filters.copy()
     every_status["status"] = None
     return page(
-        desk,
+        ctx,
         "runs",
-        runs=paged(desk.client.runs(after=after, limit=PAGE + 1, **filters), PAGE),
-        counts=desk.client.run_counts(**every_status),
+        runs=paged(ctx.client.runs(after=after, limit=PAGE + 1, **filters), PAGE),
+        counts=ctx.client.run_counts(**every_status),
         statuses=STATUSES,
-        workflows=desk.read(fleet.workflows),
+        workflows=ctx.read(workflow_names),
         filtered=any(filters.values()),
     )
 
 
 @router.get("/run")
-def run(desk: Desk, id: str, generation: Number | None = None) -> Response:
-    view = desk.client.get(id, generation)
-    graph = desk.read(lambda session: find_generation(session, id, view.generation)).graph
+def run(ctx: RequestContext, id: str, generation: Number | None = None) -> Response:
+    view = ctx.client.get(id, generation)
+    graph = ctx.read(lambda session: find_generation(session, id, view.generation)).graph
     visits = [visit for visit in view.nodes if visit.state != "skipped"][-_LATEST_VISITS:]
     wide = [visit for visit in visits if visit.kind in ("fanout", "children") and not visit.cleared]
     has_children = any(visit.kind == "children" for visit in visits)
     return page(
-        desk,
+        ctx,
         "run",
         run=view,
         ended=view.status in ENDED,
         has_effects=graph.has_effects,
+        remedy_links=links_for(remedy for remedy in view.remedies if not _has_own_button(view, remedy)),
         drawing=graph_layout.draw(graph, view.nodes),
-        timeline=charts.timeline(visits, desk.read(lambda session: history.timings(session, visits)), view.ended_at),
+        timeline=charts.timeline(visits, ctx.read(lambda session: history.timings(session, visits)), view.ended_at),
         fanouts=[
-            (visit, _trouble(desk, view, visit, _FIRST_FEW)) for visit in sorted(wide, key=lambda v: not v.failed)
+            (visit, _problem_items(ctx, view, visit, _FIRST_FEW)) for visit in sorted(wide, key=lambda v: not v.failed)
         ],
-        child_counts=desk.client.run_counts(parent=id) if has_children else {},
-        children=desk.client.runs(parent=id, limit=_FIRST_FEW) if has_children else [],
-        values=desk.read(lambda session: history.run_previews(session, id, view.generation)),
-        actions=desk.read(lambda session: history.actions(session, id)),
+        child_counts=ctx.client.run_counts(parent=id) if has_children else {},
+        children=ctx.client.runs(parent=id, limit=_FIRST_FEW) if has_children else [],
+        values=ctx.read(lambda session: history.run_previews(session, id, view.generation)),
+        actions=ctx.read(lambda session: history.actions(session, id)),
     )
 
 
-def _trouble(desk: Desk, view: RunView, visit: VisitView, limit: int) -> list[ItemView]:
+def _has_own_button(view: RunView, remedy: RemedyView) -> bool:
+    """The page's heading resumes, cancels and reruns this run, and one button leads to all of its waits."""
+    is_in_heading = remedy.operation in ("resume", "cancel", "rerun") and remedy.arguments["run_id"] == view.id
+    return is_in_heading or remedy.operation == "signal"
+
+
+def _problem_items(ctx: RequestContext, view: RunView, visit: VisitView, limit: int) -> list[ItemView]:
     found: list[ItemView] = []
-    for state in _TROUBLE:
+    for state in _PROBLEM_STATES:
         if getattr(visit, state) and len(found) < limit:
-            found += desk.client.items(
+            found += ctx.client.items(
                 view.id,
                 visit.node,
                 state=state,
@@ -90,7 +100,7 @@ def _visit(view: RunView, node: str, number: int | None) -> VisitView:
 
 @router.get("/items")
 def items(
-    desk: Desk,
+    ctx: RequestContext,
     run_id: str,
     node: str,
     generation: Number | None = None,
@@ -98,20 +108,20 @@ def items(
     state: Text = None,
     after: Number | None = None,
 ) -> Response:
-    view = desk.client.get(run_id, generation)
+    view = ctx.client.get(run_id, generation)
     shown = _visit(view, node, visit)
-    rows = desk.client.items(
+    rows = ctx.client.items(
         run_id, node, state=state, generation=view.generation, visit=shown.number, after=after, limit=PAGE + 1
     )
-    first = _trouble(desk, view, shown, 10) if state is None and after is None else []
+    first = _problem_items(ctx, view, shown, 10) if state is None and after is None else []
     listed = paged(rows, PAGE, "index")
     listed["items"] = first + [row for row in listed["items"] if all(row.index != each.index for each in first)]
-    return page(desk, "items", run=view, visit=shown, listed=listed)
+    return page(ctx, "items", run=view, visit=shown, listed=listed)
 
 
 @router.get("/item")
 def item(
-    desk: Desk,
+    ctx: RequestContext,
     run_id: str,
     node: str,
     key: str = "",
@@ -119,21 +129,23 @@ def item(
     generation: Number | None = None,
     visit: Number | None = None,
 ) -> Response:
-    view = desk.client.get(run_id, generation)
+    view = ctx.client.get(run_id, generation)
     shown = _visit(view, node, visit)
-    found = desk.client.item(
+    found = ctx.client.item(
         run_id, node, key if index is None else index, generation=view.generation, visit=shown.number
     )
-    return page(desk, "item", live=view.status not in ENDED, run=view, visit=shown, item=found)
+    return page(ctx, "item", live=view.status not in ENDED, run=view, visit=shown, item=found)
 
 
 @router.get("/rerun")
-def rerun(desk: Desk, id: str, start: Text = None, item: Annotated[list[str] | None, Query()] = None) -> Response:
-    found = desk.read(lambda session: find_generation(session, id))
-    document = forms.with_defaults(desk.client.run_input(id, found.number), found.graph.input_schema)
+def rerun(
+    ctx: RequestContext, id: str, start: Text = None, item: Annotated[list[str] | None, Query()] = None
+) -> Response:
+    found = ctx.read(lambda session: find_generation(session, id))
+    document = forms.with_defaults(ctx.client.run_input(id, found.number), found.graph.input_schema)
     fields = forms.editable(document)
     return page(
-        desk,
+        ctx,
         "rerun",
         live=False,
         generation=found,
@@ -146,14 +158,14 @@ def rerun(desk: Desk, id: str, start: Text = None, item: Annotated[list[str] | N
 
 @router.get("/diff")
 def diff(
-    desk: Desk, id: str, a: Number | None = None, b: Number | None = None, node: Text = None, after: Number = 0
+    ctx: RequestContext, id: str, a: Number | None = None, b: Number | None = None, node: Text = None, after: Number = 0
 ) -> Response:
-    view = desk.client.get(id)
-    if (found := desk.comparisons.page(id, a, b, node, after, PAGE)) is None:
-        response = page(desk, "comparing", run=view)
+    view = ctx.client.get(id)
+    if (found := ctx.comparisons.page(id, a, b, node, after, PAGE)) is None:
+        response = page(ctx, "comparing", run=view)
         response.status_code = 202
         response.headers.update(RETRY_AFTER)
         return response
     moving = any(each.status not in ENDED for each in view.generations if each.number in (found.a, found.b))
     changes = {"items": found.changes, "next": after + PAGE if found.differences > after + PAGE else None}
-    return page(desk, "diff", live=moving, run=view, diff=found, changes=changes)
+    return page(ctx, "diff", live=moving, run=view, diff=found, changes=changes)

@@ -23,7 +23,7 @@ def serving(settings: Settings, access: Access, host: str, port: int) -> Iterato
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if is_six else socket.AF_INET)
     except (OSError, OverflowError) as error:
-        raise FanfoldError(f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port.") from None
+        raise FanfoldError(f"Cannot listen on {host}, port {port}: {error}. Choose another host or port.") from None
     with listener, Client(settings, patience=_PATIENCE_SECONDS) as client:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         client.backend.database  # noqa: B018 (a wrong URL or an unmigrated namespace stops it here)

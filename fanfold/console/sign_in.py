@@ -7,7 +7,7 @@ from starlette.responses import RedirectResponse, Response
 
 from fanfold.console.renderer import render
 from fanfold.http_api.access import COOKIE, SESSION_SECONDS, Access
-from fanfold.http_api.request_scope import Form
+from fanfold.http_api.request_context import Form
 
 router = APIRouter()
 

@@ -5,17 +5,25 @@ from contextlib import ExitStack, closing
 
 import psycopg
 
-from fanfold.doctor.findings import Finding, failure, good, problem, warning
+from fanfold.doctor.findings import CheckResult, failure, good, problem, warning
 from fanfold.doctor.grant_checks import check_grants, check_orchestrator_login
 from fanfold.doctor.kafka_checks import check_topics, reach_kafka
 from fanfold.environment import names_servers, on_local_servers
-from fanfold.queries.common import command, counted
-from fanfold.queries.stats import ConsumerStats, consumer_stats
+from fanfold.queries.stats import ConsumerStatsView, consumer_stats
 from fanfold_foundation.migrator import pending
 from fanfold_foundation.postgres import Database, Role, Session
 from fanfold_foundation.settings import Settings, load_settings
-from fanfold_schemas.durations import spoken
+from fanfold_schemas.causes.health import (
+    ConsumerPaused,
+    ConsumerUnserved,
+    DlqOverdue,
+    LocalServersDown,
+    MigrationsPending,
+    NoWorkflows,
+    OrchestratorDown,
+)
 from fanfold_schemas.errors import FanfoldError
+from fanfold_schemas.wording import counted
 from fanfold_topics.admin import Admin
 from fanfold_topics.names import ORCHESTRATOR, Names
 
@@ -26,7 +34,7 @@ _URLS: dict[Role, str] = {
 }
 
 
-def examine(settings: Settings | None = None, patience: float = 5) -> list[Finding]:
+def examine(settings: Settings | None = None, patience: float = 5) -> list[CheckResult]:
     """A check that depends on one which failed is left out. Kafka has `patience` seconds for each answer."""
     try:
         settings = settings or load_settings()
@@ -35,8 +43,7 @@ def examine(settings: Settings | None = None, patience: float = 5) -> list[Findi
     except FanfoldError as error:
         return [problem("settings", str(error), "Correct the variable.")]
     if served is None:
-        remedy = "Set FANFOLD_KAFKA and FANFOLD_DATABASE_URL, or run: fanfold local start"
-        return [problem("settings", "No servers are named, and the local ones are not running.", remedy)]
+        return [problem("settings", LocalServersDown())]
     found = [good("settings", f"The namespace is {served.namespace}{', on the local servers' * is_local}.")]
     with ExitStack() as stack:
         session = _reach_postgres(served, stack, found)
@@ -55,7 +62,7 @@ def examine(settings: Settings | None = None, patience: float = 5) -> list[Findi
     return found
 
 
-def _reach_postgres(settings: Settings, stack: ExitStack, found: list[Finding]) -> Session | None:
+def _reach_postgres(settings: Settings, stack: ExitStack, found: list[CheckResult]) -> Session | None:
     """Tries each URL that is set. Returns a session if the schema can be read and is current."""
     sessions: dict[Role, Session] = {}
     for role, field in _URLS.items():
@@ -74,8 +81,7 @@ def _reach_postgres(settings: Settings, stack: ExitStack, found: list[Finding]) 
     session = list(sessions.values())[-1]  # the one with most rights
     try:
         if missing := pending(session):
-            text = f"The schema {settings.namespace} lacks {counted(len(missing), 'migration')}, from {missing[0]}."
-            found.append(problem("migrations", text, "Check FANFOLD_NAMESPACE, or run: fanfold migrate"))
+            found.append(problem("migrations", MigrationsPending(settings.namespace, len(missing), missing[0])))
             return None
         found.append(good("migrations", "The schema is up to date."))
         found += check_grants(session)
@@ -100,7 +106,7 @@ def _connect(settings: Settings, role: Role, stack: ExitStack) -> Session:
     return session
 
 
-def _check_shared_login(settings: Settings, stack: ExitStack) -> Iterator[Finding]:
+def _check_shared_login(settings: Settings, stack: ExitStack) -> Iterator[CheckResult]:
     """Workers and clients that log in with more rights than a worker's must be able to give them up."""
     try:
         _connect(settings, "worker", stack)
@@ -109,43 +115,43 @@ def _check_shared_login(settings: Settings, stack: ExitStack) -> Iterator[Findin
         yield failure("grants", error, remedy)
 
 
-def _check_orchestrator(settings: Settings, admin: Admin) -> Iterator[Finding]:
+def _check_orchestrator(settings: Settings, admin: Admin) -> Iterator[CheckResult]:
     if count := admin.member_count(Names(settings.namespace).group(ORCHESTRATOR)):
         yield good("orchestrator", f"{counted(count, 'orchestrator')} running.")
     else:
-        yield problem("orchestrator", "None is running, so no run moves.", "Start one: fanfold orchestrator")
+        yield problem("orchestrator", OrchestratorDown())
 
 
-def _check_consumers(settings: Settings, session: Session, admin: Admin | None) -> Iterator[Finding]:
+def _check_consumers(settings: Settings, session: Session, admin: Admin | None) -> Iterator[CheckResult]:
     names = Names(settings.namespace)
     declared = {row[0]: row[1:] for row in session.rows("SELECT name, partitions, external_slots FROM ns.consumers")}
     consumers = consumer_stats(session)
     if all(consumer.name == ORCHESTRATOR for consumer in consumers):
-        yield warning("workers", "No workflow is registered.", "Start a worker: fanfold worker APP")
+        yield warning("workers", NoWorkflows())
     for consumer in consumers:
         if consumer.dlq_breached:
-            text = f"The DLQ of {consumer.name} has waited {spoken(consumer.dlq_oldest_age or 0)} for {consumer.owner}."
-            yield warning("dlq", text, f"See: {command('dlq', 'list', consumer=consumer.name)}")
+            yield warning("dlq", DlqOverdue(consumer.name, consumer.owner, consumer.dlq_oldest_age or 0))
         if consumer.name == ORCHESTRATOR or consumer.name not in declared:
             continue
         partitions, external = declared[consumer.name]
         if not external:
-            start = f"Start one: {command('worker', 'APP', consumer.name)}"
-            yield _check_workers(consumer, consumer.workers, partitions, names, start)
+            yield _check_workers(consumer, consumer.workers, partitions, names)
         elif admin:
             group = names.group(consumer.name)
             start = f"Start its program, in the group {group}."
             yield _check_workers(consumer, admin.member_count(group), partitions, names, start)
 
 
-def _check_workers(consumer: ConsumerStats, workers: int, partitions: int, names: Names, start: str) -> Finding:
+def _check_workers(
+    consumer: ConsumerStatsView, workers: int, partitions: int, names: Names, start: str | None = None
+) -> CheckResult:
+    """`start` says how to start a program that is not a Fanfold worker."""
     name = consumer.name
     if consumer.paused:
-        return warning("workers", f"{name} is paused.", f"Resume it: {command('resume', consumer=name)}")
+        return warning("workers", ConsumerPaused(name))
     if not workers:
-        if consumer.backlog:
-            return problem("workers", f"{name} has no worker, and {counted(consumer.backlog, 'item')} to do.", start)
-        return warning("workers", f"{name} has no worker, and nothing to do yet.", start)
+        report = problem if consumer.backlog else warning
+        return report("workers", ConsumerUnserved(name, consumer.backlog), start)
     has = f"{name} has {counted(workers, 'worker')}"
     if workers <= partitions:
         return good("workers", f"{has}.")

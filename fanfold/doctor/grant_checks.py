@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from importlib.resources import files
 
-from fanfold.doctor.findings import Finding, good, problem
+from fanfold.doctor.findings import CheckResult, good, problem
 from fanfold_foundation.postgres import Session
 
 _WORKER, _ORCHESTRATOR = "fanfold_worker", "fanfold_orchestrator"
@@ -26,7 +26,7 @@ _LACKED = """
     WHERE n.nspname = %(schema)s AND r.rolname = ANY(%(roles)s) ORDER BY 1, 2"""
 
 
-def check_grants(session: Session) -> Iterator[Finding]:
+def check_grants(session: Session) -> Iterator[CheckResult]:
     schema, may_write = f'"{session.namespace}"', _what_workers_write()
     asked = {"schema": session.namespace, "roles": [_WORKER, _ORCHESTRATOR]}
     held = session.rows(_HELD, asked)
@@ -39,18 +39,22 @@ def check_grants(session: Session) -> Iterator[Finding]:
         for role in sorted({_WORKER, _ORCHESTRATOR} - {row[0] for row in held})
     ]
     for role, what in session.rows(_LACKED, asked):
-        found.append(_to_run(f"{role} lacks {what} {schema}.", f"GRANT {what} {schema} TO {role}"))
+        found.append(_fixed_by_statement(f"{role} lacks {what} {schema}.", f"GRANT {what} {schema} TO {role}"))
     for (role, right, has), tables in wrong.items():
         some = tables[0] + (f" and {len(tables) - 1} more" if tables[1:] else "")
         if has:
             text = f"{role} has {right} on {some}, itself or by another role. Only the orchestrator may write there."
-            found.append(_to_run(text, f"REVOKE {right} ON {', '.join(tables)} FROM {role}, PUBLIC"))
+            found.append(_fixed_by_statement(text, f"REVOKE {right} ON {', '.join(tables)} FROM {role}, PUBLIC"))
         else:
-            found.append(_to_run(f"{role} lacks {right} on {some}.", f"GRANT {right} ON {', '.join(tables)} TO {role}"))
+            found.append(
+                _fixed_by_statement(
+                    f"{role} lacks {right} on {some}.", f"GRANT {right} ON {', '.join(tables)} TO {role}"
+                )
+            )
     yield from found or [good("grants", "Both roles have their rights, and workers cannot write run state.")]
 
 
-def check_orchestrator_login(session: Session) -> Iterator[Finding]:
+def check_orchestrator_login(session: Session) -> Iterator[CheckResult]:
     sql = "SELECT current_user::text, EXISTS (SELECT FROM pg_roles WHERE rolname = %s AND pg_has_role(oid, 'USAGE'))"
     [(user, is_member)] = session.rows(sql, [_ORCHESTRATOR])
     if not is_member:
@@ -61,7 +65,7 @@ def check_orchestrator_login(session: Session) -> Iterator[Finding]:
         )
 
 
-def _to_run(message: str, statement: str) -> Finding:
+def _fixed_by_statement(message: str, statement: str) -> CheckResult:
     return problem("grants", message, f"As the database's owner, run: {statement}")
 
 

@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 from confluent_kafka import KafkaException
 from confluent_kafka.admin import ConfigResource, ResourceType  # type: ignore[attr-defined]
 
-from fanfold.doctor.findings import Finding, failure, good, problem, warning
-from fanfold.queries.common import counted, graph_of
+from fanfold.doctor.findings import CheckResult, failure, good, problem, warning
+from fanfold.queries.workflows import find_workflow, workflow_names
 from fanfold_foundation.postgres import Session
 from fanfold_foundation.settings import Settings
+from fanfold_schemas.causes.health import TopicsMissing
 from fanfold_schemas.durations import spoken
 from fanfold_schemas.errors import FanfoldError
+from fanfold_schemas.wording import counted
 from fanfold_topics.admin import Admin, consumer_topics
 from fanfold_topics.config import require_login
 from fanfold_topics.names import ORCHESTRATOR, Names
 
 
-class _Need(NamedTuple):
+class _RetentionNeed(NamedTuple):
     """How long a topic must keep its records, and for what."""
 
     seconds: float = 0.0
@@ -27,7 +29,7 @@ class _Need(NamedTuple):
     is_ours: bool = True
 
 
-def reach_kafka(settings: Settings, patience: float, found: list[Finding]) -> Admin | None:
+def reach_kafka(settings: Settings, patience: float, found: list[CheckResult]) -> Admin | None:
     try:
         require_login(settings, patience)
         admin = Admin(settings, patience)
@@ -40,16 +42,15 @@ def reach_kafka(settings: Settings, patience: float, found: list[Finding]) -> Ad
     return admin
 
 
-def check_topics(settings: Settings, admin: Admin, session: Session | None) -> Iterator[Finding]:
+def check_topics(settings: Settings, admin: Admin, session: Session | None) -> Iterator[CheckResult]:
     """Without a `session`, only the orchestrator's topics are known."""
-    needs = _needs(settings, session)
+    needs = _retention_needs(settings, session)
     with admin.asking():
         cluster = admin.client.list_topics(timeout=admin.timeout)
     present = {name: cluster.topics[name] for name in needs if name in cluster.topics}
     found = []
     if missing := sorted(needs.keys() - present.keys()):
-        remedy = "Check this user's ACLs, or make them: fanfold migrate APP"
-        found.append(problem("topics", f"Missing: {', '.join(missing)}.", remedy))
+        found.append(problem("topics", TopicsMissing(tuple(missing))))
     found += _check_replication(settings, present, len(cluster.brokers))
     asked = [ConfigResource(ResourceType.TOPIC, name) for name in present]
     unread = []
@@ -66,32 +67,36 @@ def check_topics(settings: Settings, admin: Admin, session: Session | None) -> I
     yield from found or [good("topics", f"All {len(needs)} exist, with their replicas and enough retention.")]
 
 
-def _needs(settings: Settings, session: Session | None) -> dict[str, _Need]:
+def _retention_needs(settings: Settings, session: Session | None) -> dict[str, _RetentionNeed]:
     names = Names(settings.namespace)
     consumers = {ORCHESTRATOR: settings.respond_within or 0.0}
     consumers |= dict(session.rows("SELECT name, respond_within FROM ns.consumers") if session else ())
     needs = {}
     for consumer, seconds in consumers.items():
         for topic in consumer_topics(settings, consumer):
-            needs[topic.name] = _Need(seconds, f"the response time of {consumer}", topic.name == names.dlq(consumer))
-    for workflow, graph_hash in session.rows("SELECT name, graph FROM ns.workflows") if session else ():
+            needs[topic.name] = _RetentionNeed(
+                seconds, f"the response time of {consumer}", topic.name == names.dlq(consumer)
+            )
+    for workflow in workflow_names(session) if session else ():
         assert session
-        graph = graph_of(session, graph_hash)
+        graph = find_workflow(session, workflow)
         nodes, events = graph.nodes, names.events(workflow)
-        waits = (_Need(node.timeout or 0.0, f"the timeout of {workflow}.{node.name}") for node in nodes)
-        longest = max(waits, default=_Need())
+        waits = (_RetentionNeed(node.timeout or 0.0, f"the timeout of {workflow}.{node.name}") for node in nodes)
+        longest = max(waits, default=_RetentionNeed())
         if workflow != f"{graph.consumer}.{nodes[0].name}":  # a subscriber, even a removed one, has no events
-            needs[events] = _Need()
+            needs[events] = _RetentionNeed()
         for name in needs.keys() & {events, *(names.work(node.consumer) for node in nodes)}:
             needs[name] = max(needs[name], longest)
     sql = "SELECT s.topic, c.name, c.respond_within FROM ns.subscriptions s JOIN ns.consumers c ON c.name = s.consumer"
     for source, consumer, seconds in session.rows(sql) if session else ():
-        need = _Need(seconds, f"the response time of {consumer}", is_ours=source in needs and needs[source].is_ours)
+        need = _RetentionNeed(
+            seconds, f"the response time of {consumer}", is_ours=source in needs and needs[source].is_ours
+        )
         needs[source] = max(needs.get(source, need), need)
     return needs
 
 
-def _check_replication(settings: Settings, topics: Mapping[str, Any], brokers: int) -> Iterator[Finding]:
+def _check_replication(settings: Settings, topics: Mapping[str, Any], brokers: int) -> Iterator[CheckResult]:
     wanted = settings.replication or min(3, brokers)
     partitions = [(name, partition) for name, topic in topics.items() for partition in topic.partitions.values()]
 
@@ -110,7 +115,7 @@ def _check_replication(settings: Settings, topics: Mapping[str, Any], brokers: i
         )
 
 
-def _check_retention(topic: str, config: Mapping[str, str | None], need: _Need) -> Iterator[Finding]:
+def _check_retention(topic: str, config: Mapping[str, str | None], need: _RetentionNeed) -> Iterator[CheckResult]:
     def alter(setting: str) -> str:
         return f"Run: kafka-configs.sh --bootstrap-server BROKER --alter --topic {topic} --add-config {setting}"
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from fanfold.client.clients import Client
-from fanfold.client.steps import finish
+from fanfold.client.operation import run_sync
 from fanfold.queries import diffs
 from fanfold_foundation.postgres import Session
 
@@ -55,27 +55,27 @@ class Comparisons:
     ) -> diffs.Diff | None:
         """None while it is comparing."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        subject = finish(self._backend.read(lambda session: diffs.subject_of(session, run_id, a, b, node)))
-        stamp = finish(self._backend.read(lambda session: diffs.stamp(session, subject)))
-        if (comparison := self._comparison(subject, stamp, deadline)) is None:
+        target = run_sync(self._backend.read(lambda session: diffs.diff_target(session, run_id, a, b, node)))
+        fingerprint = run_sync(self._backend.read(lambda session: diffs.fingerprint(session, target)))
+        if (comparison := self._comparison(target, fingerprint, deadline)) is None:
             return None
 
         def read(session: Session) -> diffs.Diff:
             with diffs.snapshot(session):
                 return diffs.page(session, comparison, offset, limit)
 
-        return finish(self._backend.read(read))
+        return run_sync(self._backend.read(read))
 
-    def _comparison(self, subject: diffs.Subject, stamp: object, deadline: float) -> diffs.Comparison | None:
-        key = subject, stamp
+    def _comparison(self, target: diffs.DiffTarget, fingerprint: object, deadline: float) -> diffs.Comparison | None:
+        key = target, fingerprint
 
         def needs_a_start() -> bool:
-            return key not in self._jobs or (stamp is None and self._jobs[key].is_due)
+            return key not in self._jobs or (fingerprint is None and self._jobs[key].is_due)
 
         with self._changed:
             self._changed.wait_for(lambda: self._running < _AT_ONCE or not needs_a_start(), deadline - time.monotonic())
             if needs_a_start() and self._running < _AT_ONCE:
-                self._start(key, subject)
+                self._start(key, target)
             if key not in self._jobs:
                 return None
             job = self._jobs[key] = self._jobs.pop(key)
@@ -85,27 +85,27 @@ class Comparisons:
         if job.future.exception():  # it is told once, and the next request starts again
             with self._changed:
                 self._jobs.pop(key, None)
-        elif stamp is None and not job.is_recent:
+        elif fingerprint is None and not job.is_recent:
             return None
         return job.future.result()
 
-    def _start(self, key: object, subject: diffs.Subject) -> None:
+    def _start(self, key: object, target: diffs.DiffTarget) -> None:
         job = self._jobs[key] = _Job(earlier=self._jobs.get(key))
         done = [each for each, kept in self._jobs.items() if kept.future.done()]
         for each in done[: max(0, len(self._jobs) - _KEPT)]:
             del self._jobs[each]
         # A daemon, so that stopping the console does not wait for it.
-        threading.Thread(target=self._run, args=(job, subject), name="fanfold diff", daemon=True).start()
+        threading.Thread(target=self._run, args=(job, target), name="fanfold diff", daemon=True).start()
         self._running += 1
 
-    def _run(self, job: _Job, subject: diffs.Subject) -> None:
+    def _run(self, job: _Job, target: diffs.DiffTarget) -> None:
         def compare(session: Session) -> diffs.Comparison:
             with diffs.snapshot(session):
-                return diffs.compare(session, subject)
+                return diffs.compare(session, target)
 
         began = time.monotonic()
         try:
-            settle = partial(job.future.set_result, finish(self._backend.read(compare)))
+            settle = partial(job.future.set_result, run_sync(self._backend.read(compare)))
         except Exception as error:
             settle = partial(job.future.set_exception, error)
         with self._changed:

@@ -5,10 +5,13 @@ from urllib.parse import urlencode
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fanfold.http_api.access import COOKIE, Access, Visitor
+from fanfold.http_api.problems import problem
+from fanfold_schemas.causes.setup import HostNotAllowed
+from fanfold_schemas.errors import FanfoldError
 from fanfold_schemas.limits import bounded
 from fanfold_schemas.tokens import TOKEN_PATTERN
 
@@ -27,11 +30,6 @@ HEADERS = {
 _SIGNAL_TOKEN = re.compile(TOKEN_PATTERN.encode())
 
 
-def problem(status: int, message: str) -> JSONResponse:
-    challenge = {"www-authenticate": "Bearer"} if status == 401 else {}
-    return JSONResponse({"error": bounded(message)}, status, HEADERS | challenge)
-
-
 def without_signal_tokens(data: bytes) -> bytes:
     """A signal token is a permission to act, which a reader must not gain from a payload. The length stays."""
     return _SIGNAL_TOKEN.sub(lambda found: b"fft_".ljust(len(found[0]), b"*"), data)
@@ -46,6 +44,7 @@ class Guard:
         request = Request(scope, receive)
         visitor = request.state.visitor = self._visitor(request)
         if refusal := self._refusal(request, visitor):
+            refusal.headers.update(HEADERS)
             return await refusal(scope, receive, send)
         limit = BODY_BYTES if visitor and not scope["path"].startswith("/signals/") else ANONYMOUS_BODY_BYTES
         try:
@@ -53,7 +52,9 @@ class Guard:
         except ClientDisconnect:
             return None
         if body is None:
-            return await problem(413, f"The request is larger than {limit >> 20} MiB. Send less.")(scope, receive, send)
+            refusal = problem(413, f"The request is larger than {limit >> 20} MiB. Send less.")
+            refusal.headers.update(HEADERS)
+            return await refusal(scope, receive, send)
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
@@ -82,18 +83,18 @@ class Guard:
 
     def _refusal(self, request: Request, visitor: Visitor | None) -> Response | None:
         path, host, reads = request.scope["path"], request.headers.get("host", ""), request.method in ("GET", "HEAD")
-        if path == "/healthz" or path.startswith("/signals/"):  # one tells nothing, the other carries its permission
+        if path == "/healthz" or path.startswith("/signals/"):  # one reveals nothing; the other has a token
             return None
         # A browser sends no bearer token by itself, so whoever has one may use any name.
         if not (self._bearer(request) and visitor) and not self.access.knows_host(host):
-            return problem(421, f"This console does not answer to {host!r}. Start it with a token and --allow-host.")
+            return problem(421, FanfoldError(HostNotAllowed(bounded(host, 300))))
         if not reads and _is_cross_origin(request):
             return problem(403, "Another web page sent this request. Use the console's own pages, or an HTTP client.")
         if path in ("/login", "/logout") or path.startswith("/static/"):
             return None
         if visitor is None and reads and not path.startswith(("/api/", "/metrics")):
             wanted = f"{path}?{request.scope['query_string'].decode('latin-1')}".removesuffix("?")
-            return RedirectResponse(f"/login?{urlencode({'next': wanted})}", 303, HEADERS)
+            return RedirectResponse(f"/login?{urlencode({'next': wanted})}", 303)
         if visitor is None:
             return problem(401, "Sign in, or send the console's token as: Authorization: Bearer TOKEN")
         if not reads and not visitor.operates:

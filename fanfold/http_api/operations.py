@@ -12,8 +12,8 @@ from fanfold.client.rerun_plans import RerunPlan
 from fanfold.client.reruns import RerunReport
 from fanfold.client.triage import TriageReport
 from fanfold.doctor.checks import examine
-from fanfold.doctor.findings import Finding
-from fanfold.http_api.request_scope import Desk, Id, Number, Text
+from fanfold.doctor.findings import CheckResult
+from fanfold.http_api.request_context import Id, Number, RequestContext, Text
 from fanfold_foundation.catalog import token_secret
 from fanfold_schemas import values
 from fanfold_schemas.commands import Budget, EffectPolicy
@@ -27,18 +27,18 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
 
-class Action(_Strict):
+class ActionRequest(_Strict):
     by: str | None = None
     """Who is acting. It is recorded beside the way they came in."""
     why: str = ""
 
-    def options(self, desk: Desk) -> dict[str, Any]:
+    def options(self, ctx: RequestContext) -> dict[str, Any]:
         """The fields that were sent, as the client's arguments."""
         given = {name: getattr(self, name) for name in self.model_fields_set}
-        return given | {"by": f"{self.by} (api)" if self.by else desk.visitor.name}
+        return given | {"by": f"{self.by} (api)" if self.by else ctx.visitor.name}
 
 
-class Trigger(Action):
+class TriggerRequest(ActionRequest):
     workflow: str
     input: Any = None
     run_id: str | None = None
@@ -48,27 +48,27 @@ class Trigger(Action):
     budget: Budget | float | str | None = None
 
 
-class OnRun(Action):
+class RunRequest(ActionRequest):
     run_id: str
 
 
-class Resume(OnRun):
+class ResumeRequest(RunRequest):
     budget: Budget | float | str | None = None
     effects: EffectPolicy | None = None
 
 
-class Cancel(OnRun):
+class CancelRequest(RunRequest):
     undo: bool | None = None
     """Required when there are effects to undo."""
     generation: Number | None = None
 
 
-class Tune(OnRun):
+class TuneRequest(RunRequest):
     concurrency: dict[str, int] = {}
     priority: int | None = None
 
 
-class Signal(OnRun):
+class SignalRequest(RunRequest):
     node: str
     payload: Any = None
     label: str | None = None
@@ -79,7 +79,7 @@ class Signal(OnRun):
     """The same id twice is one signal."""
 
 
-class RerunScope(Action):
+class RerunFields(ActionRequest):
     start: str | None = None
     items: list[str] = []
     set: dict[str, Any] = {}
@@ -89,15 +89,15 @@ class RerunScope(Action):
     effects: EffectPolicy | None = None
 
 
-class Rerun(RerunScope, OnRun):
+class RerunRequest(RerunFields, RunRequest):
     pass
 
 
-class RerunMany(RerunScope):
+class RerunManyRequest(RerunFields):
     run_ids: Annotated[list[str], Field(min_length=1, max_length=1000)]
 
 
-class Delete(Action):
+class DeleteRequest(ActionRequest):
     """Runs by `run_ids`, by filters, or `all`."""
 
     run_ids: list[str] | None = None
@@ -111,7 +111,7 @@ class Delete(Action):
     labels: dict[str, str] | None = None
 
 
-class Triage(Action):
+class TriageRequest(ActionRequest):
     """Letters by `ids`, by filters, or `all`."""
 
     ids: list[Id] | None = None
@@ -126,7 +126,7 @@ class Triage(Action):
     since: Text = None
 
 
-class Resolve(Triage):
+class ResolveRequest(TriageRequest):
     """Exactly one of `retry`, `input` and `output`."""
 
     retry: bool = False
@@ -134,17 +134,17 @@ class Resolve(Triage):
     output: Any = None
 
 
-class ResolveEffect(Action):
+class ResolveEffectRequest(ActionRequest):
     id: Id
     verdict: Literal["made", "not_made", "undone", "kept"]
     result: Any = None
 
 
-class OnConsumer(Action):
+class ConsumerRequest(ActionRequest):
     name: str
 
 
-class Replay(Action):
+class ReplayRequest(ActionRequest):
     consumer: str
     to: Id | str
     """`earliest`, an offset, how long ago, or an ISO 8601 time."""
@@ -155,7 +155,7 @@ class RunRef(BaseModel):
     run_id: str
 
 
-class Started(RunRef):
+class StartedGeneration(RunRef):
     generation: int
 
 
@@ -164,53 +164,53 @@ class ConsumerState(BaseModel):
     paused: bool
 
 
-def _on_run(desk: Desk, operation: Callable[..., object], body: OnRun) -> RunRef:
-    with desk.about(body.run_id):
-        operation(**body.options(desk))
+def _on_run(ctx: RequestContext, operation: Callable[..., object], body: RunRequest) -> RunRef:
+    with ctx.requiring_run(body.run_id):
+        operation(**body.options(ctx))
     return RunRef(run_id=body.run_id)
 
 
 @router.post("/api/runs", tags=["runs"], status_code=202)
-def trigger(desk: Desk, body: Trigger) -> RunRef:
+def trigger(ctx: RequestContext, body: TriggerRequest) -> RunRef:
     """Returns once Kafka has the trigger. The run appears when an orchestrator has read it."""
-    return RunRef(run_id=desk.client.trigger(**body.options(desk)))
+    return RunRef(run_id=ctx.client.trigger(**body.options(ctx)))
 
 
 @router.post("/api/run/pause", tags=["runs"])
-def pause(desk: Desk, body: OnRun) -> RunRef:
-    return _on_run(desk, desk.client.pause, body)
+def pause(ctx: RequestContext, body: RunRequest) -> RunRef:
+    return _on_run(ctx, ctx.client.pause, body)
 
 
 @router.post("/api/run/resume", tags=["runs"])
-def resume(desk: Desk, body: Resume) -> RunRef:
-    return _on_run(desk, desk.client.resume, body)
+def resume(ctx: RequestContext, body: ResumeRequest) -> RunRef:
+    return _on_run(ctx, ctx.client.resume, body)
 
 
 @router.post("/api/run/cancel", tags=["runs"])
-def cancel(desk: Desk, body: Cancel) -> RunRef:
-    return _on_run(desk, desk.client.cancel, body)
+def cancel(ctx: RequestContext, body: CancelRequest) -> RunRef:
+    return _on_run(ctx, ctx.client.cancel, body)
 
 
 @router.post("/api/run/tune", tags=["runs"])
-def tune(desk: Desk, body: Tune) -> RunRef:
-    return _on_run(desk, desk.client.tune, body)
+def tune(ctx: RequestContext, body: TuneRequest) -> RunRef:
+    return _on_run(ctx, ctx.client.tune, body)
 
 
 @router.post("/api/runs/delete", tags=["runs"])
-def delete(desk: Desk, body: Delete) -> DeletionReport:
-    return desk.client.delete(**body.options(desk))
+def delete(ctx: RequestContext, body: DeleteRequest) -> DeletionReport:
+    return ctx.client.delete(**body.options(ctx))
 
 
 @router.post("/api/doctor", tags=["health"])
-def doctor(desk: Desk) -> list[Finding]:
+def doctor(ctx: RequestContext) -> list[CheckResult]:
     """A POST, because its findings about the servers are for operators only."""
-    return examine(desk.client.backend.settings)
+    return examine(ctx.client.backend.settings)
 
 
 @router.post("/api/run/signal", tags=["waits"])
-def signal(desk: Desk, body: Signal) -> RunRef:
-    with desk.about(body.run_id):
-        return RunRef(run_id=desk.client.signal(**body.options(desk)))
+def signal(ctx: RequestContext, body: SignalRequest) -> RunRef:
+    with ctx.requiring_run(body.run_id):
+        return RunRef(run_id=ctx.client.signal(**body.options(ctx)))
 
 
 async def _raw_body(request: Request) -> bytes:
@@ -222,9 +222,9 @@ async def _raw_body(request: Request) -> bytes:
     tags=["waits"],
     openapi_extra={"security": [], "requestBody": {"content": {"application/json": {"schema": {}}}}},
 )
-def signal_by_token(desk: Desk, token: str, body: Annotated[bytes, Depends(_raw_body)]) -> RunRef:
+def signal_by_token(ctx: RequestContext, token: str, body: Annotated[bytes, Depends(_raw_body)]) -> RunRef:
     """The token from `ctx.signal_token` is the permission, and the body is the payload."""
-    secret = desk.read(token_secret)
+    secret = ctx.read(token_secret)
     try:
         read_token(secret, token)
     except Refused as error:
@@ -233,57 +233,57 @@ def signal_by_token(desk: Desk, token: str, body: Annotated[bytes, Depends(_raw_
         payload = values.parse(body or b"null")
     except ValueError as error:
         raise HTTPException(400, f"The body is not JSON: {error}") from None
-    return RunRef(run_id=desk.client.signal(token=token, payload=payload, by="signal token"))
+    return RunRef(run_id=ctx.client.signal(token=token, payload=payload, by="signal token"))
 
 
 @router.post("/api/run/rerun", tags=["run again"])
-def rerun(desk: Desk, body: Rerun) -> Started:
-    return Started(run_id=body.run_id, generation=desk.client.rerun(**body.options(desk)))
+def rerun(ctx: RequestContext, body: RerunRequest) -> StartedGeneration:
+    return StartedGeneration(run_id=body.run_id, generation=ctx.client.rerun(**body.options(ctx)))
 
 
 @router.post("/api/run/rerun/plan", tags=["run again"])
-def plan_rerun(desk: Desk, body: Rerun) -> RerunPlan:
+def plan_rerun(ctx: RequestContext, body: RerunRequest) -> RerunPlan:
     """What the rerun would run, and what that cost last time. Nothing is started."""
-    return desk.client.plan_rerun(**body.options(desk))
+    return ctx.client.plan_rerun(**body.options(ctx))
 
 
 @router.post("/api/runs/rerun", tags=["run again"])
-def rerun_many(desk: Desk, body: RerunMany) -> RerunReport:
-    return desk.client.rerun_many(**body.options(desk))
+def rerun_many(ctx: RequestContext, body: RerunManyRequest) -> RerunReport:
+    return ctx.client.rerun_many(**body.options(ctx))
 
 
 @router.post("/api/letters/redrive", tags=["triage"])
-def redrive(desk: Desk, body: Triage) -> TriageReport:
-    return desk.client.redrive(**body.options(desk))
+def redrive(ctx: RequestContext, body: TriageRequest) -> TriageReport:
+    return ctx.client.redrive(**body.options(ctx))
 
 
 @router.post("/api/letters/resolve", tags=["triage"])
-def resolve(desk: Desk, body: Resolve) -> TriageReport:
-    return desk.client.resolve(**body.options(desk))
+def resolve(ctx: RequestContext, body: ResolveRequest) -> TriageReport:
+    return ctx.client.resolve(**body.options(ctx))
 
 
 @router.post("/api/letters/discard", tags=["triage"])
-def discard(desk: Desk, body: Triage) -> TriageReport:
-    return desk.client.discard(**body.options(desk))
+def discard(ctx: RequestContext, body: TriageRequest) -> TriageReport:
+    return ctx.client.discard(**body.options(ctx))
 
 
 @router.post("/api/effect/resolve", tags=["triage"])
-def resolve_effect(desk: Desk, body: ResolveEffect) -> RunRef:
-    return RunRef(run_id=desk.client.resolve_effect(**body.options(desk)))
+def resolve_effect(ctx: RequestContext, body: ResolveEffectRequest) -> RunRef:
+    return RunRef(run_id=ctx.client.resolve_effect(**body.options(ctx)))
 
 
 @router.post("/api/consumer/pause", tags=["consumers"])
-def pause_consumer(desk: Desk, body: OnConsumer) -> ConsumerState:
-    desk.client.pause_consumer(**body.options(desk))
+def pause_consumer(ctx: RequestContext, body: ConsumerRequest) -> ConsumerState:
+    ctx.client.pause_consumer(**body.options(ctx))
     return ConsumerState(name=body.name, paused=True)
 
 
 @router.post("/api/consumer/resume", tags=["consumers"])
-def resume_consumer(desk: Desk, body: OnConsumer) -> ConsumerState:
-    desk.client.resume_consumer(**body.options(desk))
+def resume_consumer(ctx: RequestContext, body: ConsumerRequest) -> ConsumerState:
+    ctx.client.resume_consumer(**body.options(ctx))
     return ConsumerState(name=body.name, paused=False)
 
 
 @router.post("/api/consumer/replay", tags=["run again"])
-def replay(desk: Desk, body: Replay) -> ReplayReport:
-    return desk.client.replay(**body.options(desk))
+def replay(ctx: RequestContext, body: ReplayRequest) -> ReplayReport:
+    return ctx.client.replay(**body.options(ctx))

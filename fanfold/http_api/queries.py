@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from fanfold.http_api.comparisons import RETRY_AFTER
 from fanfold.http_api.guard import without_signal_tokens
-from fanfold.http_api.request_scope import Desk, Id, Number, Page, Text, labels_of, paged
+from fanfold.http_api.request_context import Id, Number, Page, RequestContext, Text, labels_of, paged
 from fanfold.queries import fleet, series
 from fanfold.queries.diffs import Diff
 from fanfold.queries.effects import EffectView
@@ -23,6 +23,7 @@ from fanfold.queries.letters import DlqStatus, LetterDetail, LetterFilters, Lett
 from fanfold.queries.runs import RunFilters, RunSummary, RunView
 from fanfold.queries.stats import Stats
 from fanfold.queries.waits import WaitView
+from fanfold.queries.workflows import workflow_names
 from fanfold_foundation.blobs import PostgresValues
 from fanfold_schemas import values
 
@@ -64,39 +65,41 @@ WhichLetters = Annotated[LetterFilters, Depends(_letter_filters)]
 
 
 @router.get("/runs", tags=["runs"], response_model=Page[RunSummary])
-def list_runs(desk: Desk, filters: WhichRuns, after: Text = None, limit: Limit = 100) -> Any:
+def list_runs(ctx: RequestContext, filters: WhichRuns, after: Text = None, limit: Limit = 100) -> Any:
     """Newest first. Top-level runs, or the children of `parent`. A `label` is KEY=VALUE."""
-    return paged(desk.client.runs(after=after, limit=limit + 1, **filters), limit)
+    return paged(ctx.client.runs(after=after, limit=limit + 1, **filters), limit)
 
 
 @router.get("/runs/counts", tags=["runs"])
-def count_runs(desk: Desk, filters: WhichRuns) -> dict[str, int]:
-    return desk.client.run_counts(**filters)
+def count_runs(ctx: RequestContext, filters: WhichRuns) -> dict[str, int]:
+    return ctx.client.run_counts(**filters)
 
 
 @router.get("/run", tags=["runs"])
-def get_run(desk: Desk, run_id: str, generation: Number | None = None) -> RunView:
+def get_run(ctx: RequestContext, run_id: str, generation: Number | None = None) -> RunView:
     """Its progress, its cost, and why it is not moving."""
-    return desk.client.get(run_id, generation)
+    return ctx.client.get(run_id, generation)
 
 
 @router.get("/run/input", tags=["runs"])
-def get_input(desk: Desk, run_id: str, generation: Number | None = None) -> Any:
-    return desk.client.run_input(run_id, generation)
+def get_input(ctx: RequestContext, run_id: str, generation: Number | None = None) -> Any:
+    return ctx.client.run_input(run_id, generation)
 
 
 @router.get("/run/output", tags=["runs"])
-def get_output(desk: Desk, run_id: str, node: Text = None, generation: Number | None = None) -> StreamingResponse:
+def get_output(
+    ctx: RequestContext, run_id: str, node: Text = None, generation: Number | None = None
+) -> StreamingResponse:
     """Of the run's last nodes by name, or of one node. It is streamed, so it may be of any size."""
-    value = desk.read(lambda session: stored_output(session, run_id, node, generation))
-    pieces = values.stream(PostgresValues(desk.read), value)
+    value = ctx.read(lambda session: stored_output(session, run_id, node, generation))
+    pieces = values.stream(PostgresValues(ctx.read), value)
     chunks = iter(lambda: b"".join(islice(pieces, 256)), b"")
     return StreamingResponse(chunks, media_type="application/json")
 
 
 @router.get("/run/items", tags=["runs"], response_model=Page[ItemView])
 def list_items(
-    desk: Desk,
+    ctx: RequestContext,
     run_id: str,
     node: str,
     state: Several = None,
@@ -105,7 +108,7 @@ def list_items(
     after: Number | None = None,
     limit: Limit = 100,
 ) -> Any:
-    found = desk.client.items(
+    found = ctx.client.items(
         run_id, node, state=state, generation=generation, visit=visit, after=after, limit=limit + 1
     )
     return paged(found, limit, "index")
@@ -113,7 +116,7 @@ def list_items(
 
 @router.get("/run/item", tags=["runs"])
 def get_item(
-    desk: Desk,
+    ctx: RequestContext,
     run_id: str,
     node: str,
     key: str = "",
@@ -122,7 +125,7 @@ def get_item(
     visit: Number | None = None,
 ) -> ItemDetail:
     """By `index`, or else by `key`. A task's only item needs neither."""
-    return desk.client.item(run_id, node, key if index is None else index, generation=generation, visit=visit)
+    return ctx.client.item(run_id, node, key if index is None else index, generation=generation, visit=visit)
 
 
 class Comparing(BaseModel):
@@ -136,7 +139,7 @@ class Comparing(BaseModel):
     responses={202: {"model": Comparing, "description": "Not ready. Ask again after `Retry-After` seconds."}},
 )
 def get_diff(
-    desk: Desk,
+    ctx: RequestContext,
     run_id: str,
     a: Number | None = None,
     b: Number | None = None,
@@ -145,18 +148,18 @@ def get_diff(
     limit: Limit = 100,
 ) -> Any:
     """Generation `b`, by default the latest, against `a`, by default the one that it ran again."""
-    found = desk.comparisons.page(run_id, a, b, node, offset, limit)
+    found = ctx.comparisons.page(run_id, a, b, node, offset, limit)
     return found or JSONResponse(Comparing().model_dump(), 202, RETRY_AFTER)
 
 
 @router.get("/run/diff/export", tags=["run again"], response_class=StreamingResponse)
 def export_diff(
-    desk: Desk, run_id: str, a: Number | None = None, b: Number | None = None, node: Text = None
+    ctx: RequestContext, run_id: str, a: Number | None = None, b: Number | None = None, node: Text = None
 ) -> StreamingResponse:
     """Every change, as JSON Lines."""
     file = tempfile.TemporaryFile()  # noqa: SIM115 (a slow reader must not hold a connection to Postgres)
     try:
-        desk.client.export_diff(run_id, file, a, b, node=node)
+        ctx.client.export_diff(run_id, file, a, b, node=node)
     except BaseException:
         file.close()
         raise
@@ -173,7 +176,7 @@ def export_diff(
 
 @router.get("/waits", tags=["waits"], response_model=Page[WaitView])
 def list_waits(
-    desk: Desk,
+    ctx: RequestContext,
     run_id: Text = None,
     workflow: Text = None,
     node: Text = None,
@@ -182,37 +185,37 @@ def list_waits(
     limit: Limit = 100,
 ) -> Any:
     return paged(
-        desk.client.waits(run_id, workflow=workflow, node=node, since=since, after=after, limit=limit + 1), limit
+        ctx.client.waits(run_id, workflow=workflow, node=node, since=since, after=after, limit=limit + 1), limit
     )
 
 
 @router.get("/letters", tags=["triage"], response_model=Page[LetterView])
 def list_letters(
-    desk: Desk,
+    ctx: RequestContext,
     filters: WhichLetters,
     state: Literal["open", "closed", "all"] = "open",
     after: Id | None = None,
     limit: Limit = 100,
 ) -> Any:
     closed = {"open": False, "closed": True, "all": None}[state]
-    return paged(desk.client.letters(closed=closed, after=after, limit=limit + 1, **filters), limit)
+    return paged(ctx.client.letters(closed=closed, after=after, limit=limit + 1, **filters), limit)
 
 
 @router.get("/letters/groups", tags=["triage"])
-def group_letters(desk: Desk, filters: WhichLetters, limit: Limit = 100) -> list[LetterGroup]:
+def group_letters(ctx: RequestContext, filters: WhichLetters, limit: Limit = 100) -> list[LetterGroup]:
     """Open letters by error: the `limit` largest groups."""
-    return desk.client.letter_groups(limit=limit, **filters)
+    return ctx.client.letter_groups(limit=limit, **filters)
 
 
 @router.get("/letters/status", tags=["triage"])
-def dlq_status(desk: Desk) -> list[DlqStatus]:
-    return desk.client.dlq_status()
+def dlq_status(ctx: RequestContext) -> list[DlqStatus]:
+    return ctx.client.dlq_status()
 
 
 @router.get("/letter", tags=["triage"])
-def get_letter(desk: Desk, id: Id) -> LetterDetail:
-    letter = desk.client.letter(id)
-    if desk.visitor.operates:
+def get_letter(ctx: RequestContext, id: Id) -> LetterDetail:
+    letter = ctx.client.letter(id)
+    if ctx.visitor.operates:
         return letter
     record = without_signal_tokens(base64.b64decode(letter.record_base64))
     return replace(letter, record_base64=base64.b64encode(record).decode())
@@ -220,7 +223,7 @@ def get_letter(desk: Desk, id: Id) -> LetterDetail:
 
 @router.get("/effects", tags=["triage"], response_model=Page[EffectView])
 def list_effects(
-    desk: Desk,
+    ctx: RequestContext,
     run_id: Text = None,
     workflow: Text = None,
     node: Text = None,
@@ -231,7 +234,7 @@ def list_effects(
     after: Id | None = None,
     limit: Limit = 100,
 ) -> Any:
-    found = desk.client.effects(
+    found = ctx.client.effects(
         run_id,
         workflow=workflow,
         node=node,
@@ -246,22 +249,22 @@ def list_effects(
 
 
 @router.get("/stats", tags=["health"])
-def get_stats(desk: Desk, workflow: Text = None, since: Text = None) -> Stats:
-    return desk.client.stats(workflow=workflow, since=since)
+def get_stats(ctx: RequestContext, workflow: Text = None, since: Text = None) -> Stats:
+    return ctx.client.stats(workflow=workflow, since=since)
 
 
 @router.get("/stats/series", tags=["health"])
-def get_series(desk: Desk, workflow: str, window: series.Window = "1h") -> list[series.NodeSeries]:
+def get_series(ctx: RequestContext, workflow: str, window: series.Window = "1h") -> list[series.NodeSeries]:
     """Each node's figures in 60 steps of the window."""
-    return desk.read(lambda session: series.node_series(session, workflow, window))
+    return ctx.read(lambda session: series.node_series(session, workflow, window))
 
 
 @router.get("/workers", tags=["health"])
-def list_workers(desk: Desk) -> list[fleet.WorkerView]:
+def list_workers(ctx: RequestContext) -> list[fleet.WorkerView]:
     """Those that are live."""
-    return desk.read(fleet.workers)
+    return ctx.read(fleet.workers)
 
 
 @router.get("/workflows", tags=["health"])
-def list_workflows(desk: Desk) -> list[str]:
-    return desk.read(fleet.workflows)
+def list_workflows(ctx: RequestContext) -> list[str]:
+    return ctx.read(workflow_names)

@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 import psycopg
 
-from fanfold.queries.common import graph_of
 from fanfold.queries.letters import CLASSES, dlq_status
 from fanfold.queries.stats import consumer_stats, node_stats
+from fanfold.queries.workflows import find_graph
 from fanfold_foundation.postgres import Database, Session
 from fanfold_schemas.statuses import ENDED, STATUSES
 from fanfold_topics.names import ORCHESTRATOR
@@ -125,7 +125,7 @@ def _of_consumers(session: Session) -> Iterator[Metric]:
 
     owners = {it.name: it.owner for _, it in consumers}
     runs: list[Sample] = [
-        ({"workflow": workflow, "owner": owners.get(graph_of(session, graph).consumer, ""), "status": status}, count)
+        ({"workflow": workflow, "owner": owners.get(find_graph(session, graph).consumer, ""), "status": status}, count)
         for workflow, graph, status, count in session.rows(_LIVE_RUNS, [_LIVE_STATUSES])
     ]
     yield Metric("runs", "gauge", "Runs that have not ended.", runs)

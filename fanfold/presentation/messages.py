@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from fanfold.presentation.commands import as_command
+from fanfold.presentation.views import CauseView
 from fanfold_schemas.errors import FanfoldError, Remedy
 
 Wording = Callable[[Remedy], str | None]
@@ -23,6 +24,11 @@ def with_remedies(message: str, remedies: Iterable[Remedy], wording: Wording = a
 def error_text(error: FanfoldError, wording: Wording = as_command) -> str:
     """The same whichever interface the error has already passed through."""
     return with_remedies(error.message, error.remedies(), wording)
+
+
+def cause_text(cause: CauseView) -> str:
+    """Its message, with its commands below."""
+    return with_remedies(cause.message, (remedy.remedy() for remedy in cause.remedies))
 
 
 @contextmanager

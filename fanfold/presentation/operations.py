@@ -6,7 +6,7 @@ from fanfold_schemas.errors import Remedy
 
 
 @dataclass(frozen=True)
-class Operation:
+class Syntax:
     """How one operation takes its arguments."""
 
     command: str
@@ -23,39 +23,40 @@ _NODE = ("run_id", "node")
 _LETTERS = ("ids",)
 
 OPERATIONS = {
-    "trigger": Operation("trigger", ("workflow", "input"), ("workflow",)),
-    "signal": Operation("signal", (*_NODE, "payload"), (*_NODE, "label")),
-    "pause": Operation("pause", _RUN, _RUN),
-    "resume": Operation("resume", _RUN, _RUN),
-    "cancel": Operation("cancel", (*_RUN, "undo"), _RUN),
-    "tune": Operation("tune", _RUN, _RUN),
-    "pause_consumer": Operation("pause", ("name",)),
-    "resume_consumer": Operation("resume", ("name",)),
-    "redrive": Operation("dlq redrive", _LETTERS, _LETTERS),
-    "resolve": Operation("dlq resolve", _LETTERS, _LETTERS),
-    "discard": Operation("dlq discard", _LETTERS, _LETTERS),
-    "resolve_effect": Operation("effects resolve", ("id", "verdict", "result"), ("id", "verdict")),
-    "rerun": Operation("rerun", _RUN, _RUN),
-    "replay": Operation("replay", ("consumer", "to"), ("consumer",)),
-    "delete": Operation("runs delete", ("run_ids",), ("run_ids",)),
-    "get": Operation("runs show", (*_RUN, "generation"), _RUN),
-    "runs": Operation("runs list"),
-    "output": Operation("runs output", (*_NODE, "generation"), _NODE),
-    "items": Operation("runs items", _NODE, _NODE),
-    "item": Operation("runs items", (*_NODE, "key"), _NODE),
-    "waits": Operation("waits list", _RUN),
-    "letters": Operation("dlq list"),
-    "letter": Operation("dlq show", ("id",), ("id",)),
-    "dlq_status": Operation("dlq status"),
-    "effects": Operation("effects list", _RUN),
-    "diff": Operation("diff", (*_RUN, "a", "b"), (*_RUN, "a", "b")),
-    "stats": Operation("stats"),
-    "migrate": Operation("migrate", ("app",), ("app",), in_client=False),
-    "worker": Operation("worker", ("app", "consumers"), ("app", "consumers"), in_client=False),
-    "orchestrator": Operation("orchestrator", in_client=False),
-    "local": Operation("local", ("action",), ("action",), in_client=False),
-    "topics": Operation("topics", ("app",), ("app",), in_client=False),
-    "doctor": Operation("doctor", in_client=False),
+    "trigger": Syntax("trigger", ("workflow", "input"), ("workflow",)),
+    "signal": Syntax("signal", (*_NODE, "payload"), (*_NODE, "label")),
+    "pause": Syntax("pause", _RUN, _RUN),
+    "resume": Syntax("resume", _RUN, _RUN),
+    "cancel": Syntax("cancel", (*_RUN, "undo"), _RUN),
+    "tune": Syntax("tune", _RUN, _RUN),
+    "pause_consumer": Syntax("pause", ("name",)),
+    "resume_consumer": Syntax("resume", ("name",)),
+    "redrive": Syntax("dlq redrive", _LETTERS, _LETTERS),
+    "resolve": Syntax("dlq resolve", _LETTERS, _LETTERS),
+    "discard": Syntax("dlq discard", _LETTERS, _LETTERS),
+    "resolve_effect": Syntax("effects resolve", ("id", "verdict", "result"), ("id", "verdict")),
+    "rerun": Syntax("rerun", _RUN, _RUN),
+    "replay": Syntax("replay", ("consumer", "to"), ("consumer",)),
+    "delete": Syntax("runs delete", ("run_ids",), ("run_ids",)),
+    "get": Syntax("runs show", (*_RUN, "generation"), _RUN),
+    "runs": Syntax("runs list"),
+    "output": Syntax("runs output", (*_NODE, "generation"), _NODE),
+    "items": Syntax("runs items", _NODE, _NODE),
+    "item": Syntax("runs items", (*_NODE, "key"), _NODE),
+    "waits": Syntax("waits list", _RUN),
+    "letters": Syntax("dlq list"),
+    "letter": Syntax("dlq show", ("id",), ("id",)),
+    "dlq_status": Syntax("dlq status"),
+    "effects": Syntax("effects list", _RUN),
+    "diff": Syntax("diff", (*_RUN, "a", "b"), (*_RUN, "a", "b")),
+    "stats": Syntax("stats"),
+    "migrate": Syntax("migrate", ("app",), ("app",), in_client=False),
+    "worker": Syntax("worker", ("app", "consumers"), ("app", "consumers"), in_client=False),
+    "orchestrator": Syntax("orchestrator", in_client=False),
+    "local": Syntax("local", ("action",), ("action",), in_client=False),
+    "topics": Syntax("topics", ("app",), ("app",), in_client=False),
+    "doctor": Syntax("doctor", in_client=False),
+    "console": Syntax("console", in_client=False),
 }
 
 

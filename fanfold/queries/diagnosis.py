@@ -1,157 +1,125 @@
-"""Why a run is not moving, and what to type next."""
+"""Why a run is not moving, and what can be done about it."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from fanfold.queries.common import command, counted
-from fanfold.queries.generations import Generation
+from fanfold.presentation.views import CauseView, cause_view
+from fanfold.queries.generations import StoredGeneration
+from fanfold.queries.slow_nodes import slow_nodes
 from fanfold.queries.visits import VisitView
 from fanfold.queries.waits import waits
 from fanfold_foundation.postgres import Session
 from fanfold_schemas.causes import decode_cause
-from fanfold_schemas.durations import spoken
+from fanfold_schemas.causes.stalls import Blocked, Failed, HeldWithoutRemedy, LettersOpen, Paused
+from fanfold_schemas.causes.standing import ItemsFailed, ItemsHeld, NodeFailed
+from fanfold_schemas.errors import Cause, Stated
+from fanfold_schemas.graph import UNDO
 
-Cause = tuple[str, ...]
-"""A sentence, then any commands that deal with it."""
+_SHOWN = 3
+"""How many groups of letters, and how many waits, a diagnosis names."""
 
-_SLOW_SECONDS = 10
-_SAMPLED_CHILDREN = 20
-_QUOTA_NEWS_SECONDS = 2
-_QUOTED_CHARS = 600
-"""How much of an error a generation's reason holds."""
+
+@dataclass(frozen=True)
+class _StoredCauses:
+    ending: Cause | None
+    standing: Cause | None
+    halt: Cause | None
 
 
 def diagnose(
-    session: Session, generation: Generation, visits: list[VisitView], root: str | None, open_letters: int
-) -> tuple[str, list[str]]:
-    letters = _letters(session, generation.run_id) if open_letters else []
-    others = list(_causes(session, generation, visits, root, open_letters))
-    causes = [*(cause for _, _, cause in letters), *others]
-    if not (generation.status == "waiting" and others):  # each wait has a fuller sentence of its own
-        nodes = {node for node, _, _ in letters}
-        told = [visit.error for visit in visits if visit.node in nodes and visit.failed and visit.error]
-        told += [error for _, error, _ in letters] + [cause[0] for cause in others]
-        causes[:0] = [(_untold(line, told, nodes),) for line in generation.reason.split("\n")]
-    sentences = dict.fromkeys(cause[0] for cause in causes if cause[0])
-    return "\n".join(sentences), list(dict.fromkeys(line for cause in causes for line in cause[1:]))
-
-
-def _untold(line: str, told: list[str], nodes: set[str]) -> str:
-    """A line of a generation's reason, less the error that it quotes if a fuller sentence gives that."""
-    for quoted in filter(None, (error.partition("\n")[0][:_QUOTED_CHARS] for error in told)):
-        if line == quoted:
-            return ""
-        if line.endswith(f": {quoted}"):
-            rest = line.removesuffix(f": {quoted}").partition(" The last")[0].removesuffix(".")
-            return "" if any(rest == f"{node!r} failed" for node in nodes) else f"{rest}."
-    return line
-
-
-def _causes(
-    session: Session, generation: Generation, visits: list[VisitView], root: str | None, open_letters: int
-) -> Iterator[Cause]:
-    run_id, status = generation.run_id, generation.status
-    if status == "paused":
-        yield "", command("resume", run_id)
-    elif status == "failed":
-        broken = [visit.node for visit in visits if (visit.failed or visit.error) and not visit.node.startswith("@")]
-        yield "", command("rerun", root or run_id, **{"from": broken[-1] if broken and not root else None})
-    elif status == "blocked":
-        yield from _holds(session, generation, visits, root or run_id, open_letters)
+    session: Session, generation: StoredGeneration, visits: list[VisitView], root: str | None, open_letters: int
+) -> list[CauseView]:
+    """The causes that the orchestrator stored, and then those that the letters, items, waits and workers add."""
+    run_id, status, top = generation.run_id, generation.status, root or generation.run_id
+    stored = _stored_causes(session, generation)
+    letters = dict(_letter_groups(session, run_id)) if open_letters else {}
+    holds = list(_holds(session, generation, visits, stored.halt, top)) if status == "blocked" else []
+    open_waits = []
     if status in ("running", "waiting", "blocked") and not generation.shadow and any(v.waiting for v in visits):
-        for wait in waits(session, run_id=run_id, limit=3):
-            timer = f" It times out in {spoken(max(0, wait.seconds_left))}." if wait.seconds_left is not None else ""
-            where = "" if wait.run_id == run_id else f" in {wait.run_id}"
-            awaited = "a signal" if wait.command else "its timer"
-            if wait.command and wait.signals_needed > 1:
-                awaited = f"{wait.signals_needed:,} signals, and has {wait.signals:,}"
-            yield f"{wait.node}{where} waits for {awaited}.{timer}", *filter(None, [wait.command])
+        open_waits = [wait.cause for wait in waits(session, run_id=run_id, limit=_SHOWN)]
+
+    standing = stored.standing
+    if status == "paused":
+        standing = Paused(run_id)
+    elif (status == "waiting" and open_waits) or (holds and (stored.halt or isinstance(standing, Stated))):
+        standing = None  # the waits or the holds say the same, and more
+    summaries = (_without_repeats(cause, list(letters), bool(holds)) for cause in (stored.ending, standing))
+    causes = [*(cause_view(cause) for cause in summaries if cause), *letters.values(), *holds]
+
+    if status == "failed":
+        broken = [visit.node for visit in visits if (visit.failed or visit.error) and not visit.node.startswith("@")]
+        causes.append(cause_view(Failed(top, broken[-1] if broken and not root else None)))
+    elif status == "blocked" and not holds and not open_letters:
+        causes.append(cause_view(Blocked(top)))
+    causes += open_waits
     if status in ("running", "compensating"):
-        yield from _stalls(session, generation, any(v.kind == "children" and v.running for v in visits))
+        has_children = any(visit.kind == "children" and visit.running for visit in visits)
+        causes += map(cause_view, slow_nodes(session, generation, has_children))
+    return causes
 
 
-def _letters(session: Session, run_id: str) -> list[tuple[str, str, Cause]]:
-    """The largest groups, each with its node and its error."""
-    groups: list[tuple[str, str, Cause]] = []
-    sql = """SELECT class, node, count(*), min(id) FROM ns.letters
-             WHERE (run_id = %s OR root = %s) AND closed_at IS NULL GROUP BY 1, 2, summary ORDER BY 3 DESC LIMIT 3"""
+def why_text(causes: list[CauseView]) -> str:
+    """A line for each cause, leaving out those that only restate the run's status."""
+    lines = (cause.message for cause in causes if cause.code not in (Failed.code, Blocked.code))
+    return "\n".join(dict.fromkeys(filter(None, lines)))
+
+
+def _stored_causes(session: Session, generation: StoredGeneration) -> _StoredCauses:
+    if not generation.reason:
+        return _StoredCauses(None, None, None)
+    sql = """SELECT reason, ending IS NOT NULL, ending_cause, standing_cause, halt FROM ns.generations
+             WHERE run_id = %s AND number = %s"""
+    for reason, is_ending, ending, standing, halt in session.rows(sql, [generation.run_id, generation.number]):
+        # The reason has a line for the ending cause and then one for the standing cause. 0.1.0 stored only that.
+        ending_text, _, standing_text = reason.partition("\n") if ending or is_ending else ("", "", reason)
+        return _StoredCauses(
+            decode_cause(ending, ending_text) if ending_text else None,
+            decode_cause(standing, standing_text) if standing_text else None,
+            decode_cause(halt, standing_text) if halt else None,
+        )
+    return _StoredCauses(None, None, None)
+
+
+def _without_repeats(cause: Cause | None, letters: list[LettersOpen], has_holds: bool) -> Cause | None:
+    """`cause`, without the error that it quotes if a group of letters or a held item gives that in full."""
+    if isinstance(cause, ItemsHeld) and has_holds:
+        return None if cause.count is None else replace(cause, error="")
+    if not isinstance(cause, NodeFailed | ItemsFailed):
+        return cause
+    if any(group.node == cause.node for group in letters):
+        return None if isinstance(cause, NodeFailed) and cause.node != UNDO else replace(cause, error="")
+    # The error of a child run ends with that of its own dead letter.
+    return replace(cause, error="") if any(cause.error.endswith(group.error) for group in letters) else cause
+
+
+def _letter_groups(session: Session, run_id: str) -> Iterator[tuple[LettersOpen, CauseView]]:
+    """The largest groups. Each view also has the remedies of the cause that its example was stored with."""
+    sql = f"""SELECT class, node, count(*), min(id) FROM ns.letters WHERE (run_id = %s OR root = %s)
+              AND closed_at IS NULL GROUP BY 1, 2, summary ORDER BY 3 DESC LIMIT {_SHOWN}"""
     for letter_class, node, count, example in session.rows(sql, [run_id, run_id]):
-        error = session.value("SELECT split_part(error, E'\\n', 1) FROM ns.letters WHERE id = %s", [example])
-        if letter_class == "exhausted":
-            remedy = command("dlq", "redrive", run=run_id)
-        else:
-            remedy = command("dlq", "show", example)
-        sentence = f"{counted(count, f'{letter_class} dead letter')}{f' at {node}' if node else ''}: {error}"
-        groups.append((node, error, (sentence, command("dlq", "list", run=run_id), remedy)))
-    return groups
+        sql = "SELECT split_part(error, E'\\n', 1), cause FROM ns.letters WHERE id = %s"
+        for error, stored in session.rows(sql, [example]):
+            group = LettersOpen(run_id, letter_class, node, count, example, error)
+            view = cause_view(group)
+            yield group, replace(view, remedies=[*view.remedies, *cause_view(decode_cause(stored)).remedies])
 
 
 def _holds(
-    session: Session, generation: Generation, visits: list[VisitView], top: str, open_letters: int
-) -> Iterator[Cause]:
-    sql = "SELECT halt FROM ns.generations WHERE run_id = %s AND number = %s"
-    halt = str(decode_cause(session.value(sql, [generation.run_id, generation.number])))
-    sql = "SELECT error FROM ns.items WHERE visit = %s AND state <> 'succeeded' AND state = 'held' LIMIT 1"
-    errors = [halt] if halt else [session.value(sql, [visit.id]) for visit in visits if visit.held]
-    for error in filter(None, errors):
-        if "--budget" in error:
-            yield error, command("resume", top, budget="AMOUNT")
-        elif "--keep-effects" in error:
-            yield error, command("resume", top, keep_effects=True), command("resume", top, redo_effects=True)
-        elif "effects resolve" in error:
-            yield error, command("effects", "list")
-        else:
-            yield error, command("resume", top)
-    if not errors and not open_letters:
-        yield "", command("dlq", "list", run=top), command("resume", top)
+    session: Session, generation: StoredGeneration, visits: list[VisitView], halt: Cause | None, top: str
+) -> Iterator[CauseView]:
+    """The halt, or else one held item of each visit. An item's error also names the child run that it came from."""
+    sql = "SELECT cause, error FROM ns.items WHERE visit = %s AND state <> 'succeeded' AND state = 'held' LIMIT 1"
+    items = (row for visit in visits if visit.held for row in session.rows(sql, [visit.id]))
+    for cause, text in [(halt, str(halt))] if halt else [(decode_cause(data), error) for data, error in items if error]:
+        view = cause_view(cause, text)
+        yield view if view.remedies else cause_view(_held(session, generation, top, text))
 
 
-def _stalls(session: Session, generation: Generation, has_children: bool) -> Iterator[Cause]:
-    sql = f"SELECT id FROM ns.runs WHERE parent = %s AND status = 'running' LIMIT {_SAMPLED_CHILDREN}"
-    children = [row[0] for row in session.rows(sql, [generation.run_id])] if has_children else []
-    sql = """
-        SELECT DISTINCT ON (r.workflow, v.node) v.id, v.node, v.consumer, v.running, v.delayed, v.parked, v.ready,
-               coalesce(k.paused, false) AS paused, c.external_slots IS NOT NULL AS external, w.live, w.able
-        FROM ns.visits v JOIN ns.runs r ON r.id = v.run_id
-        LEFT JOIN ns.consumers c ON c.name = v.consumer
-        LEFT JOIN ns.consumer_controls k ON k.name = v.consumer,
-        LATERAL (SELECT count(*) AS live,
-                        count(*) FILTER (WHERE serving -> v.consumer -> 'nodes' ? (r.workflow || '/' || v.node)) AS able
-                 FROM ns.workers WHERE NOT stopped AND expires_at > ns.now() AND serving ? v.consumer) w
-        WHERE v.run_id = ANY(%s) AND (v.run_id <> %s OR v.generation = %s)
-          AND v.state = 'open' AND v.kind NOT IN ('wait', 'children')
-        ORDER BY r.workflow, v.node, v.started_at"""
-    for visit in session.dicts(sql, [[generation.run_id, *children], generation.run_id, generation.number]):
-        node, consumer = visit["node"], visit["consumer"]
-        if visit["paused"]:
-            yield f"{node}: the consumer {consumer} is paused.", command("resume", consumer=consumer)
-        elif not visit["able"] and not visit["external"]:
-            lack = "no compatible worker: those that are live lack this node" if visit["live"] else "no live worker"
-            yield f"{node}: the consumer {consumer} has {lack}.", command("worker", "APP", consumer)
-        elif visit["running"]:
-            yield from _held_back(session, node, consumer)
-            # Items are dispatched in order, so the oldest is among the first.
-            age = session.value(f"SELECT ns.now() - min(queued_at) FROM {_first('running')}", [visit["id"]])
-            if age is not None and age >= _SLOW_SECONDS:
-                yield (f"{node}: the oldest step has been in flight for {spoken(age)}.",)
-        if visit["delayed"]:
-            sql = f"SELECT due_at - ns.now(), split_part(error, E'\\n', 1) FROM {_first('delayed')} ORDER BY 1 LIMIT 1"
-            for left, error in session.rows(sql, [visit["id"]]):
-                backoff = (
-                    f"{counted(visit['delayed'], 'item')} in retry backoff, the next due in {spoken(max(0, left))}"
-                )
-                yield (f"{node}: {backoff}, after {error}",)
-        if visit["parked"] and not visit["running"] + visit["ready"]:
-            yield (f"{node}: {counted(visit['parked'], 'item')} behind others with the same concurrency key.",)
-
-
-def _held_back(session: Session, node: str, consumer: str) -> Iterator[Cause]:
-    sql = "SELECT until - ns.now(), reason FROM ns.model_slowdowns WHERE consumer = %s AND until > ns.now()"
-    for left, reason in session.rows(sql, [consumer]):
-        yield (f"{node}: the consumer {consumer} holds back its model calls for another {spoken(left)}. {reason}",)
-    sql = "SELECT name FROM ns.model_quotas WHERE (waiting ->> %s::text)::float8 > ns.now() - %s ORDER BY name"
-    for (quota,) in session.rows(sql, [consumer, _QUOTA_NEWS_SECONDS]):
-        yield (f"{node}: model calls of the consumer {consumer} wait for the quota {quota!r}.",)
-
-
-def _first(state: str) -> str:
-    return f"(SELECT * FROM ns.items WHERE visit = %s AND state = '{state}' ORDER BY index LIMIT 2000) i"
+def _held(session: Session, generation: StoredGeneration, top: str, text: str) -> HeldWithoutRemedy:
+    """For a hold that came with no remedy, as from 0.1.0 or from a consumer in another language."""
+    sql = """SELECT EXISTS (SELECT FROM ns.runs WHERE id = %(top)s AND num_nonnulls(budget_dollars, budget_tokens) > 0),
+                    EXISTS (SELECT FROM ns.effects_to_triage WHERE %(top)s IN (run_id, root))"""
+    [(has_budget, effects_await_person)] = session.rows(sql, {"top": top})
+    return HeldWithoutRemedy(
+        top, text, has_budget, effects_await_person, bool(generation.base and generation.graph.has_effects)
+    )

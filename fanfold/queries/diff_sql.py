@@ -1,4 +1,4 @@
-"""The SQL of a diff: one pass that counts the items and notes where they differ, and a look at those places."""
+"""The SQL of a diff: one pass counts the items and notes the indexes of those that differ, and others read those."""
 
 _WIDE = "kind IN ('fanout', 'children')"
 
@@ -25,8 +25,8 @@ def _item(side: str) -> str:
                         WHERE id = n.{side}_id AND NOT {_WIDE} AND n.{side}_index = 0) {side}"""
 
 
-def _places(*kinds: str) -> str:
-    """Each is the item's index on both sides, or -1, in 8 bytes."""
+def _indexes(*kinds: str) -> str:
+    """The items of these kinds, in 8 bytes each: the index on either side, or -1 where the item is absent."""
     return f"""string_agg(int4send(coalesce(a, -1)) || int4send(coalesce(b, -1)), '' ORDER BY coalesce(b, a), b)
                FILTER (WHERE kind IN ({", ".join(map(repr, kinds))}))"""
 
@@ -57,9 +57,9 @@ WITH RECURSIVE pairs AS (
     JOIN ns.generations ga ON ga.run_id = c.id
     JOIN ns.generations gb ON gb.run_id = c.id
     JOIN ns.visits va ON va.run_id = p.run_id AND va.generation = p.a AND NOT va.cleared
-                     AND va.data = split_part(ga.parent_step, '.', 1)::bigint
+                     AND va.data = ns.step_visit(ga.parent_step)
     JOIN ns.visits vb ON vb.run_id = p.run_id AND vb.generation = p.b AND NOT vb.cleared
-                     AND vb.data = split_part(gb.parent_step, '.', 1)::bigint
+                     AND vb.data = ns.step_visit(gb.parent_step)
     WHERE NOT EXISTS (SELECT FROM ns.generations later WHERE later.run_id = c.id AND (
         later.number > ga.number AND later.parent_step LIKE va.data || '.%%'
         OR later.number > gb.number AND later.parent_step LIKE vb.data || '.%%'))
@@ -85,8 +85,8 @@ COMPARE = f"""{_NODES}
     SELECT n.run_id, n.node, n.lap, n.a_id, n.b_id, n.b_whole, CASE WHEN n.reused THEN n.made END AS reused, c.*, r.*
     FROM nodes n, LATERAL (
         SELECT {", ".join(f"count(*) FILTER (WHERE kind = '{kind}') AS {kind}" for kind in COUNTED)},
-               {_places("changed", "added", "removed", "unsure")} AS differing,
-               {_places("unsure")} AS undecided, {_places("not_evaluated")} AS unevaluated
+               {_indexes("changed", "added", "removed", "unsure")} AS differing,
+               {_indexes("unsure")} AS undecided, {_indexes("not_evaluated")} AS unevaluated
         FROM (SELECT a.index AS a, b.index AS b, {_KIND} AS kind
               FROM {_items("a")} FULL JOIN {_items("b")} USING (key) WHERE NOT n.reused OFFSET 0) judged
     ) c, LATERAL (
@@ -95,14 +95,14 @@ COMPARE = f"""{_NODES}
     ) r
     ORDER BY n.run_id, n.sequence, n.node"""
 
-LOOK = f"""
+READ_ITEMS = f"""
     SELECT coalesce(b.key, a.key), {_KIND}, a.state, b.state, a.output, b.output
     FROM unnest(%s::int8[], %s::int8[], %s::bool[], %s::int[], %s::int[])
          WITH ORDINALITY n (a_id, b_id, b_whole, a_index, b_index, place)
     LEFT JOIN {_item("a")} ON true LEFT JOIN {_item("b")} ON true
     ORDER BY place"""
 
-LOOK_AT_REPLAYS = """
+READ_REPLAYS = """
     SELECT i.key, 'replay_differs', i.state, i.state, i.output, r.output
     FROM unnest(%s::int8[], %s::int[]) WITH ORDINALITY n (id, index, place)
     LEFT JOIN ns.visits v USING (id)
@@ -110,7 +110,7 @@ LOOK_AT_REPLAYS = """
     LEFT JOIN ns.repeats r ON (r.visit, r.index) = (v.data, n.index)
     ORDER BY place"""
 
-STAMP = """
+FINGERPRINT = """
     SELECT a.ended_at, b.ended_at, replays.*
     FROM ns.runs u, ns.generations a, ns.generations b, LATERAL (
         SELECT count(*), max(r.at) FROM ns.repeats r JOIN ns.visits v ON v.id = r.visit

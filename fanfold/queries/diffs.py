@@ -11,14 +11,16 @@ from typing import IO, Any, NamedTuple
 from pydantic_core import to_json
 
 from fanfold.queries import diff_sql
-from fanfold.queries.common import command, loaded, page_size
-from fanfold.queries.generations import find_generation, latest_number, missing, stored_input
+from fanfold.queries.filters import page_size
+from fanfold.queries.generations import find_generation, latest_generation, run_not_found, stored_input
+from fanfold.queries.stored_values import load_value
 from fanfold.queries.usage import Usage, generation_usage, total
 from fanfold_foundation.postgres import Session
 from fanfold_schemas import values
+from fanfold_schemas.causes.lookups import NothingToCompare
 from fanfold_schemas.errors import Refused
 
-_PLACE = struct.Struct(">ii")
+_INDEXES = struct.Struct(">ii")
 _BATCH = 1000
 
 
@@ -76,20 +78,20 @@ class Diff(Tally):
         return self.changed + self.added + self.removed + self.not_evaluated + self.replay_differs
 
 
-class Subject(NamedTuple):
+class DiffTarget(NamedTuple):
     """What is compared."""
 
     run: str
     a: int
     b: int
     node: str | None
-    alone: bool
+    replays_only: bool
     """No `a` was named and `b` ran nothing again, so only a replay can differ."""
 
 
 @dataclass(frozen=True, slots=True)
-class _Stretch:
-    """Items of one pair of visits."""
+class _VisitPair:
+    """The visits to one node in the two generations, with the indexes of some of their items."""
 
     run_id: str
     node: str
@@ -97,11 +99,11 @@ class _Stretch:
     a_id: int | None
     b_id: int | None
     b_whole: bool
-    places: bytes = b""
+    indexes: bytes = b""
     replayed: bool = False
 
 
-_Spot = tuple[_Stretch, int, int]
+_ItemPair = tuple[_VisitPair, int, int]
 """An item, by its index on each side."""
 
 
@@ -109,10 +111,10 @@ _Spot = tuple[_Stretch, int, int]
 class Comparison:
     """The counts, and where the changes are: 8 bytes for each. It holds no item's value."""
 
-    subject: Subject
+    target: DiffTarget
     input: list[FieldChange]
     counts: dict[str, Counter[str]]
-    stretches: list[_Stretch]
+    pairs: list[_VisitPair]
 
 
 def diff(
@@ -128,7 +130,7 @@ def diff(
     """Compare generation `b`, by default the latest, with `a`, by default the one that `b` ran again."""
     page_size(limit)
     with snapshot(session):
-        return page(session, compare(session, subject_of(session, run_id, a, b, node)), offset, limit)
+        return page(session, compare(session, diff_target(session, run_id, a, b, node)), offset, limit)
 
 
 def export_diff(
@@ -143,7 +145,7 @@ def export_diff(
     """Write every change to `file` as JSON Lines, and return how many there are."""
     written = 0
     with snapshot(session):
-        for change in _changes(session, _spots(compare(session, subject_of(session, run_id, a, b, node)).stretches)):
+        for change in _changes(session, _item_pairs(compare(session, diff_target(session, run_id, a, b, node)).pairs)):
             file.write(to_json(change) + b"\n")
             written += 1
     return written
@@ -159,52 +161,54 @@ def snapshot(session: Session) -> Iterator[None]:
         yield
 
 
-def subject_of(session: Session, run_id: str, a: int | None, b: int | None, node: str | None) -> Subject:
-    after = find_generation(session, run_id, latest_number(session, run_id) if b is None else b)
+def diff_target(session: Session, run_id: str, a: int | None, b: int | None, node: str | None) -> DiffTarget:
+    after = find_generation(session, run_id, latest_generation(session, run_id) if b is None else b)
     before = find_generation(session, run_id, (after.base or after.number) if a is None else a)
     if node is not None and node.partition(".")[0] not in before.graph.by_name:
         after.node(node.partition(".")[0])
-    return Subject(run_id, before.number, after.number, node, a is None and before.number == after.number)
+    return DiffTarget(run_id, before.number, after.number, node, a is None and before.number == after.number)
 
 
-def stamp(session: Session, subject: Subject) -> tuple[Any, ...] | None:
+def fingerprint(session: Session, target: DiffTarget) -> tuple[Any, ...] | None:
     """While this stays the same, so does the comparison. None until both generations have ended."""
-    if not (rows := session.rows(diff_sql.STAMP, subject._asdict())):
-        raise missing(session, subject.run)
+    if not (rows := session.rows(diff_sql.FINGERPRINT, target._asdict())):
+        raise run_not_found(session, target.run)
     return None if None in rows[0][:2] else rows[0]
 
 
-def compare(session: Session, subject: Subject) -> Comparison:
+def compare(session: Session, target: DiffTarget) -> Comparison:
     """The one pass over the items."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    first: list[_Stretch] = []
-    last: list[_Stretch] = []
-    for row in session.dicts(diff_sql.COMPARE, subject._asdict()):
-        pair = _Stretch(*(row[name] for name in ("run_id", "node", "lap", "a_id", "b_id", "b_whole")))
+    first: list[_VisitPair] = []
+    last: list[_VisitPair] = []
+    for row in session.dicts(diff_sql.COMPARE, target._asdict()):
+        pair = _VisitPair(*(row[name] for name in ("run_id", "node", "lap", "a_id", "b_id", "b_whole")))
         differing, replayed = row["differing"] or b"", row["replayed"] or b""
         counted = Counter({kind: row[kind] for kind in diff_sql.COUNTED})
-        counted["replay_differs"] = len(replayed) // _PLACE.size
+        counted["replay_differs"] = len(replayed) // _INDEXES.size
         if unsure := counted.pop("unsure"):
-            same = _same_after_all(session, replace(pair, places=row["undecided"]))
+            same = _equal_once_loaded(session, replace(pair, indexes=row["undecided"]))
             counted.update(same=len(same), changed=unsure - len(same))
-            differing = b"".join(_PLACE.pack(*place) for place in _PLACE.iter_unpack(differing) if place not in same)
+            differing = b"".join(
+                _INDEXES.pack(*place) for place in _INDEXES.iter_unpack(differing) if place not in same
+            )
         counted["same"] += row["reused"] or 0
         if counted.total() or row["reused"] is not None:
             counts[pair.node].update(counted)
-        first += [replace(pair, places=differing)] if differing else []
-        first += [replace(pair, places=replayed, replayed=True)] if replayed else []
-        last += [replace(pair, places=row["unevaluated"])] if row["unevaluated"] else []
-    before, after = (stored_input(session, subject.run, number) for number in (subject.a, subject.b))
-    input = [] if before == after else list(field_changes(loaded(session, before), loaded(session, after)))
-    return Comparison(subject, input, dict(counts), first + last)
+        first += [replace(pair, indexes=differing)] if differing else []
+        first += [replace(pair, indexes=replayed, replayed=True)] if replayed else []
+        last += [replace(pair, indexes=row["unevaluated"])] if row["unevaluated"] else []
+    before, after = (stored_input(session, target.run, number) for number in (target.a, target.b))
+    input = [] if before == after else list(field_changes(load_value(session, before), load_value(session, after)))
+    return Comparison(target, input, dict(counts), first + last)
 
 
 def page(session: Session, comparison: Comparison, offset: int, limit: int) -> Diff:
     """Reads only the page's own items."""
-    run_id, a, b, node, alone = comparison.subject
+    run_id, a, b, node, replays_only = comparison.target
     overall = sum(comparison.counts.values(), Counter[str]())
-    if alone and not overall["replay_differs"]:
-        raise Refused(f"There is nothing to compare {run_id!r} with. Try: {command('rerun', run_id, shadow=True)}")
+    if replays_only and not overall["replay_differs"]:
+        raise Refused(NothingToCompare(run_id))
     usage_a, usage_b = (
         {name: used for name, used in generation_usage(session, run_id, number).items() if node in (None, name)}
         for number in (a, b)
@@ -218,47 +222,47 @@ def page(session: Session, comparison: Comparison, offset: int, limit: int) -> D
             name: Tally(usage_a=usage_a.get(name, Usage()), usage_b=usage_b.get(name, Usage()), **counted)
             for name, counted in comparison.counts.items()
         },
-        changes=list(_changes(session, islice(_spots(comparison.stretches, offset), page_size(limit)))),
+        changes=list(_changes(session, islice(_item_pairs(comparison.pairs, offset), page_size(limit)))),
         usage_a=total(usage_a.values()),
         usage_b=total(usage_b.values()),
         **overall,
     )
 
 
-def _spots(stretches: Iterable[_Stretch], offset: int = 0) -> Iterator[_Spot]:
+def _item_pairs(pairs: Iterable[_VisitPair], offset: int = 0) -> Iterator[_ItemPair]:
     if offset < 0:
         raise Refused("An offset cannot be negative.")
-    skip = offset * _PLACE.size
-    for stretch in stretches:
-        for a, b in _PLACE.iter_unpack(memoryview(stretch.places)[skip:]):
-            yield stretch, a, b
-        skip = max(0, skip - len(stretch.places))
+    skip = offset * _INDEXES.size
+    for pair in pairs:
+        for a, b in _INDEXES.iter_unpack(memoryview(pair.indexes)[skip:]):
+            yield pair, a, b
+        skip = max(0, skip - len(pair.indexes))
 
 
-def _looked_at(session: Session, spots: Iterator[_Spot]) -> Iterator[tuple[_Spot, tuple[Any, ...]]]:
-    for replayed, alike in groupby(spots, lambda spot: spot[0].replayed):
+def _read_items(session: Session, items: Iterator[_ItemPair]) -> Iterator[tuple[_ItemPair, tuple[Any, ...]]]:
+    for replayed, alike in groupby(items, lambda item: item[0].replayed):
         while batch := list(islice(alike, _BATCH)):
             keys = [(at.b_id, b) if replayed else (at.a_id, at.b_id, at.b_whole, a, b) for at, a, b in batch]
             columns = [list(column) for column in zip(*keys, strict=True)]
-            rows = session.rows(diff_sql.LOOK_AT_REPLAYS if replayed else diff_sql.LOOK, columns)
+            rows = session.rows(diff_sql.READ_REPLAYS if replayed else diff_sql.READ_ITEMS, columns)
             yield from zip(batch, rows, strict=True)
 
 
-def _same_after_all(session: Session, undecided: _Stretch) -> set[tuple[int, int]]:
+def _equal_once_loaded(session: Session, undecided: _VisitPair) -> set[tuple[int, int]]:
     return {
         (a, b)
-        for (_, a, b), (*_, before, after) in _looked_at(session, _spots([undecided]))
+        for (_, a, b), (*_, before, after) in _read_items(session, _item_pairs([undecided]))
         if values.fingerprint(before) == values.fingerprint(after)
-        or not any(field_changes(loaded(session, before), loaded(session, after)))
+        or not any(field_changes(load_value(session, before), load_value(session, after)))
     }
 
 
-def _changes(session: Session, spots: Iterator[_Spot]) -> Iterator[Change]:
+def _changes(session: Session, items: Iterator[_ItemPair]) -> Iterator[Change]:
     """An item that has come to be the same since it was compared, or is gone, is left out."""
-    for (at, _, _), (key, kind, state_a, state_b, stored_a, stored_b) in _looked_at(session, spots):
+    for (at, _, _), (key, kind, state_a, state_b, stored_a, stored_b) in _read_items(session, items):
         if key is None or kind == "same":
             continue
-        before, after = loaded(session, stored_a), loaded(session, stored_b)
+        before, after = load_value(session, stored_a), load_value(session, stored_b)
         fields = list(field_changes(before, after)) if state_a == state_b == "succeeded" else []
         if fields or kind != "unsure":
             name, kind = " ".join(filter(None, (at.lap, key))), "changed" if kind == "unsure" else kind

@@ -4,8 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from fanfold.queries.common import Moment, Where, epoch, loaded, one_of, page_size
+from fanfold.presentation.views import CauseView, cause_view
+from fanfold.queries.filters import Moment, Where, epoch, one_of, page_size
+from fanfold.queries.stored_values import load_value
 from fanfold_foundation.postgres import Session
+from fanfold_schemas.causes.effects import AwaitsUndo, AwaitsVerdict
 
 STATES = ("claimed", "in_doubt", "not_made", "made", "updating", "undoing", "manual", "undone", "kept")
 _UNSETTLED = ("claimed", "in_doubt", "updating", "undoing", "manual")
@@ -37,6 +40,7 @@ class EffectView:
     result: Any
     differing_arguments: Any
     """Of a retry that asked for something else, and got the recorded result."""
+    cause: CauseView | None
 
 
 def effects(
@@ -72,12 +76,20 @@ def effects(
     join = "JOIN" if needs_person else "LEFT JOIN"
     sql = f"""SELECT e.id, e.run_id, e.workflow, e.node, e.consumer, e.name, e.key, e.item_key, {shown_state} AS state,
                      e.made_in, e.step_id, e.error, e.claimed_at, e.made_at, e.undone_at, e.resolved_by, e.why,
-                     t.what_to_do, e.arguments, e.result, e.differing_arguments
+                     e.arguments, e.result, e.differing_arguments,
+                     t.id IS NOT NULL AS needs_person, e.instructions, e.new_arguments IS NOT NULL AS updating
               FROM ns.effects e {join} ns.effects_to_triage t ON t.id = e.id
               WHERE {where} ORDER BY e.id LIMIT {page_size(limit):d}"""
-    return [
-        EffectView(
-            **row | {name: loaded(session, row[name]) for name in ("arguments", "result", "differing_arguments")}
-        )
-        for row in session.dicts(sql, where.params)
-    ]
+    return [_view(session, row) for row in session.dicts(sql, where.params)]
+
+
+def _view(session: Session, row: dict[str, Any]) -> EffectView:
+    needs_person, instructions, updating = (row.pop(name) for name in ("needs_person", "instructions", "updating"))
+    loaded = {name: load_value(session, row[name]) for name in ("arguments", "result", "differing_arguments")}
+    if not needs_person:
+        return EffectView(**row | loaded, what_to_do=None, cause=None)
+    is_undo = row["state"] == "manual"
+    cause = cause_view(AwaitsUndo(row["id"], instructions) if is_undo else AwaitsVerdict(row["id"], updating))
+    first, *_, last = cause.remedies
+    what_to_do = f"{cause.message} Then: {first.command} (or {last.arguments['verdict']})"
+    return EffectView(**row | loaded, what_to_do=what_to_do, cause=cause)

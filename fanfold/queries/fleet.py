@@ -1,4 +1,4 @@
-"""What is deployed and who answers for it: workflows, workers, owners, and how much awaits them."""
+"""The live workers, the owner of each consumer, and how much awaits a person."""
 
 from dataclasses import dataclass
 
@@ -18,13 +18,13 @@ class WorkerView:
 
 
 @dataclass(frozen=True)
-class Duty:
+class DlqOwner:
     owner: str
     respond_within: float
 
 
 @dataclass(frozen=True)
-class Attention:
+class PendingCounts:
     """Each count stops at `COUNTED_UP_TO`."""
 
     letters: int
@@ -32,26 +32,21 @@ class Attention:
     waits: int
 
 
-def workflows(session: Session) -> list[str]:
-    return [name for (name,) in session.rows("SELECT name FROM ns.workflows ORDER BY name")]
-
-
 def workers(session: Session) -> list[WorkerView]:
-    sql = """SELECT id, host, pid, started_at, serving FROM ns.workers
-             WHERE NOT stopped AND expires_at > ns.now() ORDER BY started_at"""
+    sql = "SELECT id, host, pid, started_at, serving FROM ns.live_workers ORDER BY started_at"
     return [
         WorkerView(id, host, pid, started_at, {name: served["slots"] for name, served in serving.items()})
         for id, host, pid, started_at, serving in session.rows(sql)
     ]
 
 
-def duties(session: Session) -> dict[str, Duty]:
-    """By consumer."""
+def owners(session: Session) -> dict[str, DlqOwner]:
+    """Who answers for each consumer's dead letters, and how soon."""
     rows = session.rows("SELECT name, owner, respond_within FROM ns.consumers ORDER BY name")
-    return {name: Duty(owner, respond_within) for name, owner, respond_within in rows}
+    return {name: DlqOwner(owner, respond_within) for name, owner, respond_within in rows}
 
 
-def attention(session: Session) -> Attention:
+def pending_counts(session: Session) -> PendingCounts:
     sources = "letters WHERE closed_at IS NULL", "effects_to_triage", "visits WHERE kind = 'wait' AND state = 'open'"
     counts = (f"(SELECT count(*) FROM (SELECT FROM ns.{source} LIMIT {COUNTED_UP_TO}) few)" for source in sources)
-    return Attention(*session.rows(f"SELECT {', '.join(counts)}")[0])
+    return PendingCounts(*session.rows(f"SELECT {', '.join(counts)}")[0])

@@ -3,16 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fanfold.queries.common import command, graph_of, not_found
+from fanfold.queries.workflows import find_graph
+from fanfold_foundation.catalog import is_deleted
 from fanfold_foundation.postgres import Session
 from fanfold_schemas import values
+from fanfold_schemas.causes.lookups import NoOutput
+from fanfold_schemas.causes.runs import UnknownRun
 from fanfold_schemas.errors import NotFound
 from fanfold_schemas.graph import GraphSpec, NodeSpec
 from fanfold_schemas.ids import check_run_id
+from fanfold_schemas.wording import no_such
 
 
 @dataclass(frozen=True)
-class Generation:
+class StoredGeneration:
     run_id: str
     number: int
     graph: GraphSpec
@@ -24,12 +28,12 @@ class Generation:
 
     def node(self, name: str) -> NodeSpec:
         if name not in self.graph.by_name:
-            raise not_found("node", name, (node.name for node in self.graph.nodes))
+            raise NotFound(no_such("node", name, (node.name for node in self.graph.nodes)))
         return self.graph.by_name[name]
 
 
-def find_generation(session: Session, run_id: str, number: int | None = None) -> Generation:
-    """By default the current one; for a child that exists only in shadow, its latest."""
+def find_generation(session: Session, run_id: str, number: int | None = None) -> StoredGeneration:
+    """By default the run's current generation. A child that exists only in shadow has none, so its latest is taken."""
     rows = session.rows(
         """SELECT g.number, g.graph, g.status, g.reason, g.shadow, g.base, g.undo
            FROM ns.generations g JOIN ns.runs r ON r.id = g.run_id
@@ -38,30 +42,28 @@ def find_generation(session: Session, run_id: str, number: int | None = None) ->
         [check_run_id(run_id), number],
     )
     if not rows:
-        raise missing(session, run_id, number)
+        raise run_not_found(session, run_id, number)
     found, graph_hash, *rest = rows[0]
-    return Generation(run_id, found, graph_of(session, graph_hash), *rest)
+    return StoredGeneration(run_id, found, find_graph(session, graph_hash), *rest)
 
 
-def is_deleted(session: Session, run_id: str) -> bool:
-    sql = "SELECT 1 FROM ns.tombstones WHERE run_id = %s UNION ALL SELECT 1 FROM ns.runs WHERE id = %s AND deleting"
-    return bool(session.value(sql, [run_id, run_id]))
-
-
-def latest_number(session: Session, run_id: str) -> int:
-    """Shadows included; 0 if there is no such run."""
+def latest_generation(session: Session, run_id: str) -> int:
+    """The number of a run's latest generation, which may be a shadow. 0 if there is no such run."""
     return int(session.value("SELECT coalesce(max(number), 0) FROM ns.generations WHERE run_id = %s", [run_id]))
 
 
-def missing(session: Session, run_id: str, number: int | None = None) -> NotFound:
+def run_not_found(session: Session, run_id: str, number: int | None = None) -> NotFound:
+    """The error for a run or a generation that was not found."""
     if is_deleted(session, run_id):
         return NotFound(f"The run {run_id!r} was deleted.")
-    if latest := latest_number(session, run_id):
+    if latest := latest_generation(session, run_id):
         return NotFound(f"The run {run_id!r} has no generation {number}. Its latest is {latest}.")
-    return NotFound(f"There is no run {run_id!r}. See: {command('runs', 'list')}")
+    return NotFound(UnknownRun(run_id))
 
 
-def find_visit(session: Session, generation: Generation, node: str, number: int | None = None) -> dict[str, Any] | None:
+def find_visit(
+    session: Session, generation: StoredGeneration, node: str, number: int | None = None
+) -> dict[str, Any] | None:
     """By default the node's latest visit."""
     generation.node(node)
     rows = session.dicts(
@@ -85,13 +87,12 @@ def stored_output(session: Session, run_id: str, node: str | None = None, genera
         if output is not None:
             return bytes(output)
     found = find_generation(session, run_id, generation)
-    see = f"See: {command('runs', 'show', run_id, generation=generation)}"
     if node is None:
         if found.status == "succeeded" and generation is None:
             return stored_output(session, run_id, None, found.number)
-        raise NotFound(f"The run {run_id!r} has no output: it is {found.status}. {see}")
+        raise NotFound(NoOutput(run_id, generation, None, found.status))
     visit = find_visit(session, found, node)
     if visit is None or visit["state"] != "succeeded":
         state = visit["state"] if visit else "not started"
-        raise NotFound(f"The node {node!r} of {run_id!r} has no output: it is {state}. {see}")
+        raise NotFound(NoOutput(run_id, generation, node, state))
     return bytes(visit["output"] or values.NULL)

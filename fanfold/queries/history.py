@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from fanfold.queries.common import store_of
+from fanfold.queries.stored_values import value_store
 from fanfold.queries.visits import VisitView
 from fanfold_foundation.postgres import Session
 from fanfold_schemas import values
@@ -87,7 +87,7 @@ def _typical(spans: list[Span], *kinds: str) -> float | None:
 def _preview(session: Session, value: bytes) -> Preview:
     """Reads no more of a large value than it gives."""
     data = bytearray()
-    for piece in values.stream(store_of(session), value or values.NULL):
+    for piece in values.stream(value_store(session), value or values.NULL):
         data += piece
         if len(data) > _PREVIEW_BYTES:
             return Preview(data[:_PREVIEW_BYTES].decode(errors="ignore"), False)

@@ -4,17 +4,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
-from fanfold.queries.common import Where, command, loaded, one_of, page_size
+from fanfold.presentation.views import CauseView, cause_view
 from fanfold.queries.effects import EffectView, effects
+from fanfold.queries.filters import Where, one_of, page_size
 from fanfold.queries.generations import find_generation, find_visit
+from fanfold.queries.stored_values import load_if_small, load_value
 from fanfold.queries.usage import ModelCall, model_calls
 from fanfold.queries.visits import ITEM_STATES
 from fanfold_foundation.postgres import Session
-from fanfold_schemas import values
+from fanfold_schemas.causes import decode_cause
+from fanfold_schemas.causes.lookups import UnknownItem
 from fanfold_schemas.errors import NotFound
 from fanfold_schemas.ids import child_run_id
-
-_BRIEF_BYTES = 16 * 1024
 
 
 @dataclass(frozen=True)
@@ -56,16 +57,10 @@ class ItemDetail(ItemView):
     model_calls: list[ModelCall]
     """In every generation."""
     effects: list[EffectView]
+    cause: CauseView | None
 
 
 _COLUMNS = ", ".join(field.name for field in fields(ItemView)[:-2])
-
-
-def brief(session: Session, value: bytes | None) -> tuple[Any, bool]:
-    """The content of a small value, and whether it was too large to give."""
-    if value and (len(value) > _BRIEF_BYTES or values.is_reference(value)):
-        return None, True
-    return loaded(session, value), False
 
 
 def items(
@@ -81,12 +76,12 @@ def items(
 ) -> list[ItemView]:
     """By index, which is what `after` takes."""
     found = find_generation(session, run_id, generation)
-    held, states = find_visit(session, found, node, visit), one_of(state, ITEM_STATES, "state of an item")
-    if held is None:
+    found_visit, states = find_visit(session, found, node, visit), one_of(state, ITEM_STATES, "state of an item")
+    if found_visit is None:
         return []
     # The first condition lets Postgres use the index of unfinished items.
     where = Where("state <> 'succeeded'" if states and "succeeded" not in states else "true")
-    where.given("visit = %s", held["data"]).given("index > %s", after)
+    where.given("visit = %s", found_visit["data"]).given("index > %s", after)
     if states and len(states) == 1:  # that index gives its rows in order only for an equality
         where.given("state = %s", states[0])
     else:
@@ -95,9 +90,9 @@ def items(
     has_children, page = found.node(node).kind == "children", []
     for row in session.dicts(sql, where.params):
         (row["input"], large_input), (row["output"], large_output) = (
-            brief(session, row[n]) for n in ("input", "output")
+            load_if_small(session, row[n]) for n in ("input", "output")
         )
-        child = child_run_id(run_id, node, held["number"], row["key"]) if has_children else None
+        child = child_run_id(run_id, node, found_visit["number"], row["key"]) if has_children else None
         page.append(ItemView(**row, large=large_input or large_output, child=child))
     return page
 
@@ -116,24 +111,25 @@ def item(
     An `int` is an index, which is found at once; a key is searched for among the visit's items.
     """
     found = find_generation(session, run_id, generation)
-    held = find_visit(session, found, node, visit)
+    found_visit = find_visit(session, found, node, visit)
     column = "index" if isinstance(key, int) else "key"
-    sql = f"SELECT {_COLUMNS} FROM ns.items WHERE visit = %s AND {column} = %s LIMIT 1"
-    if held is None or not (rows := session.dicts(sql, [held["data"], key])):
-        raise NotFound(f"The node {node!r} has no item {key!r}. See: {command('runs', 'items', run_id, node)}")
+    sql = f"SELECT {_COLUMNS}, cause FROM ns.items WHERE visit = %s AND {column} = %s LIMIT 1"
+    if found_visit is None or not (rows := session.dicts(sql, [found_visit["data"], key])):
+        raise NotFound(UnknownItem(run_id, node, key))
     row = rows[0]
-    key = str(row["key"])
+    key, cause = str(row["key"]), decode_cause(row.pop("cause"))
     sql = """SELECT attempt, outcome, error, worker, queued_at, started_at, ended_at FROM ns.attempts
              WHERE visit = %s AND index = %s ORDER BY attempt"""
-    attempts = [AttemptView(*each) for each in session.rows(sql, [held["data"], row["index"]])]
+    attempts = [AttemptView(*each) for each in session.rows(sql, [found_visit["data"], row["index"]])]
     if row["state"] == "succeeded" and row["started_at"] and all(each.attempt < row["attempt"] for each in attempts):
         times = row["queued_at"], row["started_at"], row["started_at"] + (row["seconds"] or 0)
         attempts.append(AttemptView(row["attempt"], "succeeded", "", row["worker"], *times))
     return ItemDetail(
-        **row | {name: loaded(session, row[name]) for name in ("input", "output")},
+        **row | {name: load_value(session, row[name]) for name in ("input", "output")},
         large=False,
-        child=child_run_id(run_id, node, held["number"], key) if found.node(node).kind == "children" else None,
+        child=child_run_id(run_id, node, found_visit["number"], key) if found.node(node).kind == "children" else None,
         attempts=attempts,
         model_calls=model_calls(session, run_id, node, key),
         effects=effects(session, run_id, children=False, node=node, item_key=key),
+        cause=cause_view(cause, row["error"]) if row["error"] and row["state"] != "succeeded" else None,
     )

@@ -4,7 +4,7 @@ from typing import cast
 
 from pydantic import BaseModel
 
-from fanfold.queries.common import Where, page_size
+from fanfold.queries.filters import Where, page_size
 from fanfold.queries.letters import COLUMNS, LetterFilters, LetterView, matching
 from fanfold_foundation.postgres import Session
 

@@ -5,8 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypedDict, Unpack
 
-from fanfold.queries.common import Moment, Where, command, epoch, loaded, one_of, page_size
+from fanfold.presentation.views import CauseView, RemedyView, cause_view, remedies_of
+from fanfold.queries.filters import Moment, Where, epoch, one_of, page_size
+from fanfold.queries.stored_values import load_value
 from fanfold_foundation.postgres import Session
+from fanfold_schemas.causes import decode_cause
+from fanfold_schemas.causes.letters import UnknownLetter
+from fanfold_schemas.causes.stalls import LetterOpen
 from fanfold_schemas.errors import NotFound
 
 CLASSES = ("poison", "invalid", "exhausted")
@@ -58,6 +63,8 @@ class LetterDetail(LetterView):
     history: list[LetterView]
     """The other letters of its item, with what was done about each."""
     next_commands: list[str]
+    cause: CauseView
+    remedies: list[RemedyView]
 
 
 @dataclass(frozen=True)
@@ -135,10 +142,10 @@ def letters_to_triage(session: Session, ids: Sequence[int] | None, filters: Lett
 
 def letter(session: Session, id: int) -> LetterDetail:
     """One letter, with its item's input, its original record and its ways out."""
-    rows = session.rows(f"SELECT record, visit, {COLUMNS} FROM ns.letters WHERE id = %s", [id])
+    rows = session.rows(f"SELECT record, visit, cause, {COLUMNS} FROM ns.letters WHERE id = %s", [id])
     if not rows:
-        raise NotFound(f"There is no dead letter {id}. See: {command('dlq', 'list')}")
-    record, visit, *columns = rows[0]
+        raise NotFound(UnknownLetter(id), message=f"There is no dead letter {id}.")
+    record, visit, stored_cause, *columns = rows[0]
     view = LetterView(*columns)
     index = view.index
     sql = "SELECT owner, %s + respond_within FROM ns.consumers WHERE name = %s"
@@ -147,30 +154,36 @@ def letter(session: Session, id: int) -> LetterDetail:
     history = [LetterView(*row) for row in session.rows(sql, [visit, index, id])]
     stored = session.value("SELECT input FROM ns.items WHERE visit = %s AND index = %s", [visit, index])
     open_kind = session.value("SELECT kind FROM ns.visits WHERE id = %s AND state = 'open'", [visit])
+    cause = cause_view(decode_cause(stored_cause, view.error.partition("\n")[0]))
+    remedies = [] if view.closed_at else remedies_of([cause, _ways_out(view, open_kind, visit is not None)])
     return LetterDetail(
         **vars(view),
-        input=loaded(session, stored),
+        input=load_value(session, stored),
         record_base64=base64.b64encode(record).decode(),
         owner=owner,
         respond_by=respond_by,
         history=history,
-        next_commands=[] if view.closed_at else _ways_out(view, open_kind, visit is not None),
+        next_commands=[remedy.command for remedy in remedies],
+        cause=cause,
+        remedies=remedies,
     )
 
 
-def _ways_out(view: LetterView, open_kind: str | None, has_item: bool) -> list[str]:
-    ways = []
-    if open_kind and view.letter_class == "exhausted":
-        ways.append(command("dlq", "redrive", view.id))
-    elif open_kind or view.reason == "refused":
-        ways.append(command("dlq", "resolve", view.id, retry=True))
-    elif has_item:
-        ways.append(command("rerun", view.run_id, **{"from": view.node}, item=view.key or None))
-    if open_kind in ("fanout", "children"):
-        ways.append(command("dlq", "resolve", view.id, input="JSON"))
-    if open_kind:
-        ways.append(command("dlq", "resolve", view.id, output="JSON"))
-    return [*ways, command("dlq", "discard", view.id, why="REASON")]
+def _ways_out(view: LetterView, open_kind: str | None, has_item: bool) -> CauseView:
+    """`open_kind` is the kind of the letter's visit, if that is still open."""
+    return cause_view(
+        LetterOpen(
+            view.id,
+            view.run_id,
+            view.node,
+            view.key,
+            can_redrive=bool(open_kind) and view.letter_class == "exhausted",
+            can_retry=bool(open_kind) or view.reason == "refused",
+            takes_input=open_kind in ("fanout", "children"),
+            takes_output=bool(open_kind),
+            has_item=has_item,
+        )
+    )
 
 
 def dlq_status(session: Session) -> list[DlqStatus]:

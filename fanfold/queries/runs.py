@@ -6,9 +6,11 @@ from typing import Any, TypedDict, Unpack
 
 from psycopg.types.json import Jsonb
 
-from fanfold.queries.common import Moment, Where, epoch, loaded, one_of, page_size
-from fanfold.queries.diagnosis import diagnose
-from fanfold.queries.generations import find_generation, missing, stored_input, stored_output
+from fanfold.presentation.views import CauseView, RemedyView, remedies_of
+from fanfold.queries.diagnosis import diagnose, why_text
+from fanfold.queries.filters import Moment, Where, epoch, one_of, page_size
+from fanfold.queries.generations import find_generation, run_not_found, stored_input, stored_output
+from fanfold.queries.stored_values import load_value
 from fanfold.queries.usage import Usage, run_usage
 from fanfold.queries.visits import VisitView, visits_of
 from fanfold_foundation.postgres import Session
@@ -70,6 +72,8 @@ class RunView(RunSummary):
     why: str
     """Why it is not moving, a line for each cause."""
     next_commands: list[str]
+    causes: list[CauseView]
+    remedies: list[RemedyView]
 
     def node(self, name: str) -> VisitView:
         """The latest visit to a node. Raises `KeyError` if there has been none."""
@@ -100,7 +104,7 @@ def runs(
 ) -> list[RunSummary]:
     """Newest first."""
     if after is not None and not session.value("SELECT 1 FROM ns.runs WHERE id = %s", [after]):
-        raise missing(session, after)
+        raise run_not_found(session, after)
     where = _matching(filters).given("(created_at, id) < ((SELECT created_at FROM ns.runs WHERE id = %s), %s)", after)
     sql = f"SELECT {_SUMMARY} FROM ns.runs WHERE {where} ORDER BY created_at DESC, id DESC LIMIT {page_size(limit):d}"
     return [RunSummary(*row) for row in session.rows(sql, where.params)]
@@ -126,13 +130,14 @@ def get(session: Session, run_id: str, generation: int | None = None) -> RunView
                       WHERE (l.run_id = r.id OR l.root = r.id) AND l.closed_at IS NULL) AS open_letters
               FROM ns.runs r WHERE id = %s"""
     if not (rows := session.dicts(sql, [run_id])):
-        raise missing(session, run_id)
+        raise run_not_found(session, run_id)
     run = rows[0]
     sql = f"SELECT {_GENERATION} FROM ns.generations WHERE run_id = %s ORDER BY number"
     generations = [GenerationView(*row) for row in session.rows(sql, [run_id])]
     ended_at = next((each.ended_at for each in generations if each.number == found.number), None)
     visits = visits_of(session, found)
-    why, commands = diagnose(session, found, visits, run["root"], run["open_letters"])
+    causes = diagnose(session, found, visits, run["root"], run["open_letters"])
+    remedies = remedies_of(causes)
     run.update(status=found.status, reason=found.reason, generation=found.number, ended_at=ended_at)
     return RunView(
         **run,
@@ -140,16 +145,18 @@ def get(session: Session, run_id: str, generation: int | None = None) -> RunView
         generations=generations,
         nodes=visits,
         usage=run_usage(session, run_id, run["parent"] is not None),
-        why=why,
-        next_commands=commands,
+        why=why_text(causes),
+        next_commands=[remedy.command for remedy in remedies],
+        causes=causes,
+        remedies=remedies,
     )
 
 
 def run_input(session: Session, run_id: str, generation: int | None = None) -> Any:
     """What a generation was given."""
-    return loaded(session, stored_input(session, run_id, find_generation(session, run_id, generation).number))
+    return load_value(session, stored_input(session, run_id, find_generation(session, run_id, generation).number))
 
 
 def output(session: Session, run_id: str, node: str | None = None, generation: int | None = None) -> Any:
     """The outputs of a run's last nodes, by name, or the output of one node."""
-    return loaded(session, stored_output(session, run_id, node, generation))
+    return load_value(session, stored_output(session, run_id, node, generation))

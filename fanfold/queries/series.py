@@ -4,10 +4,9 @@ import time
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from fanfold.queries.common import graph_of, not_found
-from fanfold.queries.fleet import workflows
 from fanfold.queries.stats import quantile, summed
 from fanfold.queries.usage import SUMS, Usage, total, usage_of
+from fanfold.queries.workflows import find_workflow
 from fanfold_foundation.postgres import Session
 from fanfold_schemas.durations import seconds
 
@@ -39,9 +38,7 @@ class NodeSeries:
 
 def node_series(session: Session, workflow: str, window: Window) -> list[NodeSeries]:
     """In the graph's order, then any nodes that it no longer has."""
-    graph_hash = session.value("SELECT graph FROM ns.workflows WHERE name = %s", [workflow])
-    if graph_hash is None:
-        raise not_found("workflow", workflow, workflows(session))
+    graph = find_workflow(session, workflow)
     minutes = int(seconds(window)) // 60 // STEPS
     first = (int(time.time() // 60) // minutes + 1 - STEPS) * minutes
 
@@ -64,7 +61,7 @@ def node_series(session: Session, workflow: str, window: Window) -> list[NodeSer
         return Point(place, at, succeeded, failed, retries, quantile(queue, 0.95), quantile(work, 0.95), used)
 
     found = []
-    for name in dict.fromkeys([*(node.name for node in graph_of(session, graph_hash).nodes), *(n for n, _ in known)]):
+    for name in dict.fromkeys([*(node.name for node in graph.nodes), *(n for n, _ in known)]):
         own = [step for step in known if step[0] == name]
         found.append(NodeSeries(name, point(0, own), [point(step[1], [step]) for step in own]))
     return found

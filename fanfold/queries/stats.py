@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fanfold.queries.common import Moment, Where, epoch
+from fanfold.queries.filters import Moment, Where, epoch
 from fanfold.queries.letters import dlq_status
 from fanfold.queries.usage import SUMS, Usage, usage_of
 from fanfold_foundation.postgres import Session
@@ -11,7 +11,7 @@ from fanfold_schemas.stats import BUCKETS
 
 
 @dataclass(frozen=True)
-class NodeStats:
+class NodeStatsView:
     workflow: str
     node: str
     succeeded: int
@@ -27,7 +27,7 @@ class NodeStats:
 
 
 @dataclass(frozen=True)
-class ConsumerStats:
+class ConsumerStatsView:
     name: str
     owner: str
     paused: bool
@@ -42,8 +42,8 @@ class ConsumerStats:
 
 @dataclass(frozen=True)
 class Stats:
-    nodes: list[NodeStats]
-    consumers: list[ConsumerStats]
+    nodes: list[NodeStatsView]
+    consumers: list[ConsumerStatsView]
 
 
 _COUNTERS = ("succeeded", "failed", "retries", "repeats", "replay_stopped", "replay_failed")
@@ -54,7 +54,7 @@ def stats(session: Session, *, workflow: str | None = None, since: Moment | None
     return Stats(node_stats(session, workflow, since), consumer_stats(session))
 
 
-def node_stats(session: Session, workflow: str | None, since: Moment | None) -> list[NodeStats]:
+def node_stats(session: Session, workflow: str | None, since: Moment | None) -> list[NodeStatsView]:
     start = epoch(since)
     where = Where("minute = 0" if start is None else f"minute >= {max(1, int(start // 60))}")
     where.given("workflow = %s", workflow)
@@ -68,7 +68,7 @@ def node_stats(session: Session, workflow: str | None, since: Moment | None) -> 
         counts, queue, work = rows.get(name, ([0] * len(_COUNTERS), [], []))
         ended = counts[0] + counts[1]
         found.append(
-            NodeStats(
+            NodeStatsView(
                 workflow=name[0],
                 node=name[1],
                 success_rate=counts[0] / ended if ended else None,
@@ -98,7 +98,7 @@ def quantile(counts: Sequence[int], share: float) -> float | None:
     return BUCKETS[-1]
 
 
-def consumer_stats(session: Session) -> list[ConsumerStats]:
+def consumer_stats(session: Session) -> list[ConsumerStatsView]:
     sql = """SELECT c.name, c.owner, coalesce(k.paused, false), w.workers, w.slots, coalesce(v.backlog, 0)
              FROM ns.consumers c LEFT JOIN ns.consumer_controls k USING (name)
              LEFT JOIN (SELECT consumer, sum(running + CASE WHEN queue IS NULL THEN 0
@@ -106,11 +106,11 @@ def consumer_stats(session: Session) -> list[ConsumerStats]:
                         FROM ns.visits WHERE state = 'open' AND kind IN ('task', 'decision', 'fanout')
                         GROUP BY 1) v ON v.consumer = c.name,
              LATERAL (SELECT count(*) AS workers, coalesce(sum((serving -> c.name ->> 'slots')::int), 0) AS slots
-                      FROM ns.workers WHERE NOT stopped AND expires_at > ns.now() AND serving ? c.name) w
+                      FROM ns.live_workers WHERE serving ? c.name) w
              ORDER BY 1"""
     queues, found = dlq_status(session), []
     for name, owner, paused, workers, slots, backlog in session.rows(sql):
         own = [queue for queue in queues if queue.consumer == name]
         lag = sum(q.open for q in own), max((q.oldest_age for q in own), default=None), any(q.breached for q in own)
-        found.append(ConsumerStats(name, owner, paused, workers, slots, backlog, *lag))
+        found.append(ConsumerStatsView(name, owner, paused, workers, slots, backlog, *lag))
     return found

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fanfold.queries.common import Where
+from fanfold.presentation.formats import dollars
+from fanfold.queries.filters import Where
 from fanfold_foundation.postgres import Session
+from fanfold_schemas.wording import counted
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ def generation_usage(session: Session, run_id: str, number: int) -> dict[str, Us
                   SELECT g.run_id, g.number, tree.path || v.node || '.'
                   FROM tree JOIN ns.runs r ON r.parent = tree.id
                   JOIN ns.generations g ON g.run_id = r.id AND g.parent_generation = tree.number
-                  JOIN ns.visits v ON v.id = split_part(g.parent_step, '.', 1)::bigint)
+                  JOIN ns.visits v ON v.id = ns.step_visit(g.parent_step))
               SELECT path || node COLLATE "C", {SUMS}
               FROM tree JOIN ns.model_totals t ON t.run_id = tree.id AND t.generation = tree.number GROUP BY 1"""
     return {row[0]: usage_of(row[1:]) for row in session.rows(sql, [run_id, number])}
@@ -112,3 +114,12 @@ def model_calls(session: Session, run_id: str, node: str, key: str) -> list[Mode
         ModelCall(**row | {body: row[body].decode(errors="replace") for body in ("request", "response")})
         for row in session.dicts(sql, [run_id, node, key])
     ]
+
+
+def usage_text(usage: Usage) -> str:
+    if not usage.calls:
+        return "no model calls"
+    cached = f" ({usage.cached_calls:,} from the record)" if usage.cached_calls else ""
+    known = f" ({dollars(usage.known_cost)} is priced)" if usage.cost is None and usage.known_cost else ""
+    calls = counted(usage.calls, "model call")
+    return f"{calls}{cached}, {usage.tokens:,} tokens, cost {dollars(usage.cost)}{known}"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from fanfold.queries.generations import Generation
+from fanfold.queries.generations import StoredGeneration
 from fanfold_foundation.postgres import Session
 from fanfold_schemas.states import ITEM_STATES as ITEM_STATES
 
@@ -44,6 +44,6 @@ class VisitView:
 _COLUMNS = ", ".join(field.name for field in fields(VisitView)[:-1])
 
 
-def visits_of(session: Session, generation: Generation) -> list[VisitView]:
+def visits_of(session: Session, generation: StoredGeneration) -> list[VisitView]:
     sql = f"SELECT {_COLUMNS}, data <> id FROM ns.visits WHERE run_id = %s AND generation = %s ORDER BY sequence"
     return [VisitView(*row) for row in session.rows(sql, [generation.run_id, generation.number])]

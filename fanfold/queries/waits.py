@@ -3,11 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fanfold.queries.common import Moment, Where, command, epoch, graph_of, not_found, page_size
+from fanfold.presentation.views import CauseView, cause_view
+from fanfold.queries.filters import Moment, Where, epoch, page_size
 from fanfold.queries.generations import find_generation
-from fanfold.queries.items import brief
+from fanfold.queries.stored_values import load_if_small
+from fanfold.queries.workflows import find_graph
 from fanfold_foundation.postgres import Session
-from fanfold_schemas.errors import Refused
+from fanfold_schemas.causes.lookups import WaitHasNoEdges, WaitIsInChild
+from fanfold_schemas.causes.stalls import WaitOpen
+from fanfold_schemas.errors import NotFound, Refused
+from fanfold_schemas.wording import no_such
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class WaitView:
     due_at: float | None
     seconds_left: float | None
     command: str | None
+    cause: CauseView
 
 
 def waits(
@@ -59,18 +65,27 @@ def waits(
                     WHERE {where} ORDER BY v.started_at, v.id LIMIT {page_size(limit):d}) v
               JOIN ns.generations g ON g.run_id = v.run_id AND g.number = v.generation
               LEFT JOIN ns.items i ON i.visit = v.id AND i.index = 0 ORDER BY v.started_at, v.id"""
-    return [_view(session, row) for row in session.dicts(sql, where.params)]
+    return [_view(session, row, run_id) for row in session.dicts(sql, where.params)]
 
 
-def _view(session: Session, row: dict[str, Any]) -> WaitView:
-    node = graph_of(session, row.pop("graph")).by_name[row["node"]]
-    shown, large = brief(session, row.pop("input"))
+def _view(session: Session, row: dict[str, Any], asked_run: str | None) -> WaitView:
+    node = find_graph(session, row.pop("graph")).by_name[row["node"]]
+    shown, large = load_if_small(session, row.pop("input"))
     schema, labels = node.output_schema, list(node.edges)
-    answer = None
-    if schema is not None:
-        needs_more = not labels or bool(set(schema.get("required", ())) - {node.label})
-        words = "signal", row["run_id"], node.name, *labels[:1]
-        answer = command(*words, payload=needs_more and "JSON", visit=row["visit"] > 1 and row["visit"])
+    cause = cause_view(
+        WaitOpen(
+            run_id=row["run_id"],
+            node=node.name,
+            visit=row["visit"],
+            in_child=asked_run not in (None, row["run_id"]),
+            takes_signal=schema is not None,
+            signals=row["signals"],
+            signals_needed=node.count,
+            label=next(iter(labels), None),
+            needs_payload=not labels or bool(set((schema or {}).get("required", ())) - {node.label}),
+            seconds_left=row["seconds_left"],
+        )
+    )
     return WaitView(
         **row,
         shown=shown,
@@ -79,7 +94,8 @@ def _view(session: Session, row: dict[str, Any]) -> WaitView:
         label_field=node.label,
         labels=labels,
         signals_needed=node.count,
-        command=answer,
+        command=next((remedy.command for remedy in cause.remedies), None),
+        cause=cause,
     )
 
 
@@ -87,11 +103,10 @@ def labelled_payload(session: Session, run_id: str, node: str, label: str, field
     """The payload that gives a wait this label: the label itself, or `fields` with it added."""
     generation = find_generation(session, run_id)
     if node not in generation.graph.by_name and waits(session, run_id, node=node, limit=1):
-        listing = command("waits", "list", run=run_id)
-        raise Refused(f"{node!r} waits in a child run of {run_id!r}, so signal the child. See: {listing}")
+        raise Refused(WaitIsInChild(run_id, node))
     spec = generation.node(node)
     if label not in spec.edges:
-        raise not_found("label", label, spec.edges, "" if spec.edges else f"{node!r} has no edges: use --payload.")
+        raise NotFound(no_such("label", label, spec.edges) if spec.edges else WaitHasNoEdges(run_id, node, label))
     schema = spec.output_schema or {}
     if fields is None and schema.get("type") != "object" and "$ref" not in schema:
         return label

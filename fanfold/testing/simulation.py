@@ -7,7 +7,6 @@ from fanfold.client.backend import encode
 from fanfold.client.input_edits import edited
 from fanfold.presentation.calls import as_simulation_call
 from fanfold.presentation.messages import errors_worded, with_remedies
-from fanfold.queries.common import not_found
 from fanfold.testing.driver import SimulationDriver
 from fanfold.testing.effects import SimulatedEffect, simulated_effect
 from fanfold.testing.stubs import StubAnswers, Stubs, is_function
@@ -25,6 +24,7 @@ from fanfold_schemas.durations import Duration, seconds
 from fanfold_schemas.effects.rows import GenerationRef
 from fanfold_schemas.errors import FanfoldError, NotFound, Refused, Remedy
 from fanfold_schemas.statuses import Status
+from fanfold_schemas.wording import no_such
 
 _NOT_GIVEN: Any = object()
 Signaller = Callable[[str, Any], Any]
@@ -58,7 +58,7 @@ def _signallers(app: App, signals: Mapping[str, Any]) -> dict[tuple[str, str], S
     for name, given in signals.items():
         named = [wait for wait in waits if name in (wait[1], ".".join(wait))]
         if not named:
-            raise not_found("wait", name, (node for _, node in waits))
+            raise NotFound(no_such("wait", name, (node for _, node in waits)))
         found |= {wait: _signaller(given) for wait in named}
     return found
 
@@ -260,7 +260,7 @@ class Simulation:
     def _visits_to(self, node: str) -> list[Visit]:
         names = [spec.name for spec in self._generation.spec.nodes]
         if node not in names:
-            raise not_found("node", node, names)
+            raise NotFound(no_such("node", node, names))
         return self._generation.visits_to(node)
 
     def _read(self, value: bytes | None) -> Any:

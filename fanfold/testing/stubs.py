@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fanfold.queries.common import not_found
 from fanfold_consumers.app import RESOURCE_MARK, App, Binding, Handler, Resource
 from fanfold_consumers.effects.definition import EffectDefinition
 from fanfold_consumers.effects.functions import EffectFunction
 from fanfold_consumers.errors import Interrupt
 from fanfold_consumers.step.execution import running_execution
-from fanfold_schemas.errors import FanfoldError
+from fanfold_schemas.errors import FanfoldError, NotFound
 from fanfold_schemas.values import NULL
+from fanfold_schemas.wording import no_such
 
 
 class TimedOut(Interrupt):
@@ -122,7 +122,8 @@ def _targets(named: dict[str, set[Any]], given: Any) -> set[Any]:
     if not found:
         remedy = "Answer a wait with signals=, and stub a child run through its own nodes."
         name = str(getattr(given, "__name__", given))
-        raise not_found("handler, effect or resource", name, [one for one in named if one != name], remedy)
+        unknown = no_such("handler, effect or resource", name, [one for one in named if one != name])
+        raise NotFound(f"{unknown} {remedy}".rstrip())
     return found
 
 

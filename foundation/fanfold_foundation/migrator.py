@@ -7,6 +7,7 @@ import psycopg
 
 from fanfold_foundation.postgres import Database, Session
 from fanfold_foundation.settings import Settings
+from fanfold_schemas.causes.setup import MigrationForbidden, MigrationMissing
 from fanfold_schemas.errors import FanfoldError
 
 _ROLES = ("fanfold_orchestrator", "fanfold_worker")
@@ -44,7 +45,7 @@ def require_current(database: Database) -> None:
                 f"Log in as {' or '.join(_ROLES)}, or as a member of one."
             ) from None
     if missing:
-        raise FanfoldError(f"The schema {database.namespace!r} lacks the migration {missing[0]}. Run: fanfold migrate")
+        raise FanfoldError(MigrationMissing(database.namespace, missing[0]))
 
 
 def migrate(settings: Settings) -> list[str]:
@@ -55,10 +56,7 @@ def migrate(settings: Settings) -> list[str]:
         # Running services hold locks too, and a migration may lose a deadlock with one.
         return database.patiently(_migrate, lambda: time.monotonic() > deadline)
     except psycopg.errors.InsufficientPrivilege as error:
-        raise FanfoldError(
-            f"Cannot migrate: {error.diag.message_primary}. Run `fanfold migrate` as the database's owner. "
-            f"If that user cannot create roles, have an administrator create {' and '.join(_ROLES)} first."
-        ) from None
+        raise FanfoldError(MigrationForbidden(str(error.diag.message_primary), _ROLES)) from None
     finally:
         database.close()
 

@@ -14,6 +14,7 @@ from psycopg.rows import dict_row
 from psycopg_pool import ConnectionPool
 
 from fanfold_foundation.settings import Settings
+from fanfold_schemas.causes.setup import Misconfigured, NoServers
 from fanfold_schemas.errors import FanfoldError, Unavailable
 
 log = logging.getLogger("fanfold.postgres")
@@ -102,24 +103,25 @@ class Database:
         )
 
     def _become_worker(self) -> None:
-        remedy = (
+        advice = (
             f"The user in {self._variable} can write run state, which workers and clients must not. Set "
             "FANFOLD_WORKER_DATABASE_URL to a login of fanfold_worker, or connect as a member of it without a pooler."
         )
         # As a start-up option, so that RESET ROLE returns to it and a pooler cannot leak it.
         self._options["options"] = f"{self._options.get('options', '')} -c role=fanfold_worker".strip()
-        with self._first_session(remedy) as session:
+        with self._first_session(advice) as session:
             if _can_write_run_state(session):  # a pooler may be set to drop such options
-                raise FanfoldError(remedy)
+                raise FanfoldError(advice)
 
     @contextmanager
-    def _first_session(self, remedy: str) -> Iterator[Session]:
+    def _first_session(self, advice: str) -> Iterator[Session]:
         try:
             session = self.connect()
             with session.connection:
                 yield session
         except (psycopg.OperationalError, psycopg.ProgrammingError) as error:
-            raise Unavailable(f"Cannot connect to Postgres: {' '.join(str(error).split())}. {remedy}") from None
+            problem = f"Cannot connect to Postgres: {' '.join(str(error).split())}."
+            raise Unavailable(Misconfigured(problem, advice)) from None
 
     def connect(self) -> Session:
         """A connection outside the pool, for the caller to close."""
@@ -135,7 +137,7 @@ class Database:
             yield Session(connection, self.namespace)
         finally:
             if connection.broken:
-                self._pool.drain()  # its siblings went down with it
+                self._pool.drain()  # the pool's other connections are broken too
             self._pool.putconn(connection)
 
     def patiently(
@@ -144,7 +146,7 @@ class Database:
         give_up: Callable[[], bool] = lambda: False,
         while_waiting: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> T:
-        """Do `action`, again and again through an outage. It must be safe to repeat."""
+        """Do `action`, retrying with backoff through an outage. It must be safe to repeat."""
         pause = 0.0
         while True:
             try:
@@ -177,10 +179,7 @@ def _connection_options(settings: Settings, role: Role) -> tuple[str, dict[str, 
     own = {"orchestrator": settings.orchestrator_database_url, "worker": settings.worker_database_url}.get(role)
     url, variable = own or settings.database_url, f"FANFOLD_{role.upper() + '_' if own else ''}DATABASE_URL"
     if url is None:
-        raise FanfoldError(
-            "FANFOLD_DATABASE_URL is not set. Set it and FANFOLD_KAFKA, "
-            'or use the local servers: eval "$(fanfold local env)"'
-        )
+        raise FanfoldError(NoServers("FANFOLD_DATABASE_URL", "FANFOLD_KAFKA"))
     try:
         given = conninfo_to_dict(url.get_secret_value())
     except (psycopg.ProgrammingError, UnicodeError):

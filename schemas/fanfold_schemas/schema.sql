@@ -729,12 +729,6 @@ CREATE VIEW ns.effects_to_triage AS
 SELECT e.id, e.run_id, e.root, e.workflow, e.node, e.consumer, e.name, e.key,
        CASE WHEN e.state IN ('manual', 'undoing') THEN 'manual' ELSE 'in_doubt' END AS state,
        coalesce(e.needs_person_since, e.held_since) AS since,
-       CASE WHEN e.state IN ('manual', 'undoing')
-            THEN format('%s Then: fanfold effects resolve %s undone (or kept, to leave it)',
-                        regexp_replace(coalesce(e.instructions, 'Undo it by hand'), '([^.!?])$', '\1.'), e.id)
-            ELSE format('Find out whether it was %s. Then: fanfold effects resolve %s made (or not_made)',
-                        CASE WHEN e.new_arguments IS NULL THEN 'made' ELSE 'updated' END, e.id)
-       END AS what_to_do,
        e.error
 FROM ns.effects e
 WHERE e.state IN ('claimed', 'in_doubt', 'updating', 'undoing', 'manual')

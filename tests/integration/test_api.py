@@ -100,6 +100,18 @@ def test_lists_are_paged_and_letters_are_triaged(http):
 
     assert "Say which" in post(http, "letters/discard", 422, error="")["error"]
     assert len(post(http, "letters/redrive", run_id="paged", dry_run=True)["done"]) == 3
+    refusal = post(http, "letters/redrive", 422, ids=[letters["paged-3"]])
+    assert (refusal["code"], refusal["fields"]["letter_class"]) == ("not_exhausted", "invalid")
+    assert refusal["remedies"][1] == {
+        "purpose": "Correct its input",
+        "operation": "resolve",
+        "arguments": {"ids": letters["paged-3"], "input": {"placeholder": "JSON"}},
+        "command": f"fanfold dlq resolve {letters['paged-3']} --input=JSON",
+        "call": f"client.resolve({letters['paged-3']}, input=VALUE)",
+    }
+    form = http.post("/do/letters", data={"action": "redrive", "id": letters["paged-3"]}).json()
+    assert (form["error"], form["commands"]) == (refusal["error"], [])
+    assert [http.get(link["href"]).status_code for link in form["links"]] == [200]
     DOWN.clear()
     post(http, "letters/discard", ids=[letters["paged-0"]])
     post(http, "letters/resolve", ids=[letters["paged-1"]], output={"id": "paged-1", "summary": "by hand"})

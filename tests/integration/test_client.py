@@ -159,8 +159,12 @@ def test_triage_reports_what_was_done_and_what_was_refused(cluster):
     client = cluster.serve(grading(broken))
     work = job(5)
     work["docs"][4]["score"] = -1
-    with pytest.raises(RunFailed, match=r"(?s)2 exhausted dead letters at grade: ValueError.*--run='my run'"):
+    calls = r"(?s)2 exhausted dead letters at grade: ValueError.*client\.redrive\(run_id='my run'\)"
+    with pytest.raises(RunFailed, match=calls) as raised:
         client.run("grading", work, run_id="my run")
+    blocked = raised.value.run
+    assert "fanfold dlq redrive --run='my run'" in blocked.next_commands
+    assert [cause.code for cause in blocked.causes] == ["items_failed", "letters_open", "letters_open"]
 
     assert [(group.count, group.letter_class) for group in client.letter_groups()] == [(2, "exhausted"), (1, "invalid")]
     assert [(q.open, q.owner, q.breached) for q in client.dlq_status()] == [(2, "ml", False), (1, "ml", False)]
@@ -177,6 +181,7 @@ def test_triage_reports_what_was_done_and_what_was_refused(cluster):
     assert len(client.letters()) == 3
     report = client.redrive(run_id="my run", by="ada", why="fixed")
     assert (sorted(report.done), list(report.refused)) == (preview.done, [invalid.id])
+    assert report.causes[invalid.id].code == "not_exhausted"
     assert {(letter.closed_by, letter.why) for letter in client.letters(closed=True)} == {("ada", "fixed")}
     client.resolve(invalid.id, input={"id": "d4", "score": 10})
     assert client.wait("my run").status == "succeeded"

@@ -9,6 +9,7 @@ import pytest
 from harness import until
 
 from fanfold import Workflow
+from fanfold.presentation.messages import error_text
 from fanfold_foundation import migrator
 from fanfold_foundation.migrator import migrate, require_current
 from fanfold_foundation.postgres import Database
@@ -54,8 +55,9 @@ def test_each_migration_keeps_the_rows_of_those_before_it(empty, monkeypatch):
     rows = {}
     for count, name in enumerate(SCRIPTS, 1):
         release(monkeypatch, list(SCRIPTS.items())[:count])
-        with pytest.raises(FanfoldError, match=f"lacks the migration {name}. Run: fanfold migrate"):
+        with pytest.raises(FanfoldError, match=f"lacks the migration {name}.") as raised:
             require_current(database)
+        assert error_text(raised.value).endswith(": fanfold migrate")
         assert migrate(settings) == [name]
         require_current(database)
         new = RENAMED.get(name, {})
@@ -104,8 +106,9 @@ def test_a_migration_that_fails_leaves_nothing_and_older_code_refuses_a_newer_da
 
 
 def test_only_the_owner_may_migrate(empty, servers):
-    with pytest.raises(FanfoldError, match="as the database's owner"):
+    with pytest.raises(FanfoldError, match="Cannot migrate") as raised:
         migrate(Settings(database_url=servers.worker_database_url, namespace=empty[0].namespace))
+    assert error_text(raised.value).endswith("as the database's owner: fanfold migrate")
 
 
 def test_a_run_goes_on_through_a_migration(cluster, monkeypatch):

@@ -8,7 +8,7 @@ from harness import until
 
 from fanfold import Consumer, Context, Event, NotFound, Outputs, Refused, Reject, Retry, Workflow, effect
 from fanfold.client.backend import new_command
-from fanfold.client.steps import finish as finish_steps
+from fanfold.client.operation import run_sync
 from fanfold_orchestrator.store import deletion
 from fanfold_schemas.commands import Delete
 from fanfold_topics.producer import Record
@@ -169,7 +169,7 @@ def test_what_must_stay_stays(cluster):
     for run_id, words in reasons.items():  # the orchestrator judges for itself
         command = new_command(Delete(run_id=run_id), None)
         with pytest.raises(Refused, match=words if run_id != "shadow" else "not ended"):
-            finish_steps(client.backend.ask(command))
+            run_sync(client.backend.ask(command))
 
     assert cluster.cli("runs", "delete", "--all").stdout.strip() == "Deleted 1 run. 6 must stay."
     assert {run.id for run in client.runs()} == reasons.keys()

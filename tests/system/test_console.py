@@ -5,7 +5,7 @@ from apps.console_claims import DOWN, batch, chromium, console, served
 from harness import until
 from playwright.sync_api import expect
 
-from fanfold.http_api.request_scope import link
+from fanfold.presentation.links import link
 
 TOKEN = "operator-" * 3
 HTML = '<img src="x" onerror="document.title = 1"><b id="injected">bold</b>'

@@ -6,8 +6,8 @@ import pytest
 from pydantic import BaseModel
 
 from fanfold import Budget, Refused
-from fanfold.client.input_edits import Typed, edited
-from fanfold.queries.common import command
+from fanfold.client.input_edits import TypedText, edited
+from fanfold.presentation.commands import command
 from fanfold.queries.stats import quantile
 from fanfold_schemas.budgets import budget_of
 
@@ -36,13 +36,13 @@ class Settings(BaseModel):
     ],
 )
 def test_a_typed_value_is_json_unless_its_field_is_a_string(path, text, expected):
-    assert edited({}, {path: Typed(text)}, Settings.model_json_schema()) == expected
+    assert edited({}, {path: TypedText(text)}, Settings.model_json_schema()) == expected
 
 
 @pytest.mark.parametrize("path", ["model.temperature", "model.nam", "prompt.inner"])
 def test_an_edit_that_does_not_fit_is_refused(path):
     with pytest.raises(Refused):
-        edited({"prompt": "p"}, {path: Typed("warm")}, Settings.model_json_schema())
+        edited({"prompt": "p"}, {path: TypedText("warm")}, Settings.model_json_schema())
 
 
 def test_budgets():

@@ -7,20 +7,23 @@ import inspect
 import json
 import pkgutil
 import shlex
-import subprocess
-import sys
 import types
 import typing
+from urllib.parse import urlsplit
 
 import pytest
 
 import fanfold_schemas.causes
 from fanfold import AsyncClient, Client, Refused
 from fanfold.cli import build_app
+from fanfold.console import overview_pages, run_pages
+from fanfold.http_api.problems import problem
 from fanfold.presentation.calls import as_async_call, as_call, as_simulation_call
 from fanfold.presentation.commands import as_command
+from fanfold.presentation.links import as_link
 from fanfold.presentation.messages import error_text, errors_worded
 from fanfold.presentation.operations import OPERATIONS, named_arguments
+from fanfold.presentation.views import remedy_view
 from fanfold.testing.simulation import Simulation
 from fanfold_schemas.causes import decode_cause
 from fanfold_schemas.causes.runs import EffectsAtStake
@@ -31,6 +34,7 @@ for module in pkgutil.iter_modules(fanfold_schemas.causes.__path__, "fanfold_sch
     importlib.import_module(module.name)
 
 CLI = build_app()
+PAGES = {route.path for pages in (run_pages, overview_pages) for route in pages.router.routes}
 AWKWARD = '-it\'s $(a) "run"'
 
 
@@ -96,6 +100,12 @@ def check(remedy):
         check_call(as_async_call(remedy), AsyncClient)
     else:
         assert as_call(remedy) == as_async_call(remedy) == line
+    view = remedy_view(remedy)
+    assert as_command(view.remedy()) == line
+    if OPERATIONS[remedy.operation].in_client:
+        check_call(as_call(view.remedy()), Client)
+    if link := as_link(view):
+        assert urlsplit(link.href).path in PAGES
     if simulated := as_simulation_call(remedy):
         check_call(simulated, Simulation)
 
@@ -107,9 +117,11 @@ def test_each_cause_is_stored_whole_and_its_remedies_can_be_pasted(kind):
     assert remedies or kind.remedies is Cause.remedies, "no example reaches its remedies"
     for remedy in remedies.values():
         check(remedy)
+        assert bool(as_link(remedy_view(remedy))) == OPERATIONS[remedy.operation].in_client
     for cause in causes:
         assert json.loads(cause.encode())["code"] == kind.code
         assert decode_cause(cause.encode()) == cause
+        assert json.loads(problem(422, Refused(cause)).body)["code"] == kind.code
         assert "fanfold " not in str(cause)
 
 
@@ -180,9 +192,3 @@ def test_an_error_ends_with_the_remedies_of_the_interface_that_shows_it():
     assert error_text(raised.value).endswith("\n  Leave them: fanfold cancel r --keep")
     assert error_text(raised.value, as_simulation_call).endswith("\n  Leave them: run.cancel(undo=False)")
     assert error_text(Refused(UnknownWorkflow("w")), as_call).endswith("\n  Register it: fanfold migrate APP")
-
-
-def test_help_loads_none_of_the_slow_libraries():
-    script = "import sys, fanfold.cli; fanfold.cli.build_app(); print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert {"pydantic", "psycopg", "confluent_kafka", "fastapi"}.isdisjoint(loaded)

@@ -9,6 +9,7 @@ from confluent_kafka import KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec  # type: ignore[attr-defined]
 
 from fanfold_foundation.settings import Settings
+from fanfold_schemas.causes.setup import Misconfigured, TopicsNotCreated
 from fanfold_schemas.errors import FanfoldError, Unavailable
 from fanfold_topics.config import make_client, require_login
 from fanfold_topics.group_offsets import Onlooker, through_elections
@@ -59,9 +60,9 @@ class Admin:
         try:
             yield
         except KafkaException as error:
+            problem = f"Kafka at {self._settings.kafka}: {error.args[0].str()}."
             raise Unavailable(
-                f"Kafka at {self._settings.kafka}: {error.args[0].str()}. "
-                "Check FANFOLD_KAFKA and the FANFOLD_KAFKA_* variables."
+                Misconfigured(problem, "Check FANFOLD_KAFKA and the FANFOLD_KAFKA_* variables.")
             ) from error
         finally:
             self.client.poll(0)  # or its log queue grows
@@ -81,7 +82,9 @@ class Admin:
         deadline = time.monotonic() + 3 * self.timeout
         while absent := wanted.keys() - counts.keys():
             if time.monotonic() > deadline:
-                raise Unavailable(f"Kafka created {min(absent)} but does not list it. Check this user's ACLs.")
+                raise Unavailable(
+                    Misconfigured(f"Kafka created {min(absent)} but does not list it.", "Check this user's ACLs.")
+                )
             time.sleep(0.01)
             counts = self.partition_counts()
         return {name: counts[name] for name in wanted}
@@ -95,11 +98,8 @@ class Admin:
                 answer.result()
             except KafkaException as error:
                 if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
-                    needed = ", ".join(topic.name for topic in topics)
-                    raise FanfoldError(
-                        f"Cannot create the topic {name}: {error.args[0].str()} "
-                        f"Have these made in advance, as `fanfold topics APP` prints them: {needed}."
-                    ) from None
+                    needed = tuple(topic.name for topic in topics)
+                    raise FanfoldError(TopicsNotCreated(name, error.args[0].str(), needed)) from None
 
     def places(self, topics: Iterable[str]) -> list[Place]:
         counts = self.partition_counts()

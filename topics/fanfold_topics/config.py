@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from fanfold_foundation.settings import Settings
+from fanfold_schemas.causes.setup import Misconfigured, NoServers
 from fanfold_schemas.errors import FanfoldError, Unavailable
 
 log = logging.getLogger("fanfold.kafka")
@@ -38,10 +39,7 @@ def make_client(
     required: Mapping[str, Any],
 ) -> T:
     if not settings.kafka:
-        raise FanfoldError(
-            "FANFOLD_KAFKA is not set. Set it and FANFOLD_DATABASE_URL, "
-            'or use the local servers: eval "$(fanfold local env)"'
-        )
+        raise FanfoldError(NoServers("FANFOLD_KAFKA", "FANFOLD_DATABASE_URL"))
     config = {
         "bootstrap.servers": settings.kafka,
         "client.id": settings.namespace,
@@ -59,7 +57,9 @@ def make_client(
         cause = error.args[0].str() if isinstance(error, KafkaException) else str(error)
         # A secret may have been put in the wrong variable.
         cause = re.sub(r'(?s)(Invalid|Unsupported) value ".*" for', r"\1 value for", cause)
-        raise FanfoldError(f"Wrong Kafka settings: {cause}. Check the FANFOLD_KAFKA_* variables.") from None
+        raise FanfoldError(
+            Misconfigured(f"Wrong Kafka settings: {cause}.", "Check the FANFOLD_KAFKA_* variables.")
+        ) from None
 
 
 def require_login(settings: Settings, patience: float) -> None:
@@ -77,4 +77,4 @@ def require_login(settings: Settings, patience: float) -> None:
         if refusals or time.monotonic() > deadline:
             last = (refusals or causes or [KafkaError(KafkaError._TIMED_OUT)])[-1]
             remedy = _REMEDIES.get(last.code(), "Check FANFOLD_KAFKA and FANFOLD_KAFKA_SECURITY_PROTOCOL.")
-            raise Unavailable(f"Cannot connect to Kafka: {last.str().partition(' (after ')[0]}. {remedy}")
+            raise Unavailable(Misconfigured(f"Cannot connect to Kafka: {last.str().partition(' (after ')[0]}.", remedy))

@@ -9,6 +9,7 @@ import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException, Message
 
 from fanfold_foundation.settings import Settings
+from fanfold_schemas.causes.setup import NotDelivered
 from fanfold_schemas.errors import Unavailable
 from fanfold_topics.config import make_client
 from fanfold_topics.records import Record as Record
@@ -70,10 +71,7 @@ class Producer:
         deadline = time.monotonic() + timeout
         while len(answers) < len(awaited):
             if time.monotonic() > deadline or give_up():
-                raise Unavailable(
-                    f"Kafka did not acknowledge a record for {records[0].topic}. "
-                    "Check FANFOLD_KAFKA, and that `fanfold migrate` has made the topics."
-                )
+                raise Unavailable(NotDelivered(f"Kafka did not acknowledge a record for {records[0].topic}."))
             self._client.flush(0.02)
         for message in answers.values():
             if error := message.error():

@@ -88,6 +88,13 @@ function toast(message) {
   toastTimer = setTimeout(() => (element.hidden = true), 5000);
 }
 
+// A refusal links to where each remedy is carried out, and gives the command for any that the console lacks.
+function showRemedies(output, { links = [], commands = [] }) {
+  const element = (tag, properties) => Object.assign(document.createElement(tag), properties);
+  for (const { purpose, command } of commands) output.append(`\n${purpose}: `, element("code", { textContent: command }));
+  for (const { label, href } of links) output.append("\n", element("a", { textContent: label, href }));
+}
+
 async function send(form, button) {
   const output = form.querySelector(":scope > output");
   const body = new URLSearchParams(new FormData(form, button));
@@ -98,6 +105,7 @@ async function send(form, button) {
     const answer = await response.json();
     output.className = response.ok ? "" : "refused";
     output.textContent = answer.error ?? (answer.stay ? answer.message : "");
+    showRemedies(output, answer);
     if (answer.go) return location.assign(answer.go);
     if (output.textContent) return output.scrollIntoView({ block: "nearest" });
     toast(answer.message);

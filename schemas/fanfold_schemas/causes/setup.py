@@ -124,3 +124,14 @@ class OnlySubscribers(Cause, code="only_subscribers"):
 
     def remedies(self) -> Iterator[Remedy]:
         yield Remedy("Serve it", "worker", self.app)
+
+
+@dataclass(frozen=True)
+class HostNotAllowed(Cause, code="host_not_allowed"):
+    host: str
+
+    def __str__(self) -> str:
+        return f"This console does not answer to {self.host!r}."
+
+    def remedies(self) -> Iterator[Remedy]:
+        yield Remedy("Start it with a token, and allow the name", "console", allow_host=Blank("NAME"))

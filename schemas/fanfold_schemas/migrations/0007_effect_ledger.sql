@@ -175,3 +175,18 @@ BEGIN
     LEFT JOIN LATERAL ns.compensating_generation((found.effect).run_id, (found.effect).made_in) c ON true
     WHERE a.holder NOT IN (SELECT holder FROM updated);
 END $$;
+
+-- Its readers word what a person must do.
+DROP VIEW ns.effects_to_triage;
+CREATE VIEW ns.effects_to_triage AS
+SELECT e.id, e.run_id, e.root, e.workflow, e.node, e.consumer, e.name, e.key,
+       CASE WHEN e.state IN ('manual', 'undoing') THEN 'manual' ELSE 'in_doubt' END AS state,
+       coalesce(e.needs_person_since, e.held_since) AS since,
+       e.error
+FROM ns.effects e
+WHERE e.state IN ('claimed', 'in_doubt', 'updating', 'undoing', 'manual')
+  AND (e.needs_person_since IS NOT NULL
+       OR NOT ns.effect_is_held(e)
+          AND (NOT e.repeatable AND e.state <> 'undoing'
+               OR (NOT e.transactional OR e.state = 'undoing') AND e.owed_run IS NULL
+                  AND EXISTS (SELECT FROM ns.runs r WHERE r.id = e.run_id AND r.ended_at IS NOT NULL)));

@@ -8,42 +8,42 @@ from contextvars import copy_context
 from typing import TypeVar
 
 T = TypeVar("T")
-Steps = Generator[float, None, T]
-"""Yields seconds to sleep, and returns the result."""
+Operation = Generator[float, None, T]
+"""A generator that yields the seconds to sleep, and returns its result."""
 
 
-def pauses() -> Iterator[float]:
+def poll_intervals() -> Iterator[float]:
     """From 1 ms to 100 ms. Each is a tenth of the time so far, which bounds the delay that polling adds."""
     start = time.monotonic()
     while True:
         yield min(max((time.monotonic() - start) / 10, 0.001), 0.1)
 
 
-def finish(steps: Steps[T]) -> T:
-    with closing(steps):
-        while not isinstance(step := _advance(steps), tuple):
+def run_sync(operation: Operation[T]) -> T:
+    with closing(operation):
+        while not isinstance(step := _advance(operation), tuple):
             time.sleep(step)
         return step[0]
 
 
-async def finish_async(steps: Steps[T], threads: Executor) -> T:
-    """Holds a thread only between sleeps."""
+async def run_async(operation: Operation[T], threads: Executor) -> T:
+    """Run an operation in `threads`. It holds none of them while it sleeps."""
     import asyncio
 
     while True:
-        advancing = threads.submit(copy_context().run, _advance, steps)
+        advancing = threads.submit(copy_context().run, _advance, operation)
         try:
             step = await asyncio.wrap_future(advancing)
             if isinstance(step, tuple):
                 return step[0]
             await asyncio.sleep(step)
         except asyncio.CancelledError:
-            advancing.add_done_callback(lambda _: threads.submit(steps.close))
+            advancing.add_done_callback(lambda _: threads.submit(operation.close))
             raise
 
 
-def _advance(steps: Steps[T]) -> float | tuple[T]:
+def _advance(operation: Operation[T]) -> float | tuple[T]:
     try:
-        return next(steps)
+        return next(operation)
     except StopIteration as end:
         return (end.value,)

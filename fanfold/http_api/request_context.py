@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, TypeVar
-from urllib.parse import parse_qsl, urlencode
+from urllib.parse import parse_qsl
 
 from fastapi import Depends, Request
 from pydantic import BaseModel, BeforeValidator, Field
 from starlette.datastructures import FormData
 
 from fanfold.client.clients import Client
-from fanfold.client.steps import finish
+from fanfold.client.operation import run_sync
 from fanfold.http_api.access import Visitor
 from fanfold.http_api.comparisons import Comparisons
 from fanfold.queries.generations import find_generation
@@ -40,7 +40,7 @@ def paged(rows: Sequence[T], limit: int, cursor: str = "id") -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class _Desk:
+class _RequestContext:
     request: Request
     client: Client
     comparisons: Comparisons
@@ -51,10 +51,10 @@ class _Desk:
         return visitor
 
     def read(self, query: Callable[[Session], T]) -> T:
-        return finish(self.client.backend.read(query))
+        return run_sync(self.client.backend.read(query))
 
     @contextmanager
-    def about(self, run_id: str) -> Iterator[None]:
+    def requiring_run(self, run_id: str) -> Iterator[None]:
         """Turns a refusal into `NotFound` if there is no such run."""
         try:
             yield
@@ -63,8 +63,8 @@ class _Desk:
             raise
 
 
-async def _desk(request: Request) -> _Desk:
-    return _Desk(request, request.app.state.client, request.app.state.comparisons)
+async def _request_context(request: Request) -> _RequestContext:
+    return _RequestContext(request, request.app.state.client, request.app.state.comparisons)
 
 
 async def _form(request: Request) -> FormData:
@@ -75,14 +75,8 @@ async def _form(request: Request) -> FormData:
         raise Refused(f"A form holds at most {_MAX_FORM_FIELDS:,} fields.") from None
 
 
-Desk = Annotated[_Desk, Depends(_desk)]
+RequestContext = Annotated[_RequestContext, Depends(_request_context)]
 Form = Annotated[FormData, Depends(_form)]
-
-
-def link(path: str, /, **query: object) -> str:
-    """Ids go in the query: in a path, a browser would rewrite one such as `a/../b`."""
-    given = {name: value for name, value in query.items() if value not in (None, "", [])}
-    return f"{path}?{urlencode(given, doseq=True)}".removesuffix("?")
 
 
 def labels_of(pairs: Sequence[str]) -> dict[str, str]:

@@ -1,25 +1,17 @@
-"""What the queries share: filters, stored values, graphs and the wording of advice."""
+"""Turns the filters and page sizes that people give into SQL conditions."""
 
-import difflib
 import time
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
-from fanfold.presentation.commands import command as command
-from fanfold_foundation.blobs import PostgresValues
-from fanfold_foundation.postgres import Session
-from fanfold_schemas import values
 from fanfold_schemas.durations import Duration, seconds
-from fanfold_schemas.errors import FanfoldError, NotFound, Refused
-from fanfold_schemas.graph import GraphSpec, parse_graph
+from fanfold_schemas.errors import FanfoldError, Refused
 
 Moment = datetime | Duration
 """A time, as a `datetime` or in ISO 8601, or how long ago."""
 
 MAX_PAGE = 10_000
-
-_graphs: dict[str, GraphSpec] = {}
 
 
 class Where:
@@ -70,34 +62,3 @@ def epoch(moment: Moment | None) -> float | None:
         raise Refused(
             f"{moment!r} is not a time. Write how long ago, such as '2h', or a time such as '2030-01-31T09:00Z'."
         ) from None
-
-
-def store_of(session: Session) -> PostgresValues:
-    return PostgresValues(lambda action: action(session))
-
-
-def loaded(session: Session, value: bytes | None) -> Any:
-    """The content of a value, wherever it is kept."""
-    return values.parse(values.resolve(store_of(session), value)) if value else None
-
-
-def graph_of(session: Session, graph_hash: str) -> GraphSpec:
-    if graph_hash not in _graphs:
-        spec = session.value("SELECT spec FROM ns.graphs WHERE hash = %s", [graph_hash])
-        if spec is None:
-            raise NotFound(f"The graph {graph_hash} is not registered. Start a worker that serves it.")
-        _graphs[graph_hash] = parse_graph(spec)
-    return _graphs[graph_hash]
-
-
-def not_found(what: str, name: str, known: Iterable[str], remedy: str = "") -> NotFound:
-    names = sorted(known)
-    if close := difflib.get_close_matches(name, names, 1):
-        hint = f" Did you mean {close[0]!r}?"
-    else:
-        hint = f" There is: {', '.join(names[:20])}." if names else ""
-    return NotFound(f"There is no {what} {name!r}.{hint} {remedy}".rstrip())
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

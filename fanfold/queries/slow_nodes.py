@@ -1,0 +1,71 @@
+"""What holds up the open nodes of a run that is running: its consumers, their workers, backoffs and limits."""
+
+from collections.abc import Iterator
+
+from fanfold.queries.generations import StoredGeneration
+from fanfold_foundation.postgres import Session
+from fanfold_schemas.causes.health import ConsumerPaused
+from fanfold_schemas.causes.stalls import (
+    AwaitsQuota,
+    BehindConcurrencyKey,
+    InBackoff,
+    ModelCallsSlowed,
+    NoWorkerForNode,
+    SlowStep,
+)
+from fanfold_schemas.errors import Cause
+
+_SLOW_SECONDS = 10
+_SAMPLED_CHILDREN = 20
+_QUOTA_WAIT_SECONDS = 2
+"""A consumer still counts as waiting for a quota this long after it last asked for it."""
+
+_OPEN_VISITS = """
+    SELECT DISTINCT ON (r.workflow, v.node) v.id, v.node, v.consumer, v.running, v.delayed, v.parked, v.ready,
+           coalesce(k.paused, false) AS paused, c.external_slots IS NOT NULL AS external, w.live, w.able
+    FROM ns.visits v JOIN ns.runs r ON r.id = v.run_id
+    LEFT JOIN ns.consumers c ON c.name = v.consumer
+    LEFT JOIN ns.consumer_controls k ON k.name = v.consumer,
+    LATERAL (SELECT count(*) AS live,
+                    count(*) FILTER (WHERE serving -> v.consumer -> 'nodes' ? (r.workflow || '/' || v.node)) AS able
+             FROM ns.live_workers WHERE serving ? v.consumer) w
+    WHERE v.run_id = ANY(%s) AND (v.run_id <> %s OR v.generation = %s)
+      AND v.state = 'open' AND v.kind NOT IN ('wait', 'children')
+    ORDER BY r.workflow, v.node, v.started_at"""
+
+
+def slow_nodes(session: Session, generation: StoredGeneration, has_children: bool) -> Iterator[Cause]:
+    """It looks at the generation's own nodes, and at those of a few of its running children."""
+    sql = f"SELECT id FROM ns.runs WHERE parent = %s AND status = 'running' LIMIT {_SAMPLED_CHILDREN}"
+    children = [row[0] for row in session.rows(sql, [generation.run_id])] if has_children else []
+    for visit in session.dicts(_OPEN_VISITS, [[generation.run_id, *children], generation.run_id, generation.number]):
+        node, consumer = visit["node"], visit["consumer"]
+        if visit["paused"]:
+            yield ConsumerPaused(consumer, node)
+        elif not visit["able"] and not visit["external"]:
+            yield NoWorkerForNode(node, consumer, visit["live"])
+        elif visit["running"]:
+            yield from _model_limits(session, node, consumer)
+            # Items are dispatched in order, so the oldest is among the first.
+            age = session.value(f"SELECT ns.now() - min(queued_at) FROM {_first('running')}", [visit["id"]])
+            if age is not None and age >= _SLOW_SECONDS:
+                yield SlowStep(node, age)
+        if visit["delayed"]:
+            sql = f"SELECT due_at - ns.now(), split_part(error, E'\\n', 1) FROM {_first('delayed')} ORDER BY 1 LIMIT 1"
+            for left, error in session.rows(sql, [visit["id"]]):
+                yield InBackoff(node, visit["delayed"], left, error)
+        if visit["parked"] and not visit["running"] + visit["ready"]:
+            yield BehindConcurrencyKey(node, visit["parked"])
+
+
+def _model_limits(session: Session, node: str, consumer: str) -> Iterator[Cause]:
+    sql = "SELECT until - ns.now(), reason FROM ns.model_slowdowns WHERE consumer = %s AND until > ns.now()"
+    for left, reason in session.rows(sql, [consumer]):
+        yield ModelCallsSlowed(node, consumer, left, reason)
+    sql = "SELECT name FROM ns.model_quotas WHERE (waiting ->> %s::text)::float8 > ns.now() - %s ORDER BY name"
+    for (quota,) in session.rows(sql, [consumer, _QUOTA_WAIT_SECONDS]):
+        yield AwaitsQuota(node, consumer, quota)
+
+
+def _first(state: str) -> str:
+    return f"(SELECT * FROM ns.items WHERE visit = %s AND state = '{state}' ORDER BY index LIMIT 2000) i"

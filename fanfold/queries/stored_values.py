@@ -1,0 +1,25 @@
+"""Reads values, whether they are kept in their row or by reference."""
+
+from typing import Any
+
+from fanfold_foundation.blobs import PostgresValues
+from fanfold_foundation.postgres import Session
+from fanfold_schemas import values
+
+_SMALL_BYTES = 16 * 1024
+
+
+def value_store(session: Session) -> PostgresValues:
+    return PostgresValues(lambda action: action(session))
+
+
+def load_value(session: Session, value: bytes | None) -> Any:
+    """The content of a value, wherever it is kept."""
+    return values.parse(values.resolve(value_store(session), value)) if value else None
+
+
+def load_if_small(session: Session, value: bytes | None) -> tuple[Any, bool]:
+    """The content of a small value, and whether it was too large to give."""
+    if value and (len(value) > _SMALL_BYTES or values.is_reference(value)):
+        return None, True
+    return load_value(session, value), False

@@ -1,0 +1,18 @@
+"""Small helpers for the sentences that people read."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 run" or "1,200 runs"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def no_such(what: str, name: str, known: Iterable[str]) -> str:
+    """Says that there is no `what` of that name, and which of the `known` ones may have been meant."""
+    names = sorted(known)
+    if close := get_close_matches(name, names, 1):
+        return f"There is no {what} {name!r}. Did you mean {close[0]!r}?"
+    hint = f" There is: {', '.join(names[:20])}." if names else ""
+    return f"There is no {what} {name!r}.{hint}"
