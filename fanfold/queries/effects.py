@@ -9,8 +9,8 @@ from fanfold.queries.filters import Moment, Where, epoch, one_of, page_size
 from fanfold.queries.stored_values import load_value
 from fanfold_foundation.postgres import Session
 from fanfold_schemas.causes.effects import AwaitsUndo, AwaitsVerdict
+from fanfold_schemas.effects.states import EFFECT_STATES
 
-STATES = ("claimed", "in_doubt", "not_made", "made", "updating", "undoing", "manual", "undone", "kept")
 _UNSETTLED = ("claimed", "in_doubt", "updating", "undoing", "manual")
 """These have an index of their own."""
 
@@ -59,7 +59,7 @@ def effects(
     limit: int = 1000,
 ) -> list[EffectView]:
     """Oldest first. `run_id` includes the run's children, unless `children` is false."""
-    states = one_of(state, STATES, "state of an effect")
+    states = one_of(state, EFFECT_STATES, "state of an effect")
     # A call whose worker died is in doubt before anyone has recorded that.
     shown_state = "coalesce(t.state, e.state)"
     where = (

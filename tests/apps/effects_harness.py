@@ -1,7 +1,6 @@
 """Two ways to drive the shop's workflows, with the same methods: on real servers, and under `simulate`."""
 
 import contextlib
-import re
 from pathlib import Path
 
 import pytest
@@ -87,7 +86,7 @@ class ServedShop(Shop):
         return self.client.get(run).reason
 
     def advice(self, run):
-        return re.findall("`(.*?)`", self.client.get(run).why)
+        return self.client.get(run).next_commands
 
     def rows(self):
         return sorted(row["value"] for row in self.cluster.sql("SELECT value FROM ns.shop_rows"))

@@ -97,7 +97,7 @@ def test_a_tree_of_runs_stops_at_its_budget_and_goes_on_when_it_is_raised(cluste
     view = client.wait(run, timeout=60)
     assert view.status == "blocked"
     assert 10 <= len(server.requests) < 10 + 4
-    [command] = re.findall(r"fanfold (resume 'my run' --budget=\d+tokens)", view.reason)
+    [command] = re.findall(r"fanfold (resume 'my run' --budget=\d+tokens)", "\n".join(view.next_commands))
     resumed = cluster.cli(*shlex.split(command))
     assert resumed.returncode == 0, resumed.stderr
     assert client.wait(run, until=("succeeded",), timeout=60)

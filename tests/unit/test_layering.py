@@ -57,7 +57,6 @@ def test_only_the_cli_and_the_presentation_spell_out_commands(option):
         path: tree for path, tree in TREES.items() if not path.startswith(("fanfold/cli/", "fanfold/presentation/"))
     }
     found = {path: spelt_out(path, tree, option) for path, tree in below.items()}
-    found.pop("consumers/fanfold_consumers/step/failures.py")  # until it stops adding commands to errors
     schema = re.sub(r"-- .*", "", (ROOT / "schemas/fanfold_schemas/schema.sql").read_text())
     for name, text in [
         ("schema.sql", schema),

@@ -1,6 +1,5 @@
 """Turns an exception into the outcome of a step. Nothing that a handler raises may make this fail."""
 
-import shlex
 import traceback
 from typing import NamedTuple, cast
 
@@ -24,10 +23,8 @@ def failure_of(error: BaseException) -> StepFailure:
     decisive = _decisive(error)
     kind, text = type(decisive), text_of(decisive).strip()
     summary, cause = f"{kind.__name__}: {text}" if text else kind.__name__, _encoded_cause(decisive)
-    if cause:
-        summary += _commands(cast(FanfoldError, decisive).cause)
     if issubclass(kind, Interrupt):
-        return StepFailure(kind.kind, bounded(summary), "" if kind.kind == "halted" else cause)
+        return StepFailure(kind.kind, bounded(summary), cause)
     if issubclass(kind, Reject):
         return StepFailure("rejected", bounded(summary), cause)
     try:
@@ -53,19 +50,6 @@ def text_of(error: BaseException) -> str:
 def summary_of(error: BaseException) -> str:
     """`Type: message`, short enough to store."""
     return bounded(f"{type(error).__name__}: {text_of(error)}".removesuffix(": "), _SUMMARY_CHARS)
-
-
-def _commands(cause: Cause) -> str:
-    """The views still show only an error's text, so it ends with the commands for its remedies."""
-    names = {"resume": "resume", "rerun": "rerun", "resolve_effect": "effects resolve", "migrate": "migrate"}
-    flags = {"effects": "--{}-effects", "budget": "--budget={}", "result": "--result=JSON"}
-    commands = ""
-    for remedy in cause.remedies():
-        if remedy.operation in names:
-            words = [shlex.quote(str(getattr(each, "placeholder", each))) for each in remedy.arguments]
-            words += [flags[name].format(value) for name, value in remedy.options.items() if name in flags]
-            commands += f" {remedy.purpose}: `fanfold {names[remedy.operation]} {' '.join(words)}`."
-    return commands
 
 
 def _encoded_cause(error: BaseException) -> str:
