@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fanfold.client.clients import AsyncClient, Client, RunFailed, WaitTimeout
+    from fanfold.client.clients import AsyncClient, Client
+    from fanfold.client.completion import RunFailed, WaitTimeout
     from fanfold.workflow.consumer import Consumer
     from fanfold.workflow.declaration import Workflow
     from fanfold.workflow.policies import Redrive, Retry
@@ -29,7 +30,8 @@ __all__ = [
 ]  # fmt: skip
 
 _HOMES = {
-    "fanfold.client.clients": ("AsyncClient", "Client", "RunFailed", "WaitTimeout"),
+    "fanfold.client.clients": ("AsyncClient", "Client"),
+    "fanfold.client.completion": ("RunFailed", "WaitTimeout"),
     "fanfold.workflow.declaration": ("Workflow",),
     "fanfold.workflow.consumer": ("Consumer",),
     "fanfold.workflow.policies": ("Redrive", "Retry"),

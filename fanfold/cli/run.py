@@ -16,7 +16,8 @@ from fanfold.cli.progress import progress
 from fanfold.cli.runs import write_output
 from fanfold.cli.terminal import say, write_json
 from fanfold.client import completion, triggers
-from fanfold.client.clients import Client, RunFailed
+from fanfold.client.clients import Client
+from fanfold.client.completion import RunFailed
 from fanfold.client.operation import Operation, run_sync
 from fanfold.environment import is_local, names_servers, owned_locally, set_up, with_servers
 from fanfold.presentation.commands import as_command, command

@@ -73,7 +73,11 @@ def wait(
     timeout: Duration | None = None,
     generation: int | None = None,
 ) -> Operation[RunView]:
-    """Return the run once its status is one of `until`, or it has ended."""
+    """Return a run once it has ended, or has one of the statuses in `until`. By default that includes `blocked`.
+
+    Raises `WaitTimeout` once `timeout` has passed, and `Refused` if the run's trigger was refused. `generation` waits
+    for that generation, such as a shadow, in place of the current one.
+    """
     wanted, deadline = {*(one_of(until, STATUSES, "status") or ()), *ENDED}, _deadline(timeout)
     while True:
         yield from _poll_until(backend, run_id, wanted, deadline, generation)
@@ -91,7 +95,10 @@ def run(
     timeout: Duration | None = None,
     **options: Unpack[TriggerOptions],
 ) -> Operation[Any]:
-    """Start a run and return its output. Raises `RunFailed` if it fails, blocks or is cancelled."""
+    """Start a run, wait for it, and return the outputs of its last nodes, by name.
+
+    Raises `RunFailed` if it fails, blocks or is cancelled, and `WaitTimeout` once `timeout` has passed.
+    """
     deadline = _deadline(timeout)
     (started,) = yield from start(backend, workflow, [input], None if run_id is None else [run_id], options, True)
     while True:

@@ -40,9 +40,10 @@ def signal(
     by: str | None = None,
     why: str = "",
 ) -> Operation[str]:
-    """Answer a wait, named by run and node or by token, and return the run's id. The same `id` twice is one signal.
+    """Answer a wait, and return the id of its run. Name the wait by `run_id` and `node`, or by a `token`.
 
-    `label` is the edge to take. `payload` then holds any other fields.
+    `label` is the edge to take, and `payload` then holds any other fields. `visit` says which lap of a loop this
+    answers, and `generation` which generation. Two signals with the same `id` count as one.
     """
     if token is not None and run_id is None and node is None:
         grant = read_token((yield from backend.read(token_secret)), token)
@@ -78,7 +79,11 @@ def resume(
     by: str | None = None,
     why: str = "",
 ) -> Operation[None]:
-    """End a pause, a halt or an early block. `budget` is the new total."""
+    """Let a paused or blocked run go on.
+
+    `budget` is a new total for the run. `effects` is for a rerun whose effects differ from the earlier ones: `"keep"`
+    leaves those, and `"redo"` undoes them and makes the new ones.
+    """
     yield from send_command(backend, "resume", by, why, run_id=run_id, budget=budget_of(budget), effects=effects)
 
 
@@ -91,7 +96,10 @@ def cancel(
     by: str | None = None,
     why: str = "",
 ) -> Operation[None]:
-    """End a run and its children. `undo` must be given when there are effects to undo."""
+    """End a run and its children.
+
+    If it has made effects, `undo` must say whether to undo them. `generation` cancels only that shadow generation.
+    """
     yield from send_command(backend, "cancel", by, why, run_id=run_id, undo=undo, generation=generation)
 
 
@@ -104,7 +112,7 @@ def tune(
     by: str | None = None,
     why: str = "",
 ) -> Operation[None]:
-    """Change a live run's priority, or the concurrency of its nodes."""
+    """Change a live run's priority, or the limits of its fan-outs. `concurrency` maps nodes to new limits."""
     if not concurrency and priority is None:
         raise Refused("Nothing to tune. Give a priority, or a concurrency for a node.")
     yield from send_command(

@@ -25,12 +25,16 @@ _REMAINING = """
 
 @dataclass(frozen=True)
 class DeletionReport:
+    """What became of the runs that were to be deleted."""
+
     dry_run: bool
+    """Whether nothing was really deleted."""
     deleted: list[str]
-    """In a dry run, those that would be."""
+    """The ids of the runs that were deleted, or in a dry run would be."""
     kept: dict[str, str]
     """Why each of the others must stay."""
     causes: dict[str, CauseView]
+    """The same reasons as data, with their remedies."""
 
 
 def delete(
@@ -44,9 +48,10 @@ def delete(
     why: str = "",
     **filters: Unpack[run_queries.RunFilters],
 ) -> Operation[DeletionReport]:
-    """Delete runs with their children, for good. `before` matches those that ended before that time.
+    """Delete ended runs with their children, for good. Choose them by `run_ids`, by filters, or with `all=True`.
 
-    They are gone from view when this returns, and their rows soon after. Raises `Refused` if all must stay.
+    `before` matches the runs that ended before that time, and `dry_run` only reports. The runs are gone from view when
+    this returns, and their rows soon after. Raises `Refused` if every run must stay.
     """
     is_filtered = before is not None or any(filters.values())
     if (run_ids is not None) + (is_filtered or all) != 1:

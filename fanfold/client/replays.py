@@ -20,29 +20,45 @@ Target = str | int | datetime | timedelta
 
 @dataclass(frozen=True)
 class PartitionMove:
+    """How far a replay moves one partition's offset back."""
+
     group: str
+    """The Kafka group whose offset moves."""
     topic: str
+    """The topic that the group reads."""
     partition: int
+    """The partition's number."""
     position: int
+    """The offset before the move."""
     target: int
+    """The offset after the move."""
     expired: int
-    """Records that were asked for and are gone. For a time, at most this many."""
+    """How many records were asked for and are gone. For a replay to a time, this is an upper bound."""
 
 
 @dataclass(frozen=True)
 class ReplayReport:
+    """What a replay reads again."""
+
     consumer: str
+    """The consumer's name."""
     dry_run: bool
+    """Whether no offset was really moved."""
     records: int
-    """How many are read again."""
+    """How many records are read again."""
     expired: int
+    """How many records were asked for and are gone."""
     partitions: list[PartitionMove]
+    """The move in each partition."""
 
 
 def replay(
     backend: Backend, consumer: str, to: Target, *, dry_run: bool = False, by: str | None = None, why: str = ""
 ) -> Operation[ReplayReport]:
-    """Have a consumer read its records again. Offsets only move back, so nothing is skipped."""
+    """Have a consumer read its records again. Offsets only move back, so nothing is skipped.
+
+    `to` is `"earliest"`, an offset, or a time: a `datetime`, ISO 8601 text, or how long ago. `dry_run` only reports.
+    """
     where = _parsed(to)
     topics = yield from backend.read(lambda session: _groups(backend, session, consumer))
     moves = _plan(backend.admin, topics, where)

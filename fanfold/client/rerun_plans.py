@@ -12,25 +12,36 @@ from fanfold_orchestrator.core.rules.children import child_id
 
 @dataclass(frozen=True)
 class PlannedNode:
+    """A node that a rerun would run."""
+
     node: str
+    """Its name."""
     items: int | None
-    """How many it had last time, or how many were named. None if it did not run."""
+    """How many items it had last time, or how many were named. None if it did not run."""
     usage: Usage
-    """What those cost last time. A request that has not changed costs nothing now."""
+    """What those items cost last time. A request that has not changed costs nothing now."""
 
 
 @dataclass(frozen=True)
 class RerunPlan:
+    """What a rerun would do."""
+
     run_id: str
+    """The run."""
     base: int
+    """The generation that it would start from."""
     input_changed: bool
+    """Whether the input would differ from that generation's."""
     nodes: list[PlannedNode]
+    """The nodes that would run."""
     reused: list[str]
+    """The names of the nodes that would keep their outputs."""
     usage: Usage
+    """What the nodes that would run cost last time."""
 
 
 def plan_rerun(session: Session, run_id: str, **options: Unpack[RerunOptions]) -> RerunPlan:
-    """Which nodes and items a rerun would run, and what they cost last time."""
+    """Say which nodes and items a rerun would run, and what they cost last time. Nothing is started."""
     checked = check_rerun(session, run_id, options)
     base, scope, names = checked.run.current, checked.scope, [node.name for node in checked.graph.nodes]
     first = generation_usage(session, run_id, 1) if base.number == 1 else None

@@ -25,18 +25,24 @@ from fanfold_schemas.validation import check_of
 
 
 class RerunOptions(TypedDict, total=False):
+    """The options of the methods that start or plan reruns."""
+
     start: str | None
-    """The node to run from. `NODE.CHILD_NODE` reaches into child runs."""
+    """The node to run from; by default, all. `NODE.CHILD_NODE` reaches into child runs."""
     items: Sequence[str]
-    """Only the items of `start` with these keys."""
+    """Run only the items of `start` that have these keys."""
     set: Mapping[str, Any] | None
     """Changes to the input, by dotted path."""
     reuse: Sequence[str]
     """Nodes that keep their outputs although the input has changed."""
     shadow: bool
+    """Make no effects, and leave the run's outcome alone."""
     effects: EffectPolicy | None
+    """For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes the new."""
     by: str | None
+    """Who is acting. By default, the user's login name."""
     why: str
+    """The reason, which is recorded with the action."""
 
 
 @dataclass(frozen=True)
@@ -51,14 +57,21 @@ class CheckedRerun:
 
 @dataclass(frozen=True)
 class RerunReport:
+    """What became of the runs that were to run again."""
+
     started: dict[str, int]
-    """The new generation, by run."""
+    """The number of the new generation, by run."""
     refused: dict[str, str]
+    """Why each of the other runs was refused."""
     causes: dict[str, CauseView]
+    """The same refusals as data, with their remedies."""
 
 
 def rerun(backend: Backend, run_id: str, **options: Unpack[RerunOptions]) -> Operation[int]:
-    """Start a new generation of a run, and return its number."""
+    """Start a new generation of a run, and return its number.
+
+    Earlier nodes are reused, a model call that has not changed gets its recorded answer, and no effect is made twice.
+    """
     body = yield from _body(backend, run_id, options)
     outcome = (yield from _start(backend, {run_id: body}, options))[run_id]
     if isinstance(outcome, FanfoldError):

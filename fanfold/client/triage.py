@@ -26,14 +26,20 @@ Letters = int | Iterable[int] | None
 
 @dataclass(frozen=True)
 class TriageReport:
+    """What became of the dead letters that an action was asked for."""
+
     action: str
+    """redrive, retry, input, output or discard."""
     dry_run: bool
+    """Whether nothing was really done."""
     done: list[int]
-    """In a dry run, the letters that would be sent."""
+    """The ids of the letters that were dealt with, or in a dry run would be."""
     refused: dict[int, str]
+    """Why each of the others was refused, by its id."""
     runs: list[str]
     """The top-level runs of the letters that were done."""
     causes: dict[int, CauseView]
+    """The same refusals as data, with their remedies."""
 
 
 def redrive(
@@ -46,7 +52,11 @@ def redrive(
     why: str = "",
     **filters: Unpack[LetterFilters],
 ) -> Operation[TriageReport]:
-    """Give exhausted items new attempts. Raises `Refused` if letters matched and every one was refused."""
+    """Give the items of `exhausted` dead letters new attempts.
+
+    Choose the letters by `ids`, by filters, or with `all=True`. `dry_run` only reports. Raises `Refused` if every
+    letter is refused.
+    """
     return (yield from _triage(backend, "redrive", None, ids, filters, all, dry_run, by, why))
 
 
@@ -63,7 +73,11 @@ def resolve(
     why: str = "",
     **filters: Unpack[LetterFilters],
 ) -> Operation[TriageReport]:
-    """Close letters by trying again after a fix, by giving a corrected input, or by giving the output."""
+    """Close dead letters in one of three ways: `retry` after a fix, a corrected `input`, or the `output` to use.
+
+    Choose the letters by `ids`, by filters, or with `all=True`. `dry_run` only reports. Raises `Refused` if every
+    letter is refused.
+    """
     ways = {"retry": None if retry else ..., "input": input, "output": output}
     chosen = [(action, value) for action, value in ways.items() if not isinstance(value, EllipsisType)]
     if len(chosen) != 1:
@@ -83,7 +97,11 @@ def discard(
     why: str = "",
     **filters: Unpack[LetterFilters],
 ) -> Operation[TriageReport]:
-    """Accept the loss of letters, and let their runs go on."""
+    """Accept the loss of dead letters, and let their runs go on without them.
+
+    Choose the letters by `ids`, by filters, or with `all=True`. `dry_run` only reports. Raises `Refused` if every
+    letter is refused.
+    """
     return (yield from _triage(backend, "discard", None, ids, filters, all, dry_run, by, why))
 
 
@@ -96,7 +114,11 @@ def resolve_effect(
     by: str | None = None,
     why: str = "",
 ) -> Operation[str]:
-    """Say whether an effect in doubt was made, or a manual undo done. Returns the id of its run."""
+    """Record what became of an effect that awaits a person, and return the id of its run.
+
+    An effect in doubt was `"made"`, with its `result` if it has one, or `"not_made"`. One that awaits a manual undo was
+    `"undone"`, or is to be `"kept"`.
+    """
     sql = "SELECT run_id FROM ns.effects WHERE id = %s"
     run_id: str | None = yield from backend.read(lambda session: session.value(sql, [id]))
     if run_id is None:

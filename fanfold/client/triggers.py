@@ -27,11 +27,18 @@ WorkflowLike: TypeAlias = "str | Workflow"
 
 
 class TriggerOptions(TypedDict, total=False):
+    """The options of the methods that start runs."""
+
     priority: int
+    """Runs with a higher priority are dispatched first. By default, 0."""
     labels: Mapping[str, str] | None
+    """Names and values by which to find the run later."""
     budget: BudgetLike | None
+    """What the run and its children may spend on model calls, such as `"5usd"` or `"2M tokens"`."""
     by: str | None
+    """Who is acting. By default, the user's login name."""
     why: str
+    """The reason, which is recorded with the action."""
 
 
 def trigger(
@@ -42,7 +49,12 @@ def trigger(
     run_id: str | None = None,
     **options: Unpack[TriggerOptions],
 ) -> Operation[str]:
-    """Start a run, and return its id once Kafka has the trigger. The same id and input again start nothing."""
+    """Start a run, and return its id once Kafka has the trigger.
+
+    `workflow` is a name, or a `Workflow`, which is registered if its graph is new. Without a `run_id`, one is made up.
+    The same id and input again start nothing. Raises `Refused` if the input does not fit, or if the id was used for
+    something else.
+    """
     return (yield from start(backend, workflow, [input], None if run_id is None else [run_id], options, False))[0]
 
 
@@ -54,7 +66,7 @@ def trigger_many(
     run_ids: Sequence[str] | None = None,
     **options: Unpack[TriggerOptions],
 ) -> Operation[list[str]]:
-    """Start a run for each input. If any input does not fit, none starts."""
+    """Start a run for each input, and return their ids. If any input does not fit, no run starts."""
     return (yield from start(backend, workflow, list(inputs), run_ids, options, False))
 
 

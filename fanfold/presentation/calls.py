@@ -6,7 +6,15 @@ from fanfold.presentation.commands import as_command
 from fanfold.presentation.operations import OPERATIONS, named_arguments
 from fanfold_schemas.errors import Blank, Remedy
 
-_SIMULATED = {"cancel": {"undo"}, "resume": set(), "redrive": set(), "discard": set(), "resolve": {"input", "output"}}
+_SIMULATED = {
+    "cancel": {"undo"},
+    "resume": {"effects"},
+    "rerun": {"start", "items", "set", "reuse", "effects"},
+    "redrive": set(),
+    "discard": set(),
+    "resolve": {"input", "output"},
+    "resolve_effect": {"result"},
+}
 """The operations that a `Simulation` has, with the options that it takes."""
 
 
@@ -25,12 +33,12 @@ def as_async_call(remedy: Remedy) -> str:
 def as_simulation_call(remedy: Remedy) -> str | None:
     """For a `Simulation` named `run`. None if a simulation cannot do it."""
     options = named_arguments(remedy)
-    letter = options.pop("ids", None)
+    arguments = tuple(options.pop(name) for name in ("ids", "id", "verdict") if name in options)
     for implied in ("run_id", "retry", "why"):
         options.pop(implied, None)
     if remedy.operation not in _SIMULATED or not options.keys() <= _SIMULATED[remedy.operation]:
         return None
-    return _call(f"run.{remedy.operation}", () if letter is None else (letter,), options)
+    return _call(f"run.{remedy.operation}", arguments, options)
 
 
 def _call(method: str, arguments: tuple[object, ...], options: Mapping[str, object]) -> str:

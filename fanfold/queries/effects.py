@@ -17,30 +17,52 @@ _UNSETTLED = ("claimed", "in_doubt", "updating", "undoing", "manual")
 
 @dataclass(frozen=True)
 class EffectView:
+    """An effect, as the ledger records it."""
+
     id: int
+    """The effect's id."""
     run_id: str
+    """The run that it belongs to."""
     workflow: str
+    """That run's workflow."""
     node: str
+    """The node that asked for it."""
     consumer: str
+    """The consumer that serves that node."""
     name: str
+    """The effect's name."""
     key: str
+    """What tells it from the node's other effects of that name."""
     item_key: str
+    """The key of the item that asked for it."""
     state: str
+    """claimed, in_doubt, not_made, made, updating, undoing, manual (it awaits a person's undo), undone or kept."""
     made_in: int
+    """The generation that first made it."""
     step_id: str
+    """The step that asked for it."""
     error: str | None
+    """The error of its last call, if that failed."""
     claimed_at: float
+    """When it was first asked for, in seconds since the epoch."""
     made_at: float | None
+    """When it was made, if it was."""
     undone_at: float | None
+    """When it was undone, if it was."""
     resolved_by: str | None
+    """Who gave a verdict on it, if anybody has."""
     why: str | None
+    """The reason that they gave."""
     what_to_do: str | None
-    """Set while it awaits a person."""
+    """While it awaits a person, what they must do, with the command that records it."""
     arguments: Any
+    """The arguments that it was called with."""
     result: Any
+    """What it returned."""
     differing_arguments: Any
-    """Of a retry that asked for something else, and got the recorded result."""
+    """The arguments of a retry that asked for something else, and got the recorded result."""
     cause: CauseView | None
+    """While it awaits a person, what they must do as data."""
 
 
 def effects(
@@ -58,7 +80,11 @@ def effects(
     after: int | None = None,
     limit: int = 1000,
 ) -> list[EffectView]:
-    """Oldest first. `run_id` includes the run's children, unless `children` is false."""
+    """List effects, oldest first. For the next page, pass the last one's id as `after`.
+
+    `run_id` includes the run's children, unless `children` is false. `needs_person` keeps only the effects that are in
+    doubt or await a manual undo.
+    """
     states = one_of(state, EFFECT_STATES, "state of an effect")
     # A call whose worker died is in doubt before anyone has recorded that.
     shown_state = "coalesce(t.state, e.state)"

@@ -20,44 +20,72 @@ from fanfold_schemas.ids import child_run_id
 
 @dataclass(frozen=True)
 class ItemView:
+    """An item of a visit, as a list shows it."""
+
     index: int
+    """Its number within the visit, from 0."""
     key: str
+    """What identifies it across generations. A task's only item has the empty key."""
     state: str
+    """One of the states that `VisitView` counts, such as running, succeeded or failed."""
     attempt: int
+    """The number of its latest attempt. A redrive does not reset it."""
     redrives: int
+    """How many times it has been redriven."""
     error: str | None
+    """Its last error, if it has one."""
     letter: int | None
+    """The id of its latest dead letter, if it has had one."""
     worker: str | None
+    """The worker that last reported on it."""
     queued_at: float
+    """When it was last dispatched, in seconds since the epoch."""
     started_at: float | None
+    """When its handler last started."""
     seconds: float | None
+    """How long its handler took."""
     input: Any
+    """The item itself, or what a wait shows. None for a task."""
     output: Any
+    """Its output, once it has succeeded."""
     large: bool
-    """Its input or output is left out of the list. `item` gives both."""
+    """Whether its input or output is left out of the list for its size. `item` gives both."""
     child: str | None
-    """The id of its child run."""
+    """The id of its child run, if it has one."""
 
 
 @dataclass(frozen=True)
 class AttemptView:
+    """One attempt at an item."""
+
     attempt: int
+    """Its number, from 1."""
     outcome: str
+    """How it ended, such as succeeded, error, timeout, lost or deadline."""
     error: str
+    """Its error. It is empty if the attempt succeeded."""
     worker: str | None
+    """The worker that made it, if that is known."""
     queued_at: float
+    """When it was dispatched, in seconds since the epoch."""
     started_at: float | None
+    """When its handler started, if that is known."""
     ended_at: float
+    """When it ended."""
 
 
 @dataclass(frozen=True)
 class ItemDetail(ItemView):
+    """An item in full, with all that happened to it."""
+
     attempts: list[AttemptView]
-    """Those that have ended."""
+    """The attempts that have ended."""
     model_calls: list[ModelCall]
-    """In every generation."""
+    """Its model calls in every generation, oldest first."""
     effects: list[EffectView]
+    """The effects that it made."""
     cause: CauseView | None
+    """Its error as data, with any remedies. None if it has succeeded or has no error."""
 
 
 _COLUMNS = ", ".join(field.name for field in fields(ItemView)[:-2])
@@ -74,7 +102,11 @@ def items(
     after: int | None = None,
     limit: int = 1000,
 ) -> list[ItemView]:
-    """By index, which is what `after` takes."""
+    """List a node's items in the order of their indexes. For the next page, pass the last one's index as `after`.
+
+    `state` keeps only the items in that state, or in one of those. By default this reads the node's latest `visit` in
+    the current `generation`.
+    """
     found = find_generation(session, run_id, generation)
     found_visit, states = find_visit(session, found, node, visit), one_of(state, ITEM_STATES, "state of an item")
     if found_visit is None:
@@ -108,7 +140,7 @@ def item(
 ) -> ItemDetail:
     """One item with its attempts, model calls and effects. A task's only item has the empty key.
 
-    An `int` is an index, which is found at once; a key is searched for among the visit's items.
+    If `key` is an `int` it is an index, which is found at once. A key is searched for among the visit's items.
     """
     found = find_generation(session, run_id, generation)
     found_visit = find_visit(session, found, node, visit)

@@ -18,77 +18,132 @@ CLASSES = ("poison", "invalid", "exhausted")
 
 
 class LetterFilters(TypedDict, total=False):
+    """The filters of the methods that choose dead letters."""
+
     run_id: str | None
-    """Includes the run's children."""
+    """Only letters of this run and its children."""
     consumer: str | None
+    """Only letters in this consumer's DLQ."""
     workflow: str | None
+    """Only letters of this workflow."""
     node: str | None
+    """Only letters of this node."""
     letter_class: str | None
+    """Only letters of this class: poison, invalid or exhausted."""
     error: str | None
-    """Text that the error or its summary holds, in any letter case."""
+    """Only letters whose error or summary holds this text, in any letter case."""
     since: Moment | None
+    """Only letters made at or after this time: a `datetime`, ISO 8601 text, or how long ago, such as `"2h"`."""
 
 
 @dataclass(frozen=True)
 class LetterView:
+    """A dead letter, as a list shows it."""
+
     id: int
+    """The letter's id."""
     consumer: str
+    """The consumer in whose DLQ it is."""
     letter_class: str
+    """poison (it cannot be decoded), invalid (no retry can help) or exhausted (it is out of attempts)."""
     reason: str
+    """A word for what went wrong, such as error, timeout, rejected or refused."""
     summary: str
+    """The error's first line with its numbers and quotations blanked, by which letters are grouped."""
     error: str
+    """The error in full."""
     run_id: str
+    """The run that it belongs to."""
     step_id: str
+    """The step that failed."""
     traceparent: str
+    """That step's W3C trace context."""
     workflow: str
+    """The run's workflow, if that is known."""
     node: str
+    """The node, if that is known."""
     key: str
+    """The key of its item."""
     index: int | None
+    """The index of its item. None if the letter is not an item's own failure."""
     redrives: int
+    """How many times its item had been redriven before."""
     origin: str
+    """Where its record came from."""
     created_at: float
+    """When it was made, in seconds since the epoch."""
     closed_at: float | None
+    """When it was closed. None while it is open."""
     action: str | None
+    """What closed it, such as redrive, discard or rerun."""
     closed_by: str | None
+    """Who closed it."""
     why: str | None
+    """The reason that they gave."""
 
 
 @dataclass(frozen=True)
 class LetterDetail(LetterView):
+    """A dead letter in full."""
+
     input: Any
-    """Of its item."""
+    """The input of its item."""
     record_base64: str
+    """The original record, in Base64."""
     owner: str | None
+    """Who answers for it."""
     respond_by: float | None
+    """When the owner's response time runs out."""
     history: list[LetterView]
     """The other letters of its item, with what was done about each."""
     next_commands: list[str]
+    """The commands of its `remedies`."""
     cause: CauseView
+    """Its error as data."""
     remedies: list[RemedyView]
+    """Its ways out. There are none once it is closed."""
 
 
 @dataclass(frozen=True)
 class LetterGroup:
+    """The dead letters of one node that have the same error."""
+
     consumer: str
+    """The consumer in whose DLQ they are."""
     letter_class: str
+    """poison (it cannot be decoded), invalid (no retry can help) or exhausted (it is out of attempts)."""
     workflow: str
+    """Their workflow."""
     node: str
+    """Their node."""
     summary: str
+    """The error's first line, with its numbers and quotations blanked."""
     count: int
+    """How many there are."""
     oldest_at: float
+    """When the oldest was made, in seconds since the epoch."""
     example: int
+    """The id of one of them."""
 
 
 @dataclass(frozen=True)
 class DlqStatus:
+    """What awaits a person in one consumer, of one class."""
+
     consumer: str
+    """The consumer's name."""
     letter_class: str
     """A class of dead letter, or `in_doubt` or `manual` for effects that await a person."""
     open: int
+    """How many are open."""
     oldest_age: float
+    """The age of the oldest, in seconds."""
     owner: str | None
+    """Who answers for them."""
     respond_within: float | None
+    """The owner's response time, in seconds."""
     breached: bool
+    """Whether the oldest has waited for longer than that."""
 
 
 COLUMNS = ", ".join(field.name for field in fields(LetterView)).replace("letter_class", "class")
@@ -117,7 +172,10 @@ def letters(
     limit: int = 1000,
     **filters: Unpack[LetterFilters],
 ) -> list[LetterView]:
-    """Open letters by default; `closed=True` gives the closed ones, and None both."""
+    """List dead letters in the order of their ids. For the next page, pass the last one's id as `after`.
+
+    By default these are the open ones. `closed=True` gives the closed ones, and `closed=None` both.
+    """
     where = matching(filters, closed).given("id > %s", after)
     sql = f"SELECT {COLUMNS} FROM ns.letters WHERE {where} ORDER BY id LIMIT {page_size(limit):d}"
     return [LetterView(*row) for row in session.rows(sql, where.params)]
@@ -126,7 +184,7 @@ def letters(
 def letter_groups(
     session: Session, *, closed: bool | None = False, limit: int = 100, **filters: Unpack[LetterFilters]
 ) -> list[LetterGroup]:
-    """Letters grouped by error, the largest group first."""
+    """Group dead letters by their error, with the largest group first. By default, the open ones."""
     where = matching(filters, closed)
     sql = f"""SELECT consumer, class, workflow, node, summary, count(*), min(created_at), min(id) FROM ns.letters
               WHERE {where} GROUP BY 1, 2, 3, 4, 5 ORDER BY 6 DESC, 8 LIMIT {page_size(limit):d}"""

@@ -18,62 +18,102 @@ from fanfold_schemas.statuses import STATUSES
 
 
 class RunFilters(TypedDict, total=False):
+    """The filters of the methods that choose runs."""
+
     workflow: str | None
-    """Or a subscriber. Without it, no delivery matches."""
+    """Only runs of this workflow. A subscriber's deliveries match only if it is named here."""
     status: str | Iterable[str] | None
+    """Only runs with this status, or one of these."""
     since: Moment | None
+    """Only runs that started at or after this time: a `datetime`, ISO 8601 text, or how long ago, such as `"2h"`."""
     labels: Mapping[str, str] | None
+    """Only runs that have all of these labels."""
     parent: str | None
-    """The children of this run. Without it, only top-level runs match."""
+    """Only the children of this run. Without it, only top-level runs match."""
 
 
 @dataclass(frozen=True)
 class RunSummary:
+    """A run, as a list shows it."""
+
     id: str
+    """The run's id."""
     workflow: str
+    """The name of its workflow."""
     status: str
+    """running, waiting, paused, blocked, compensating, succeeded, failed or cancelled."""
     reason: str
+    """Why it has that status, in a line or two. It may be empty."""
     generation: int
+    """The number of the generation that this describes, from 1."""
     priority: int
+    """Runs with a higher priority are dispatched first."""
     labels: dict[str, str]
+    """The labels that it was triggered with."""
     parent: str | None
+    """The id of the run that started it, if it is a child."""
     created_at: float
+    """When it started, in seconds since the epoch."""
     updated_at: float
+    """When it was last updated."""
     ended_at: float | None
+    """When it ended, if it has."""
 
 
 @dataclass(frozen=True)
 class GenerationView:
+    """One generation of a run: the first, or a rerun."""
+
     number: int
+    """Its number, from 1."""
     status: str
+    """running, waiting, paused, blocked, compensating, succeeded, failed or cancelled."""
     reason: str
+    """Why it has that status. It may be empty."""
     shadow: bool
+    """Whether it makes no effects and leaves the run's outcome alone."""
     base: int | None
+    """The generation that it ran again, if it is a rerun."""
     graph: str
+    """The hash of the graph that it follows."""
     started_by: str
+    """Who started it."""
     created_at: float
+    """When it started, in seconds since the epoch."""
     ended_at: float | None
+    """When it ended, if it has."""
 
 
 @dataclass(frozen=True)
 class RunView(RunSummary):
-    """One generation of a run. Letters and usage include its children's."""
+    """One generation of a run in full. Its letters and usage include those of its children."""
 
     root: str | None
+    """The id of the run at the top of its tree, if it is a child."""
     traceparent: str
+    """Its W3C trace context."""
     budget_dollars: float | None
+    """Its budget in dollars, if it has one."""
     budget_tokens: int | None
+    """Its budget in tokens, if it has one."""
     shadow: bool
+    """Whether this generation is a shadow."""
     generations: list[GenerationView]
+    """All of the run's generations, oldest first."""
     nodes: list[VisitView]
+    """This generation's visits to nodes, in the order in which they began."""
     open_letters: int
+    """How many dead letters are open."""
     usage: Usage
-    """Of every generation, as the budget counts it."""
+    """The model calls of every generation, as the budget counts them."""
     why: str
-    """Why it is not moving, a line for each cause."""
+    """Why it is not moving, with a line for each cause."""
     next_commands: list[str]
+    """The commands of its `remedies`."""
     causes: list[CauseView]
+    """Why it is not moving, as data."""
     remedies: list[RemedyView]
+    """What can be done about those causes."""
 
     def node(self, name: str) -> VisitView:
         """The latest visit to a node. Raises `KeyError` if there has been none."""
@@ -102,7 +142,7 @@ def _matching(filters: RunFilters) -> Where:
 def runs(
     session: Session, *, after: str | None = None, limit: int = 100, **filters: Unpack[RunFilters]
 ) -> list[RunSummary]:
-    """Newest first."""
+    """List runs, newest first. For the next page, pass the last one's id as `after`."""
     if after is not None and not session.value("SELECT 1 FROM ns.runs WHERE id = %s", [after]):
         raise run_not_found(session, after)
     where = _matching(filters).given("(created_at, id) < ((SELECT created_at FROM ns.runs WHERE id = %s), %s)", after)
@@ -111,19 +151,20 @@ def runs(
 
 
 def run_counts(session: Session, **filters: Unpack[RunFilters]) -> dict[str, int]:
-    """How many runs match, by status."""
+    """Count the runs that match, by status."""
     where = _matching(filters)
     counts = dict(session.rows(f"SELECT status, count(*) FROM ns.runs WHERE {where} GROUP BY 1", where.params))
     return {status: counts[status] for status in STATUSES if status in counts}
 
 
 def run_ids(session: Session, **filters: Unpack[RunFilters]) -> list[str]:
+    """The ids of all the runs that match, oldest first."""
     where = _matching(filters)
     return [row[0] for row in session.rows(f"SELECT id FROM ns.runs WHERE {where} ORDER BY created_at", where.params)]
 
 
 def get(session: Session, run_id: str, generation: int | None = None) -> RunView:
-    """A run's state and progress, and why it is not moving."""
+    """A run's state and progress, and why it is not moving. By default, those of its current generation."""
     found = find_generation(session, run_id, generation)
     sql = f"""SELECT {_SUMMARY}, root, traceparent, budget_dollars, budget_tokens,
                      (SELECT count(*) FROM ns.letters l
@@ -153,10 +194,10 @@ def get(session: Session, run_id: str, generation: int | None = None) -> RunView
 
 
 def run_input(session: Session, run_id: str, generation: int | None = None) -> Any:
-    """What a generation was given."""
+    """The input of a run. By default, that of its current generation."""
     return load_value(session, stored_input(session, run_id, find_generation(session, run_id, generation).number))
 
 
 def output(session: Session, run_id: str, node: str | None = None, generation: int | None = None) -> Any:
-    """The outputs of a run's last nodes, by name, or the output of one node."""
+    """The outputs of a run's last nodes, by name, or the output of one `node`. Raises `NotFound` if there is none."""
     return load_value(session, stored_output(session, run_id, node, generation))

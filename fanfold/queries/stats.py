@@ -12,45 +12,73 @@ from fanfold_schemas.stats import BUCKETS
 
 @dataclass(frozen=True)
 class NodeStatsView:
+    """The figures of one node."""
+
     workflow: str
+    """The node's workflow."""
     node: str
+    """The node's name."""
     succeeded: int
+    """Items that succeeded."""
     failed: int
+    """Items that became dead letters."""
     retries: int
+    """Attempts after an item's first."""
     repeats: int
+    """Results that came for steps which had already settled, including those of replays."""
     replay_stopped: int
+    """Replays that stopped because they would have needed a new model call."""
     replay_failed: int
+    """Replays that failed."""
     success_rate: float | None
+    """The share of ended items that succeeded, from 0 to 1. None if none has ended."""
     queue_p95: float | None
+    """The 95th percentile of the seconds from dispatch to the handler's start."""
     work_p95: float | None
+    """The 95th percentile of the seconds that the handler took."""
     usage: Usage
+    """Its model calls."""
 
 
 @dataclass(frozen=True)
 class ConsumerStatsView:
+    """The state of one consumer now."""
+
     name: str
+    """The consumer's name."""
     owner: str
+    """Who answers for its dead letters."""
     paused: bool
+    """Whether a person has paused it."""
     workers: int
+    """How many live workers serve it."""
     slots: int
+    """How many calls those workers can run at once."""
     backlog: int
     """Items that are dispatched, or could be now."""
     dlq_open: int
+    """How many of its dead letters and effects await a person."""
     dlq_oldest_age: float | None
+    """The age of the oldest of them, in seconds."""
     dlq_breached: bool
+    """Whether one of them has waited for longer than the response time."""
 
 
 @dataclass(frozen=True)
 class Stats:
+    """The figures of every node and every consumer."""
+
     nodes: list[NodeStatsView]
+    """By workflow and node."""
     consumers: list[ConsumerStatsView]
+    """By name."""
 
 
 _COUNTERS = ("succeeded", "failed", "retries", "repeats", "replay_stopped", "replay_failed")
 
 
 def stats(session: Session, *, workflow: str | None = None, since: Moment | None = None) -> Stats:
-    """For all time, unless `since` is given. Consumers' figures are those of now."""
+    """Each node's figures, for all time or `since` a time, and the state of each consumer now."""
     return Stats(node_stats(session, workflow, since), consumer_stats(session))
 
 

@@ -12,34 +12,60 @@ from fanfold_schemas.wording import counted
 
 @dataclass(frozen=True)
 class Usage:
+    """The tokens and cost of some model calls."""
+
     calls: int = 0
+    """How many calls were made, including those answered from the record."""
     cached_calls: int = 0
+    """How many calls were answered from the record, at no cost."""
     input_tokens: int = 0
+    """Tokens sent."""
     output_tokens: int = 0
+    """Tokens received."""
     tokens: int = 0
+    """Tokens sent and received."""
     cost: float | None = 0.0
-    """Dollars. None if any call has no known price."""
+    """The cost in dollars. None if any call has no known price."""
     known_cost: float = 0.0
+    """The cost in dollars of the calls whose price is known."""
     unpriced_calls: int = 0
+    """How many calls have no known price."""
 
 
 @dataclass(frozen=True)
 class ModelCall:
+    """One model call, as it was recorded."""
+
     id: str
+    """The call's id."""
     generation: int
+    """The generation that made it."""
     step_id: str
+    """The step that made it."""
     model: str
+    """The model's name."""
     url: str
+    """Where it was sent."""
     status: int | None
+    """The HTTP status of the answer, if there was one."""
     error: str | None
+    """Why it failed, if it did."""
     cached: bool
+    """Whether it was answered from the record."""
     input_tokens: int | None
+    """Tokens sent, if that is known."""
     output_tokens: int | None
+    """Tokens received, if that is known."""
     cost: float | None
+    """Its cost in dollars, if that is known."""
     started_at: float
+    """When it began, in seconds since the epoch."""
     seconds: float
+    """How long it took."""
     request: str
+    """The body of the request."""
     response: str
+    """The body of the answer."""
 
 
 SUMS = "sum(calls), sum(cached_calls), sum(input_tokens), sum(output_tokens), sum(cost), sum(unpriced_calls)"

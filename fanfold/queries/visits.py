@@ -9,36 +9,62 @@ from fanfold_schemas.states import ITEM_STATES as ITEM_STATES
 
 @dataclass(frozen=True)
 class VisitView:
-    """One visit to a node. From `parked` to `cancelled`, the counters say how many items are in each state."""
+    """One visit to a node, with the number of its items in each state. A task has one item."""
 
     id: int
+    """The visit's id."""
     node: str
+    """The node's name."""
     number: int
+    """Which visit to the node it is, from 1. It is 0 if the node was skipped."""
     kind: str
+    """task, decision, fanout, children or wait."""
     consumer: str
+    """The consumer that serves it."""
     state: str
+    """open, succeeded, skipped, routed (by an error or a timeout), unevaluated or cancelled."""
     cleared: bool
+    """Whether a later lap of its loop has begun."""
     label: str | None
+    """The label that a decision or a wait gave."""
     route: str | None
+    """The node that it chose to go to, or `END`."""
     error: str | None
+    """The error of the item that last failed or was held."""
     total: int | None
+    """How many items it has, once that is known."""
     made: int
+    """How many items have been created so far."""
     parked: int
+    """Items behind others with the same concurrency key."""
     ready: int
+    """Items that can be dispatched."""
     running: int
+    """Items that have been dispatched."""
     delayed: int
+    """Items in backoff before a retry."""
     waiting: int
+    """Items that wait for a signal, a timer, or a child run that is waiting."""
     held: int
+    """Items that are held until a person acts."""
     succeeded: int
+    """Items that have their output."""
     failed: int
+    """Items that have failed for good, unless a person deals with them."""
     discarded: int
+    """Items whose loss was accepted."""
     unevaluated: int
+    """Items that a shadow could not run."""
     cancelled: int
+    """Items that were cancelled."""
     retries: int
+    """How many attempts its items have had after their first."""
     started_at: float
+    """When it began, in seconds since the epoch."""
     ended_at: float | None
+    """When it ended, if it has."""
     reused: bool
-    """Taken over from an earlier generation."""
+    """Whether it was taken over from an earlier generation."""
 
 
 _COLUMNS = ", ".join(field.name for field in fields(VisitView)[:-1])

@@ -17,26 +17,44 @@ from fanfold_schemas.wording import no_such
 
 @dataclass(frozen=True)
 class WaitView:
+    """An open wait."""
+
     id: int
+    """The id of its visit."""
     run_id: str
+    """The run that is waiting."""
     workflow: str
+    """That run's workflow."""
     node: str
+    """The wait's name."""
     generation: int
+    """The generation that is waiting."""
     visit: int
+    """Which lap of a loop it is, from 1."""
     shown: Any
+    """The value that the person is deciding on."""
     large: bool
-    """What it shows is left out here. `item` gives it, as the input."""
+    """Whether `shown` is left out for its size. `item` gives it, as the input."""
     schema: dict[str, Any] | None
-    """Of a signal's payload. None for a plain timer."""
+    """The JSON Schema of a signal's payload. None for a plain timer."""
     label_field: str
+    """The field of the payload that holds the label."""
     labels: list[str]
+    """The labels of its edges."""
     signals: int
+    """How many signals it has had."""
     signals_needed: int
+    """How many signals it needs."""
     started_at: float
+    """When it opened, in seconds since the epoch."""
     due_at: float | None
+    """When it times out, if it does."""
     seconds_left: float | None
+    """How long it has until then."""
     command: str | None
+    """The command that answers it with its first label. None for a plain timer."""
     cause: CauseView
+    """What it waits for as data, with that answer as the remedy."""
 
 
 def waits(
@@ -49,7 +67,7 @@ def waits(
     after: int | None = None,
     limit: int = 100,
 ) -> list[WaitView]:
-    """Oldest first. `run_id` includes the run's children."""
+    """List open waits, oldest first. `run_id` includes its children. For the next page, pass the last id as `after`."""
     where = (
         Where("v.kind = 'wait'", "v.state = 'open'")
         .given("%s IN (r.id, r.root, r.parent)", run_id)

@@ -23,6 +23,7 @@ class TimedOut(Interrupt):
     """
 
     kind = "timeout"
+    """How the step ends."""
 
 
 @dataclass(frozen=True)

@@ -48,27 +48,36 @@ def _kafka_properties() -> dict[str, SecretStr]:
 
 
 class Settings(BaseSettings):
+    """Which servers to use, and how. A setting that is not given is read from the variable `FANFOLD_<NAME>`."""
+
     model_config = SettingsConfigDict(
         env_prefix="FANFOLD_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
     )
 
     kafka: Annotated[str, AfterValidator(_without_login)] | None = None
-    """Bootstrap servers."""
+    """Kafka's bootstrap servers, as `HOST:PORT,HOST:PORT`."""
     librdkafka: dict[str, SecretStr] = Field(default_factory=_kafka_properties)
-    """`FANFOLD_KAFKA_SASL_USERNAME` sets `sasl.username`, and so on."""
+    """Further Kafka properties. `FANFOLD_KAFKA_SASL_USERNAME` sets `sasl.username`, and so on."""
     database_url: SecretStr | None = None
+    """The URL of Postgres, as `postgresql://USER:PASSWORD@HOST:5432/DATABASE`."""
     orchestrator_database_url: SecretStr | None = None
+    """The URL that the orchestrator uses in place of `database_url`."""
     worker_database_url: SecretStr | None = None
+    """The URL that workers, the console and clients use in place of `database_url`."""
     namespace: Annotated[str, AfterValidator(_namespace)] = "fanfold"
+    """The Postgres schema, and the prefix of topics and groups."""
 
     owner: str | None = None
-    """Of the orchestrator's DLQ."""
+    """Who answers for the orchestrator's dead letters."""
     respond_within: Seconds | None = None
+    """How soon that owner must deal with one."""
 
     partitions: Annotated[int, Field(ge=1, le=10_000)] = 8
+    """How many partitions a new topic has."""
     replication: Annotated[int, Field(ge=1)] | None = None
-    """By default 3, or the number of brokers if there are fewer."""
+    """How many replicas a new topic has. By default 3, or the number of brokers if there are fewer."""
     topic_retention: Seconds = 30 * 86400.0
+    """How long a new topic keeps its records."""
     schedules: bool = True
     """Whether this worker registers schedules, and this orchestrator fires them."""
 
@@ -77,7 +86,9 @@ class Settings(BaseSettings):
     drain_timeout: Seconds = 30.0
     """How long a stopping worker lets running handlers finish."""
     health_host: str = "127.0.0.1"
+    """The address on which a service answers health checks."""
     health_port: Annotated[int, Field(ge=0, le=65535)] | None = None
+    """The port on which a service answers health checks. By default it answers none."""
 
     def environment(self) -> dict[str, str]:
         """The variables that give another process these settings."""

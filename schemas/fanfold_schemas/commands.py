@@ -27,10 +27,12 @@ class _Body(BaseModel):
 
 
 class Budget(_Body):
-    """For a run and its children together, across generations."""
+    """What a run and its children may spend on model calls, in all generations. At the limit, the run blocks."""
 
     dollars: Annotated[float, Field(ge=0)] | None = None
+    """The limit on cost, if there is one."""
     tokens: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    """The limit on tokens sent and received, if there is one."""
 
 
 class Delivery(_Body):

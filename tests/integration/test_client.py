@@ -25,7 +25,7 @@ from fanfold import (
     Unavailable,
     Workflow,
 )
-from fanfold.client.clients import WaitTimeout
+from fanfold.client.completion import WaitTimeout
 
 OWNED = {"owner": "ml", "respond_within": "1h"}
 
