@@ -29,7 +29,8 @@ soak: $(INSTALLED)
 	FANFOLD_TEST_SEEDS=$${SEEDS:-0:1000} $(BIN)/pytest tests/integration/test_model_based.py --timeout 0
 
 fuzz: $(INSTALLED)
-	FUZZ_SCALE=20 FUZZ_SEED=$${FUZZ_SEED:-$$(date +%s)} $(BIN)/pytest -l --timeout 3600 tests/integration/test_fuzz.py
+	FUZZ_SCALE=20 FUZZ_SEED=$${FUZZ_SEED:-$$(date +%s)} $(BIN)/pytest -l --timeout 3600 \
+		tests/unit/test_fuzz_decoding.py tests/integration/test_fuzz.py
 
 test-deployment: $(INSTALLED)
 	$(BIN)/pytest --timeout 900 tests/deployment/slow_*.py

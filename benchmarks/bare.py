@@ -19,6 +19,7 @@ from benchmarks.peers import common
 from fanfold import Settings
 from fanfold_foundation.postgres import Database, Session, int_array
 from fanfold_schemas.envelopes import RESULT, WORK
+from fanfold_schemas.ids import parse_step_id
 from fanfold_topics.admin import Topic
 from fanfold_topics.names import Names
 from fanfold_topics.producer import Producer, Record
@@ -74,7 +75,7 @@ class Dispatcher:
                 self._dispatch(range(sent, sent := min(n, sent + BATCH)))
             elif messages := self.reader.read(BATCH, 60):
                 outcomes = [RESULT.decode(message.value())["outcomes"][0] for message in messages]
-                indexes = [int(outcome["step_id"].split(".")[1]) for outcome in outcomes]
+                indexes = [parse_step_id(outcome["step_id"]).item for outcome in outcomes]
                 outputs = [outcome["output"] for outcome in outcomes]
                 params = [int_array(indexes), outputs, self.visit, min(indexes), max(indexes)]
                 settled += self.session.execute(_SETTLE, params).rowcount

@@ -2,7 +2,7 @@
 
 from html import escape
 
-from benchmarks.lineup import LINEUP
+from benchmarks.contenders import CONTENDERS
 from benchmarks.tables import COMPARED, number
 
 PANEL, LABELS, BARS, ROW, MARGIN = 450, 180, 200, 22, 20
@@ -22,9 +22,9 @@ def _panel(workload: str, rivals: dict, x: int, y: int) -> list[str]:
     parts = [f'<text class="title" x="{x}" y="{y + 14}">{title}</text>']
     for row, name in enumerate(sorted(rivals, key=lambda name: rivals[name][key], reverse=is_rate), 1):
         value, top, left = rivals[name][key], y + 4 + row * ROW, x + LABELS
-        width, kind = max(1, round(BARS * value / longest)), "peer" if LINEUP[name].peer else name
+        width, kind = max(1, round(BARS * value / longest)), "peer" if CONTENDERS[name].peer else name
         parts += [
-            f'<text x="{left - 8}" y="{top + 12}" text-anchor="end">{escape(LINEUP[name].title)}</text>',
+            f'<text x="{left - 8}" y="{top + 12}" text-anchor="end">{escape(CONTENDERS[name].title)}</text>',
             f'<rect class="{kind}" x="{left}" y="{top}" width="{width}" height="15" rx="2"/>',
             f'<text x="{left + width + 6}" y="{top + 12}">{number(value)}</text>',
         ]

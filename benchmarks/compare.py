@@ -15,8 +15,8 @@ import psutil
 import psycopg
 
 from benchmarks import chart, peer_setup, tables
+from benchmarks.contenders import CONTENDERS, Trial
 from benchmarks.deployment import with_real_servers
-from benchmarks.lineup import LINEUP, Trial
 from benchmarks.model_server import model_and_effects
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -26,7 +26,7 @@ SMOKE_SIZES = {"latency": 3, "million": 400, "idle": 0}
 
 
 def measure(name: str, trial: Trial, smoke: bool) -> dict:
-    contender, workload = LINEUP[name], trial.workload
+    contender, workload = CONTENDERS[name], trial.workload
     n, repeats = (SMOKE_SIZES.get(workload, 40), 1) if smoke else (trial.n, trial.repeats)
     if contender.peer:
         command = [peer_setup.python_of(contender.peer), "-m", f"benchmarks.peers.{contender.peer}"]
@@ -88,7 +88,9 @@ def publish(results: dict, root: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.compare", description=__doc__)
-    subset = f"measure only these again, keeping the other results: a workload, NAME:WORKLOAD, or {', '.join(LINEUP)}"
+    subset = (
+        f"measure only these again, keeping the other results: a workload, NAME:WORKLOAD, or {', '.join(CONTENDERS)}"
+    )
     parser.add_argument("only", nargs="*", help=subset)
     parser.add_argument("--install", action="store_true", help="only install the peers")
     parser.add_argument("--report", action="store_true", help="only write the table and chart, from saved results")
@@ -99,14 +101,14 @@ def main() -> None:
     if given.report:
         return publish(json.loads(saved.read_text()), root)
 
-    everything = [(name, trial) for name, contender in LINEUP.items() for trial in contender.trials]
+    everything = [(name, trial) for name, contender in CONTENDERS.items() for trial in contender.trials]
     spellings = [{name, trial.workload, f"{name}:{trial.workload}"} for name, trial in everything]
     if unknown := set(given.only).difference(*spellings):
-        parser.error(f"{min(unknown)!r} is not in the sitting. See benchmarks/lineup.py.")
+        parser.error(f"{min(unknown)!r} is not in the sitting. See benchmarks/contenders.py.")
     chosen = [
         each for each, names in zip(everything, spellings, strict=True) if not given.only or names & {*given.only}
     ]
-    for peer in sorted({LINEUP[name].peer for name, _ in chosen} - {None}):
+    for peer in sorted({CONTENDERS[name].peer for name, _ in chosen} - {None}):
         peer_setup.install(peer)
     if given.install:
         return None

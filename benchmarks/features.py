@@ -20,7 +20,7 @@ from tempfile import NamedTemporaryFile, TemporaryDirectory
 from typing import Any
 
 from benchmarks.deployment import APPS, FANFOLD, Deployment, deployed, namespace
-from benchmarks.faces import FACES, Face
+from benchmarks.interfaces import INTERFACES, Interface
 from benchmarks.peers.common import check_effects, check_total, expect
 from benchmarks.tables import number, table
 from fanfold.local import LocalServers
@@ -41,62 +41,62 @@ def finished(on: Deployment, workflow: str, n: int) -> str:
     return settled(on, on.client.trigger(workflow, n))
 
 
-def whole_run(workflow: str, on: Deployment, face: Face, n: int) -> Timed:
-    return lambda: check_total(face.output(settled(on, face.trigger(workflow, n)))["join"], n)
+def whole_run(workflow: str, on: Deployment, interface: Interface, n: int) -> Timed:
+    return lambda: check_total(interface.output(settled(on, interface.trigger(workflow, n)))["join"], n)
 
 
-def payload(size: int, on: Deployment, face: Face, n: int) -> Timed:
+def payload(size: int, on: Deployment, interface: Interface, n: int) -> Timed:
     """As a run's input and as its output."""
     text = os.urandom(size // 2).hex()
-    return lambda: expect(face.output(settled(on, face.trigger("echo", text))), {"repeat": text})
+    return lambda: expect(interface.output(settled(on, interface.trigger("echo", text))), {"repeat": text})
 
 
-def heavy_items(size: int, on: Deployment, face: Face, n: int) -> Timed:
-    return lambda: expect(face.output(settled(on, face.trigger("heavy", [n, size]))), {"weigh": n * size})
+def heavy_items(size: int, on: Deployment, interface: Interface, n: int) -> Timed:
+    return lambda: expect(interface.output(settled(on, interface.trigger("heavy", [n, size]))), {"weigh": n * size})
 
 
-def subscribers(on: Deployment, face: Face, n: int) -> Timed:
+def subscribers(on: Deployment, interface: Interface, n: int) -> Timed:
     """A fan-out, and a delivery of each item's event."""
     log = Path(on.environment["EFFECTS_FILE"])
     earlier = on.client.run_counts(workflow="audience.listen").get("succeeded", 0)
 
     def timed() -> None:
-        settled(on, face.trigger("announced", n))
+        settled(on, interface.trigger("announced", n))
         on.until(lambda: on.client.run_counts(workflow="audience.listen") == {"succeeded": earlier + n}, TIMEOUT)
         check_effects(log, n)
 
     return timed
 
 
-def redrive(on: Deployment, face: Face, n: int) -> Timed:
+def redrive(on: Deployment, interface: Interface, n: int) -> Timed:
     run = on.client.trigger("flaky", 2 * n)
     counters = "SELECT succeeded, failed FROM ns.visits WHERE run_id = %s AND node = 'handle'"
     on.until(lambda: on.rows(counters, run) == [(n, n)], TIMEOUT)
 
     def timed() -> None:
-        face.redrive(run)
+        interface.redrive(run)
         check_total(on.client.output(settled(on, run))["join"], 2 * n)
 
     return timed
 
 
-def rerun(items: tuple[str, ...], on: Deployment, face: Face, n: int) -> Timed:
+def rerun(items: tuple[str, ...], on: Deployment, interface: Interface, n: int) -> Timed:
     run = finished(on, "plain", n)
 
     def timed() -> None:
-        face.rerun(run, start="handle", items=items)
+        interface.rerun(run, start="handle", items=items)
         check_total(on.client.output(settled(on, run, generation=2))["join"], n)
 
     return timed
 
 
-def diff(on: Deployment, face: Face, n: int) -> Timed:
+def diff(on: Deployment, interface: Interface, n: int) -> Timed:
     run = finished(on, "varying", n)
     settled(on, run, generation=on.client.rerun(run, start="handle"))
-    return lambda: expect(face.changed(run), n)
+    return lambda: expect(interface.changed(run), n)
 
 
-def replay(on: Deployment, face: Face, n: int) -> Timed:
+def replay(on: Deployment, interface: Interface, n: int) -> Timed:
     def repeats() -> int:
         return on.value("SELECT sum(repeats) FROM ns.node_stats WHERE minute = 0 AND workflow = 'replayed'") or 0
 
@@ -106,29 +106,29 @@ def replay(on: Deployment, face: Face, n: int) -> Timed:
     earlier = repeats()
 
     def timed() -> None:
-        face.replay(consumer, since)
+        interface.replay(consumer, since)
         on.until(lambda: repeats() >= earlier + n, TIMEOUT)
 
     return timed
 
 
-def compensation(on: Deployment, face: Face, n: int) -> Timed:
+def compensation(on: Deployment, interface: Interface, n: int) -> Timed:
     run = settled(on, on.client.trigger("booking", n), "waiting")
 
     def timed() -> None:
-        face.undo(run)
+        interface.undo(run)
         settled(on, run, "cancelled")
         check_effects(on.environment["EFFECTS_FILE"], n)
 
     return timed
 
 
-def deletion(workflow: str, on: Deployment, face: Face, n: int) -> Timed:
+def deletion(workflow: str, on: Deployment, interface: Interface, n: int) -> Timed:
     """Until the rows are gone."""
     run = finished(on, workflow, n)
 
     def timed() -> None:
-        face.delete(run)
+        interface.delete(run)
         on.until(lambda: not on.rows("SELECT 1 FROM ns.runs WHERE %s IN (id, root) LIMIT 1", run), TIMEOUT)
 
     return timed
@@ -199,21 +199,21 @@ COMMANDS = {
 }
 
 
-def time_features(names: list[str], face_names: list[str], scale: float) -> tuple[str, list[str]]:
+def time_features(names: list[str], interface_names: list[str], scale: float) -> tuple[str, list[str]]:
     """Gives the table, and the names of those that failed."""
     rows, failed = [], []
     with NamedTemporaryFile() as log, deployed("features.py", environment={"EFFECTS_FILE": log.name}) as on:
-        faces = {name: FACES[name](on) for name in face_names}
+        interfaces = {name: INTERFACES[name](on) for name in interface_names}
         finished(on, "plain", 20)
         for name in names:
             feature = FEATURES[name]
             sizes = feature.small, max(feature.small, round(feature.large * scale))
             try:
-                for face in faces:
+                for interface in interfaces:
                     log.truncate(0)
-                    small, large = (seconds_of(feature.prepare(on, faces[face], n)) for n in sizes)
+                    small, large = (seconds_of(feature.prepare(on, interfaces[interface], n)) for n in sizes)
                     cells = [f"{seconds:.3f} ({n:,})" for seconds, n in zip((small, large), sizes, strict=True)]
-                    rows.append((large / sizes[1], [name, face, *cells, number(1e6 * large / sizes[1])]))
+                    rows.append((large / sizes[1], [name, interface, *cells, number(1e6 * large / sizes[1])]))
                     print(*rows[-1][1], file=sys.stderr)
             except Exception:  # the other features are still worth their figures
                 traceback.print_exc()
@@ -225,7 +225,7 @@ def time_features(names: list[str], face_names: list[str], scale: float) -> tupl
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.features", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"by default, all of: {', '.join([*FEATURES, *COMMANDS])}")
-    parser.add_argument("--through", choices=FACES, action="append", help="by default, all")
+    parser.add_argument("--through", choices=INTERFACES, action="append", help="by default, all")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the large sizes")
     given = parser.parse_args()
     names, failed = given.names or [*FEATURES, *COMMANDS], []
@@ -233,7 +233,7 @@ def main() -> None:
         parser.error(f"{min(unknown)!r} is not a feature. --help lists them.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if features := [name for name in names if name in FEATURES]:
-        text, failed = time_features(features, given.through or list(FACES), given.scale)
+        text, failed = time_features(features, given.through or list(INTERFACES), given.scale)
         print(text, end="\n\n")
     if commands := [(name, *COMMANDS[name]) for name in names if name in COMMANDS]:
         print(table(["Command", "Seconds", "Target"], ([name, f"{read():.3f}", aim] for name, read, aim in commands)))

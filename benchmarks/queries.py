@@ -4,8 +4,8 @@ Usage: python -m benchmarks.queries [--scale 0.1]
 
 A few real runs are made, and their rows are copied in SQL, in a namespace that is dropped afterwards. Each time is
 the median of five: a whole request over loopback, or the client's call behind a command, without Python's start.
-A diff is timed apart, once for each face, on a new console: its longest single response, and the time until the answer
-is complete. The diff command waits for the whole answer, so it has only a total, Python's start included.
+A diff is timed apart, once for each interface, on a new console: its longest single response, and the time until the
+answer is complete. The diff command waits for the whole answer, so it has only a total, Python's start included.
 Exits with 1 if a median, or any response about a diff, is over 300 ms.
 """
 

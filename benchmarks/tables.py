@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from benchmarks.lineup import LINEUP
+from benchmarks.contenders import CONTENDERS
 from benchmarks.peers.common import SIZES
 
 COMPARED = {
@@ -15,8 +15,8 @@ COMPARED = {
     "model_effect": ("per_second", "items/s"),
 }
 IDEAL_IO_SECONDS = 2.5
-PEERS = [name for name, contender in LINEUP.items() if contender.peer]
-QUEUED = [name for name in PEERS if LINEUP[name].uses_queue]
+PEERS = [name for name, contender in CONTENDERS.items() if contender.peer]
+QUEUED = [name for name in PEERS if CONTENDERS[name].uses_queue]
 
 
 def number(value: float) -> str:
@@ -63,7 +63,7 @@ class Target:
 def _against(names: Sequence[str], key: str = "per_second") -> Callable[[dict], tuple[float, str]]:
     def read(found: dict) -> tuple[float, str]:
         best = sorted(found.keys() & {*names}, key=lambda name: found[name][key], reverse=key == "per_second")[0]
-        return found["fanfold"][key] / found[best][key], f" ({LINEUP[best].title})" * (len(names) > 1)
+        return found["fanfold"][key] / found[best][key], f" ({CONTENDERS[best].title})" * (len(names) > 1)
 
     return read
 
@@ -99,7 +99,7 @@ TARGETS = [
 
 def markdown(results: dict) -> str:
     figures, machine, rows = results["figures"], results["machine"], []
-    for name, contender in LINEUP.items():
+    for name, contender in CONTENDERS.items():
         found = {workload: figures[workload][name] for workload in COMPARED if name in figures.get(workload, {})}
         if found:
             title = contender.title + f" ({next(iter(found.values()))['version']})" * bool(contender.peer)

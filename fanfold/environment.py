@@ -57,7 +57,7 @@ def local_user() -> str:
 
 
 def owned_locally(settings: Settings, database: Database) -> Settings:
-    """For a short-lived orchestrator: its DLQ keeps the owner that it has, or else falls to the local user."""
+    """Settings for a short-lived orchestrator. Its DLQ keeps the owner that it has, or else gets the local user."""
     from fanfold_consumers.registration import DEFAULT_RESPOND_WITHIN
 
     with database.session() as session:

@@ -31,7 +31,7 @@ def check(app: AppName, /, *, json: Json = False) -> None:
 
 
 def _graph_changes() -> dict[str, int] | None:
-    """From the servers that are set, or the local ones if they are up."""
+    """How often each graph has changed in 30 days. None if no servers are set and the local ones are down."""
     given = load_settings()
     settings = given if names_servers(given) else on_local_servers(given, start=False)
     if settings is None:

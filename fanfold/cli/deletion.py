@@ -10,7 +10,7 @@ from fanfold.cli.terminal import say, write, write_json
 from fanfold.client.clients import Client
 from fanfold.presentation.messages import cause_text
 from fanfold.queries.runs import RunFilters
-from fanfold_schemas.wording import counted
+from fanfold_schemas.sentences import counted
 
 _SHOWN = 20
 

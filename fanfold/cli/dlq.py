@@ -15,7 +15,7 @@ from fanfold.presentation.formats import ago, compact, duration_text, shortened
 from fanfold.presentation.messages import cause_text
 from fanfold.queries.letters import LetterFilters
 from fanfold_schemas.errors import FanfoldError
-from fanfold_schemas.wording import counted
+from fanfold_schemas.sentences import counted
 
 
 @Parameter(name="*", group="Filters")

@@ -5,7 +5,7 @@ import sys
 from fanfold.cli.options import Json
 from fanfold.cli.terminal import write, write_json
 from fanfold.doctor.checks import examine
-from fanfold_schemas.wording import counted
+from fanfold_schemas.sentences import counted
 
 
 def doctor(*, json: Json = False) -> None:

@@ -36,7 +36,7 @@ from fanfold.queries.diffs import Diff, FieldChange
 from fanfold.queries.runs import RunFilters
 from fanfold.queries.usage import total, usage_text
 from fanfold_schemas.errors import FanfoldError, NotFound, Refused
-from fanfold_schemas.wording import counted
+from fanfold_schemas.sentences import counted
 
 _KINDS = ("changed", "same", "added", "removed", "not_evaluated", "replay_differs")
 _FEW_ELEMENTS = 3
@@ -200,7 +200,7 @@ def _field(field: FieldChange) -> str:
 
 
 def _excerpts(before: str, after: str) -> list[str]:
-    """Each one from a little before where they first differ."""
+    """Both texts, each cut to start a little before the place where they first differ."""
     shared = next((n for n, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), 0)
     return [shortened(f"...{text[shared - 20 :]}" if shared > 50 else text, 80) for text in (before, after)]
 

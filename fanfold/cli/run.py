@@ -31,8 +31,8 @@ from fanfold_foundation.settings import Settings, load_settings
 from fanfold_schemas.budgets import budget_of
 from fanfold_schemas.errors import FanfoldError, NotFound, Refused, Unavailable
 from fanfold_schemas.ids import check_run_id, new_id
+from fanfold_schemas.sentences import counted
 from fanfold_schemas.statuses import ENDED
-from fanfold_schemas.wording import counted
 
 _REDRAW_SECONDS = 0.25
 

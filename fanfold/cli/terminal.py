@@ -13,7 +13,7 @@ def escape_controls(text: str) -> str:
 
 
 def say(text: str) -> None:
-    """For people, on stderr."""
+    """Print a message for people on stderr, which keeps stdout for the result."""
     print(escape_controls(text), file=sys.stderr, flush=True)
 
 

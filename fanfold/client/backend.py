@@ -161,7 +161,7 @@ class Backend:
         return command_record(self.names, command, ids, getattr(command.body, "consumer", None))
 
     def send(self, commands: Sequence[Command], run_id: str = "") -> Operation[None]:
-        """Returns once Kafka has them all."""
+        """Send commands, and return once Kafka has them all."""
         errors: list[KafkaError | None] = []
         for command in commands:
             self.producer.send(self.record(command, run_id), lambda error, _: errors.append(error))

@@ -13,8 +13,8 @@ from fanfold_schemas.budgets import BudgetLike, budget_of
 from fanfold_schemas.commands import EffectPolicy, build
 from fanfold_schemas.errors import NotFound, Refused
 from fanfold_schemas.ids import check_run_id, digest
+from fanfold_schemas.sentences import no_such
 from fanfold_schemas.tokens import read_token
-from fanfold_schemas.wording import no_such
 from fanfold_topics.names import ORCHESTRATOR
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from fanfold_schemas import values
 from fanfold_schemas.errors import Refused
-from fanfold_schemas.wording import no_such
+from fanfold_schemas.sentences import no_such
 
 Schema = dict[str, Any]
 

@@ -51,7 +51,7 @@ class CheckedRerun:
     graph: GraphSpec
     scope: RerunScope
     input: bytes | None
-    """None if it is unchanged."""
+    """The new input, or None if it is unchanged."""
     decision: RerunDecision
 
 

@@ -19,7 +19,7 @@ from fanfold_schemas.causes.lookups import NoLettersChosen
 from fanfold_schemas.commands import build
 from fanfold_schemas.errors import Cause, NotFound, Refused, Stated
 from fanfold_schemas.limits import LETTERS_PER_COMMAND
-from fanfold_schemas.wording import counted
+from fanfold_schemas.sentences import counted
 
 Letters = int | Iterable[int] | None
 
@@ -170,7 +170,7 @@ def _triage(
 
 
 def _objections(session: Session, action: str, ids: list[int]) -> dict[int, Cause]:
-    """What the orchestrator would refuse on sight of the letters."""
+    """The refusals that the orchestrator would give from the letters alone, without looking at their runs."""
     limits = dict(session.rows("SELECT name, redrive_limit FROM ns.consumers"))
     return {
         letter.id: cause

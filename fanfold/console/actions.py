@@ -15,7 +15,7 @@ from fanfold.queries.usage import usage_text
 from fanfold_schemas.commands import EffectPolicy
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import digest
-from fanfold_schemas.wording import counted
+from fanfold_schemas.sentences import counted
 
 router = APIRouter(prefix="/do")
 M = TypeVar("M", bound=BaseModel)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from fanfold.console.graph_layout import state_of
 from fanfold.presentation.formats import dollars, duration_text
-from fanfold.queries.history import Timing
 from fanfold.queries.series import NodeSeries, Point
+from fanfold.queries.timings import Timing
 from fanfold.queries.visits import VisitView
 
 

@@ -16,7 +16,7 @@ _KINDS = {"string": "text", "integer": "integer", "number": "number", "boolean":
 @dataclass(frozen=True)
 class Field:
     name: str
-    """Empty if it is the whole payload."""
+    """The field's name. It is empty if the field is the whole payload."""
     title: str
     description: str
     kind: str
@@ -24,7 +24,7 @@ class Field:
     required: bool
     nullable: bool
     choices: dict[str, str]
-    """Captions, by JSON."""
+    """The caption of each choice, by its value as JSON."""
     default: str
 
 

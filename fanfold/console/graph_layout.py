@@ -17,13 +17,13 @@ _CHAR = 7.4
 @dataclass
 class Box:
     name: str
-    """Empty for a place where an arrow crosses a column."""
+    """The node's name. It is empty for a box that only marks where an arrow crosses a column."""
     caption: str = ""
     state: str = "pending"
     visit: VisitView | None = None
     x: float = 0
     y: float = 0
-    """Of its middle."""
+    """The vertical position of the box's middle."""
     width: float = 0
     height: float = _CROSSING_HEIGHT
 

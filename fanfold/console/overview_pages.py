@@ -10,7 +10,7 @@ from fanfold.console.renderer import page
 from fanfold.console.run_pages import PAGE
 from fanfold.http_api.queries import WhichLetters
 from fanfold.http_api.request_context import Id, RequestContext, Text, paged
-from fanfold.queries import fleet, history, letter_sets, series, stats
+from fanfold.queries import fleet, letter_places, letter_sets, previews, series, stats
 from fanfold.queries.letters import CLASSES, LetterGroup
 from fanfold.queries.workflows import workflow_names
 from fanfold_topics.names import ORCHESTRATOR
@@ -54,9 +54,9 @@ def letters(
 def letter(ctx: RequestContext, id: Id) -> Response:
     found = ctx.client.letter(id)
     record = base64.b64decode(found.record_base64).decode(errors="backslashreplace")
-    ways = ctx.read(lambda session: history.place_of_letter(session, id))
+    place = ctx.read(lambda session: letter_places.place_of_letter(session, id))
     printable = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in record[:20_000])
-    return page(ctx, "letter", letter=found, record=printable, place=ways)
+    return page(ctx, "letter", letter=found, record=printable, place=place)
 
 
 @router.get("/effects")
@@ -72,7 +72,7 @@ def approvals(ctx: RequestContext, run_id: Text = None, workflow: Text = None, a
         ctx,
         "approvals",
         waits=paged(found, _CARDS),
-        previews=ctx.read(lambda session: history.wait_previews(session, [wait.id for wait in found])),
+        previews=ctx.read(lambda session: previews.wait_previews(session, [wait.id for wait in found])),
         fields_of=forms.fields_of,
         workflows=ctx.read(workflow_names),
     )

@@ -16,7 +16,7 @@ from fanfold.presentation.formats import compact, dollars, duration_text, shorte
 from fanfold.presentation.links import link, links_for, without_link
 from fanfold.queries.fleet import pending_counts
 from fanfold_schemas.durations import spoken
-from fanfold_schemas.wording import counted
+from fanfold_schemas.sentences import counted
 
 SHOWN_CHARS = 50_000
 

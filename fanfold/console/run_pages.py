@@ -12,7 +12,7 @@ from fanfold.http_api.queries import WhichRuns
 from fanfold.http_api.request_context import Number, RequestContext, Text, paged
 from fanfold.presentation.links import links_for
 from fanfold.presentation.views import RemedyView
-from fanfold.queries import history
+from fanfold.queries import activity, previews, timings
 from fanfold.queries.generations import find_generation
 from fanfold.queries.items import ItemView
 from fanfold.queries.runs import RunView
@@ -59,14 +59,14 @@ def run(ctx: RequestContext, id: str, generation: Number | None = None) -> Respo
         has_effects=graph.has_effects,
         remedy_links=links_for(remedy for remedy in view.remedies if not _has_own_button(view, remedy)),
         drawing=graph_layout.draw(graph, view.nodes),
-        timeline=charts.timeline(visits, ctx.read(lambda session: history.timings(session, visits)), view.ended_at),
+        timeline=charts.timeline(visits, ctx.read(lambda session: timings.timings(session, visits)), view.ended_at),
         fanouts=[
             (visit, _problem_items(ctx, view, visit, _FIRST_FEW)) for visit in sorted(wide, key=lambda v: not v.failed)
         ],
         child_counts=ctx.client.run_counts(parent=id) if has_children else {},
         children=ctx.client.runs(parent=id, limit=_FIRST_FEW) if has_children else [],
-        values=ctx.read(lambda session: history.run_previews(session, id, view.generation)),
-        actions=ctx.read(lambda session: history.actions(session, id)),
+        values=ctx.read(lambda session: previews.run_previews(session, id, view.generation)),
+        actions=ctx.read(lambda session: activity.actions(session, id)),
     )
 
 

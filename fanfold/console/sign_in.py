@@ -1,4 +1,4 @@
-"""Trades a token and a name for a session."""
+"""Signing in with a token and a name, and signing out."""
 
 import re
 

@@ -5,9 +5,9 @@ from contextlib import ExitStack, closing
 
 import psycopg
 
-from fanfold.doctor.findings import CheckResult, failure, good, problem, warning
 from fanfold.doctor.grant_checks import check_grants, check_orchestrator_login
 from fanfold.doctor.kafka_checks import check_topics, reach_kafka
+from fanfold.doctor.results import CheckResult, failure, good, problem, warning
 from fanfold.environment import names_servers, on_local_servers
 from fanfold.queries.stats import ConsumerStatsView, consumer_stats
 from fanfold_foundation.migrator import pending
@@ -23,7 +23,7 @@ from fanfold_schemas.causes.health import (
     OrchestratorDown,
 )
 from fanfold_schemas.errors import FanfoldError
-from fanfold_schemas.wording import counted
+from fanfold_schemas.sentences import counted
 from fanfold_topics.admin import Admin
 from fanfold_topics.names import ORCHESTRATOR, Names
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from importlib.resources import files
 
-from fanfold.doctor.findings import CheckResult, good, problem
+from fanfold.doctor.results import CheckResult, good, problem
 from fanfold_foundation.postgres import Session
 
 _WORKER, _ORCHESTRATOR = "fanfold_worker", "fanfold_orchestrator"

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from confluent_kafka import KafkaException
 from confluent_kafka.admin import ConfigResource, ResourceType  # type: ignore[attr-defined]
 
-from fanfold.doctor.findings import CheckResult, failure, good, problem, warning
+from fanfold.doctor.results import CheckResult, failure, good, problem, warning
 from fanfold.queries.workflows import find_workflow, workflow_names
 from fanfold_foundation.postgres import Session
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.causes.health import TopicsMissing
 from fanfold_schemas.durations import spoken
 from fanfold_schemas.errors import FanfoldError
-from fanfold_schemas.wording import counted
+from fanfold_schemas.sentences import counted
 from fanfold_topics.admin import Admin, consumer_topics
 from fanfold_topics.config import require_login
 from fanfold_topics.names import ORCHESTRATOR, Names

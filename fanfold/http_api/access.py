@@ -65,7 +65,7 @@ class Access:
 
 
 def access_for(host: str, host_names: Sequence[str] = ()) -> Access:
-    """From the environment. Refuses to be reachable from other machines without a token."""
+    """Read the tokens from the environment. Without one, refuse to be reachable from other machines."""
     tokens = {
         name: os.environ.get(name, "").strip() for name in ("FANFOLD_CONSOLE_TOKEN", "FANFOLD_CONSOLE_READ_TOKEN")
     }

@@ -17,14 +17,14 @@ _PATIENCE_SECONDS = 0.2
 _AT_ONCE = 2
 _KEPT = 8
 _LIVE_SECONDS = 30
-"""How long the comparison of a live generation stands in, unless it took longer than that to make."""
+"""How long the comparison of a live generation may still be shown. One that was slow to make is shown longer."""
 
 
 @dataclass
 class _Job:
     future: Future[diffs.Comparison] = field(default_factory=Future)
     earlier: "_Job | None" = None
-    """Stands in until this one is done."""
+    """The previous comparison, which is shown until this one is done."""
     took: float = 0
     ended_at: float = 0
 
@@ -34,7 +34,7 @@ class _Job:
 
     @property
     def is_due(self) -> bool:
-        """A slow comparison rests for as long as it took, so an open page cannot keep Postgres busy."""
+        """Whether to compare again. A slow comparison waits as long as it took, so a page cannot keep Postgres busy."""
         return self.future.done() and (self.took < _PATIENCE_SECONDS or self.age > self.took)
 
     @property
@@ -47,13 +47,13 @@ class Comparisons:
         self._backend = client.backend
         self._changed = threading.Condition()
         self._jobs: dict[object, _Job] = {}
-        """The least recently wanted first."""
+        """The comparisons, with the least recently used first."""
         self._running = 0
 
     def page(
         self, run_id: str, a: int | None, b: int | None, node: str | None, offset: int, limit: int
     ) -> diffs.Diff | None:
-        """None while it is comparing."""
+        """One page of a diff, or None while the comparison is still being made."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         target = run_sync(self._backend.read(lambda session: diffs.diff_target(session, run_id, a, b, node)))
         fingerprint = run_sync(self._backend.read(lambda session: diffs.fingerprint(session, target)))

@@ -12,7 +12,7 @@ from fanfold.client.rerun_plans import RerunPlan
 from fanfold.client.reruns import RerunReport
 from fanfold.client.triage import TriageReport
 from fanfold.doctor.checks import examine
-from fanfold.doctor.findings import CheckResult
+from fanfold.doctor.results import CheckResult
 from fanfold.http_api.request_context import Id, Number, RequestContext, Text
 from fanfold_foundation.catalog import token_secret
 from fanfold_schemas import values
@@ -29,7 +29,7 @@ class _Strict(BaseModel):
 
 class ActionRequest(_Strict):
     by: str | None = None
-    """Who is acting. It is recorded beside the way they came in."""
+    """Who is acting. It is recorded with `(api)` after it."""
     why: str = ""
 
     def options(self, ctx: RequestContext) -> dict[str, Any]:
@@ -104,7 +104,7 @@ class DeleteRequest(ActionRequest):
     all: bool = False
     dry_run: bool = False
     before: Text = None
-    """Those that ended before this time."""
+    """Only runs that ended before this time."""
     workflow: Text = None
     status: list[str] | None = None
     since: Text = None

@@ -261,7 +261,7 @@ def get_series(ctx: RequestContext, workflow: str, window: series.Window = "1h")
 
 @router.get("/workers", tags=["health"])
 def list_workers(ctx: RequestContext) -> list[fleet.WorkerView]:
-    """Those that are live."""
+    """The workers that are live."""
     return ctx.read(fleet.workers)
 
 

@@ -20,7 +20,7 @@ Labels = dict[str, str]
 
 class Histogram(NamedTuple):
     counts: list[int]
-    """In each of `BUCKETS`, and past the last."""
+    """The count in each of `BUCKETS`, and then the count above the last."""
     sum: float
 
 
@@ -29,7 +29,7 @@ Sample = tuple[Labels, float | Histogram]
 
 class Metric(NamedTuple):
     name: str
-    """Without the `_total` that Prometheus adds to a counter's."""
+    """The metric's name, without the `_total` that Prometheus adds to a counter's."""
     kind: Literal["counter", "gauge", "histogram"]
     help: str
     samples: list[Sample]

@@ -89,7 +89,8 @@ def _without_repeats(cause: Cause | None, letters: list[LettersOpen], has_holds:
     if any(group.node == cause.node for group in letters):
         return None if isinstance(cause, NodeFailed) and cause.node != UNDO else replace(cause, error="")
     # The error of a child run ends with that of its own dead letter.
-    return replace(cause, error="") if any(cause.error.endswith(group.error) for group in letters) else cause
+    is_repeated = any(group.error and cause.error.endswith(group.error) for group in letters)
+    return replace(cause, error="") if is_repeated else cause
 
 
 def _letter_groups(session: Session, run_id: str) -> Iterator[tuple[LettersOpen, CauseView]]:

@@ -203,14 +203,14 @@ def diff_target(session: Session, run_id: str, a: int | None, b: int | None, nod
 
 
 def fingerprint(session: Session, target: DiffTarget) -> tuple[Any, ...] | None:
-    """While this stays the same, so does the comparison. None until both generations have ended."""
+    """A value that changes whenever the comparison would. None until both generations have ended."""
     if not (rows := session.rows(diff_sql.FINGERPRINT, target._asdict())):
         raise run_not_found(session, target.run)
     return None if None in rows[0][:2] else rows[0]
 
 
 def compare(session: Session, target: DiffTarget) -> Comparison:
-    """The one pass over the items."""
+    """Count the differences and note where they are, in one pass over the items."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     first: list[_VisitPair] = []
     last: list[_VisitPair] = []
@@ -291,7 +291,7 @@ def _equal_once_loaded(session: Session, undecided: _VisitPair) -> set[tuple[int
 
 
 def _changes(session: Session, items: Iterator[_ItemPair]) -> Iterator[Change]:
-    """An item that has come to be the same since it was compared, or is gone, is left out."""
+    """Read these items in full. One that is gone, or has become the same since it was compared, is left out."""
     for (at, _, _), (key, kind, state_a, state_b, stored_a, stored_b) in _read_items(session, items):
         if key is None or kind == "same":
             continue

@@ -12,7 +12,7 @@ from fanfold_schemas.causes.runs import UnknownRun
 from fanfold_schemas.errors import NotFound
 from fanfold_schemas.graph import GraphSpec, NodeSpec
 from fanfold_schemas.ids import check_run_id
-from fanfold_schemas.wording import no_such
+from fanfold_schemas.sentences import no_such
 
 
 @dataclass(frozen=True)

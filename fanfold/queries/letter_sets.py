@@ -14,9 +14,9 @@ _GROUP = "consumer, class, workflow, node, summary"
 class Selection(BaseModel):
     filters: dict[str, str | None]
     like: int | None
-    """Only those in this letter's group."""
+    """Only the letters in the same group as the letter with this id."""
     seen_at: float
-    """Later letters are left out."""
+    """When the page was drawn. Later letters are left out."""
 
 
 def _where(selection: Selection, closed: bool) -> Where:

@@ -37,7 +37,7 @@ class NodeSeries:
 
 
 def node_series(session: Session, workflow: str, window: Window) -> list[NodeSeries]:
-    """In the graph's order, then any nodes that it no longer has."""
+    """Each node's series, in the graph's order, followed by those of nodes that the graph no longer has."""
     graph = find_workflow(session, workflow)
     minutes = int(seconds(window)) // 60 // STEPS
     first = (int(time.time() // 60) // minutes + 1 - STEPS) * minutes

@@ -115,7 +115,7 @@ def summed(histogram: str) -> str:
 
 
 def quantile(counts: Sequence[int], share: float) -> float | None:
-    """Interpolated within its bucket, as Prometheus does it."""
+    """A quantile of a histogram, interpolated within its bucket as Prometheus does it."""
     rank = share * sum(counts)
     if not rank:
         return None

@@ -7,7 +7,7 @@ from typing import Any
 from fanfold.presentation.formats import dollars
 from fanfold.queries.filters import Where
 from fanfold_foundation.postgres import Session
-from fanfold_schemas.wording import counted
+from fanfold_schemas.sentences import counted
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class ModelCall:
 
 
 SUMS = "sum(calls), sum(cached_calls), sum(input_tokens), sum(output_tokens), sum(cost), sum(unpriced_calls)"
-"""Of a table of totals, as `usage_of` takes them."""
+"""The sums over a table of totals, in the order that `usage_of` takes them."""
 
 _DESCENDANTS = """WITH RECURSIVE tree AS (SELECT id FROM ns.runs WHERE id = ANY(%s)
                                           UNION ALL SELECT r.id FROM ns.runs r JOIN tree ON r.parent = tree.id)"""
@@ -87,7 +87,7 @@ def total(usages: Iterable[Usage]) -> Usage:
 
 
 def run_usage(session: Session, run_id: str, is_child: bool) -> Usage:
-    """Of a run and its children, in every generation."""
+    """The usage of a run and its children, in every generation."""
     if is_child:
         sql = f"{_DESCENDANTS} SELECT {SUMS} FROM ns.model_totals JOIN tree ON run_id = tree.id"
         return usage_of(session.rows(sql, [[run_id]])[0])
@@ -95,7 +95,7 @@ def run_usage(session: Session, run_id: str, is_child: bool) -> Usage:
 
 
 def generation_usage(session: Session, run_id: str, number: int) -> dict[str, Usage]:
-    """By node. A child's node is written `NODE.CHILD_NODE`."""
+    """The usage of one generation, by node. A child's node is written `NODE.CHILD_NODE`."""
     sql = f"""WITH RECURSIVE tree AS (
                   SELECT %s::text COLLATE "C" AS id, %s::int AS number, '' AS path
                   UNION ALL
@@ -129,7 +129,7 @@ def last_paid(session: Session, run_ids: list[str], node: str | None, keys: list
 
 
 def model_calls(session: Session, run_id: str, node: str, key: str) -> list[ModelCall]:
-    """Of one item, in every generation, oldest first."""
+    """The model calls of one item, in every generation, oldest first."""
     sql = """SELECT c.id, c.generation, c.step_id, c.model, c.url, c.status, c.error, c.cached, c.input_tokens,
                     c.output_tokens, c.cost, c.started_at, c.seconds,
                     coalesce(s.request, c.request) AS request, coalesce(s.response, c.response) AS response

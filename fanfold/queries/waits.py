@@ -12,7 +12,7 @@ from fanfold_foundation.postgres import Session
 from fanfold_schemas.causes.lookups import WaitHasNoEdges, WaitIsInChild
 from fanfold_schemas.causes.stalls import WaitOpen
 from fanfold_schemas.errors import NotFound, Refused
-from fanfold_schemas.wording import no_such
+from fanfold_schemas.sentences import no_such
 
 
 @dataclass(frozen=True)

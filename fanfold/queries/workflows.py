@@ -5,7 +5,7 @@ from fanfold_foundation.postgres import Session
 from fanfold_schemas.causes.setup import UnknownWorkflow
 from fanfold_schemas.errors import NotFound
 from fanfold_schemas.graph import GraphSpec
-from fanfold_schemas.wording import no_such
+from fanfold_schemas.sentences import no_such
 
 
 def workflow_names(session: Session) -> list[str]:

@@ -69,7 +69,7 @@ def main(spec: dict[str, Any]) -> int:
     faulthandler.enable()
     configure_logging(spec["log_level"], spec["readable"])
     if spec["log_level"] > logging.INFO:  # the command that started it shows these itself
-        logging.getLogger("fanfold.troubles").setLevel(logging.ERROR)
+        logging.getLogger("fanfold.incidents").setLevel(logging.ERROR)
     try:
         {"worker": _worker, "orchestrator": _orchestrator}[spec["service"]](spec, load_settings(), report)
     except FanfoldError as error:

@@ -23,8 +23,8 @@ from fanfold_schemas.commands import EffectPolicy, build
 from fanfold_schemas.durations import Duration, seconds
 from fanfold_schemas.effects.rows import GenerationRef
 from fanfold_schemas.errors import FanfoldError, NotFound, Refused, Remedy
+from fanfold_schemas.sentences import no_such
 from fanfold_schemas.statuses import Status
-from fanfold_schemas.wording import no_such
 
 _NOT_GIVEN: Any = object()
 Signaller = Callable[[str, Any], Any]

@@ -12,8 +12,8 @@ from fanfold_consumers.effects.functions import EffectFunction
 from fanfold_consumers.errors import Interrupt
 from fanfold_consumers.step.execution import running_execution
 from fanfold_schemas.errors import FanfoldError, NotFound
+from fanfold_schemas.sentences import no_such
 from fanfold_schemas.values import NULL
-from fanfold_schemas.wording import no_such
 
 
 class TimedOut(Interrupt):

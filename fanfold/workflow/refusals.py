@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
 
 from fanfold_schemas.errors import FanfoldError, WorkflowError
 from fanfold_schemas.ids import NAME_PATTERN
+from fanfold_schemas.sentences import did_you_mean
 from fanfold_topics.names import ORCHESTRATOR
 
 
@@ -21,9 +21,7 @@ def errors_about(subject: str) -> Iterator[None]:
 
 def suggest(wrong: object, choices: Iterable[str]) -> str:
     choices = list(choices)
-    if close := get_close_matches(str(wrong), choices, n=1):
-        return f"Did you mean {close[0]!r}?"
-    return f"Choose from {listed(choices)}." if choices else "There are none."
+    return did_you_mean(str(wrong), choices) or (f"Choose from {listed(choices)}." if choices else "There are none.")
 
 
 def listed(names: Iterable[str]) -> str:

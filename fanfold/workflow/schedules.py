@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 from cronsim import CronSim, CronSimError
 from pydantic import TypeAdapter
 
-from fanfold.workflow.refusals import errors_about, suggest
+from fanfold.workflow.refusals import errors_about
 from fanfold.workflow.value_checks import checked, flag, one_of, text
 from fanfold_consumers.app import Schedule
 from fanfold_consumers.errors import Invalid
@@ -20,6 +20,7 @@ from fanfold_schemas.budgets import BudgetLike, budget_of
 from fanfold_schemas.commands import build
 from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.graph import INPUT, GraphSpec
+from fanfold_schemas.sentences import did_you_mean
 from fanfold_schemas.validation import Check
 
 _NO_STORE: Any = None
@@ -58,8 +59,7 @@ def _zone(name: str) -> ZoneInfo:
     try:
         return ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):
-        close = suggest(name, available_timezones())
-        remedy = close if close.startswith("Did") else "Give an IANA name, such as 'Europe/Paris'."
+        remedy = did_you_mean(name, available_timezones()) or "Give an IANA name, such as 'Europe/Paris'."
         raise WorkflowError(f"{name!r} is not a time zone that this machine knows. {remedy}") from None
 
 

@@ -118,7 +118,7 @@ def load_settings(**overrides: Any) -> Settings:
 
 
 def _refuse_misspellings() -> None:
-    """Only near misses: other programs make variables with our prefix too."""
+    """Refuse only names that are close to a setting's, because other programs make variables with our prefix too."""
     known = [name.upper() for name in Settings.model_fields]
     for variable in os.environ:
         if variable.startswith("FANFOLD_") and not variable.startswith(_KAFKA_PREFIX):

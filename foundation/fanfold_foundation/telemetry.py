@@ -186,7 +186,7 @@ def under(traceparent: str) -> "Context":
 
 
 def current_or(traceparent: str) -> "Context | None":
-    """The parent for a span: the current one if there is one."""
+    """The parent for a new span: None, which means the current span, or else the span that `traceparent` names."""
     from opentelemetry import trace
 
     return None if trace.get_current_span().get_span_context().is_valid else under(traceparent)

@@ -29,13 +29,11 @@ _LEAD_SECONDS, _WAVE_SECONDS = 2, 6
 
 _PROGRESS = """SELECT (SELECT count(*) FROM ns.runs WHERE parent IS NULL AND ended_at IS NOT NULL) AS ended,
                       (SELECT sum(succeeded + failed) FROM ns.visits) AS settled"""
-_SEATED = """SELECT count(*) FROM ns.workers, jsonb_each(serving) seat
-             WHERE NOT stopped AND expires_at > ns.now()
-             AND seat.key = ANY(%s) AND seat.value -> 'partitions' <> '[]'"""
+_SERVING = """SELECT count(*) FROM ns.live_workers, jsonb_each(serving) share
+              WHERE share.key = ANY(%s) AND share.value -> 'partitions' <> '[]'"""
 _TAKEN = """SELECT consumer AS place, calls FROM ns.loads WHERE calls <> 0
             UNION ALL SELECT run_id || ' ' || node, calls FROM ns.visits WHERE calls <> 0
-            UNION ALL SELECT worker, count(*) FROM ns.claims JOIN ns.workers w ON w.id = worker
-                      WHERE NOT stopped AND expires_at > ns.now() GROUP BY worker"""
+            UNION ALL SELECT worker, count(*) FROM ns.claims JOIN ns.live_workers w ON w.id = worker GROUP BY worker"""
 
 
 @dataclass(frozen=True)
@@ -100,7 +98,7 @@ SHORT = Plan(
 )
 
 
-class Crew(contextlib.AbstractContextManager):
+class ThreadGroup(contextlib.AbstractContextManager):
     """Threads whose errors end the experiment."""
 
     def __init__(self):
@@ -167,20 +165,20 @@ class Experiment:
         self._outside = outside = Outside(servers.network, self._seed)
         model = stack.enter_context(ModelServer(outside.model))
         variables = {"CHAOS_OUTSIDE": outside.address, "CHAOS_MODEL": model.url, "CHAOS_WITHOUT": self._without}
-        self._fleet = fleet = stack.enter_context(Fleet(settings, variables, self._home, servers.undertaker))
+        self._fleet = fleet = stack.enter_context(Fleet(settings, variables, self._home, servers.reaper))
         self._client = stack.enter_context(Client(settings, patience="1h"))
         stack.callback(lambda: [thread.join() for thread in self._fault_threads])
         stack.callback(fleet.closing.set)
-        self._crew = crew = stack.enter_context(Crew())
-        self._faults = Faults(cluster, servers, fleet, crew.closing)
-        self._operator = Operator(cluster, self._client, outside, fleet.workers, crew)
+        self._threads = threads = stack.enter_context(ThreadGroup())
+        self._faults = Faults(cluster, servers, fleet, threads.closing)
+        self._operator = Operator(cluster, self._client, outside, fleet.workers, threads)
         until(self._is_whole, 120)
         self._client.runs()  # connects, which takes servers that are up
-        crew.start(self._operator.work)
+        threads.start(self._operator.work)
 
     def _is_whole(self):
         seats = len(SLOTS) * len(self._fleet.workers)
-        return self._fleet.is_serving() and self._cluster.sql(_SEATED, list(SLOTS)) == [{"count": seats}]
+        return self._fleet.is_serving() and self._cluster.sql(_SERVING, list(SLOTS)) == [{"count": seats}]
 
     def _trigger(self):
         number = len(self._jobs)
@@ -190,23 +188,23 @@ class Experiment:
             self._client.trigger("intake", job, run_id=job.name)
             self._accepted.append(job)
 
-        self._crew.start(send)
+        self._threads.start(send)
         return job
 
     def _deal(self, kind, seed):
-        self._fault_threads.append(self._crew.start(self._faults.deal, kind, Random(seed)))
+        self._fault_threads.append(self._threads.start(self._faults.deal, kind, Random(seed)))
 
     def _follow(self, agenda):
         began = time.time()
         for at, action, *arguments in sorted(agenda, key=lambda entry: entry[0]):
-            self._crew.sleep_until(began + at)
+            self._threads.sleep_until(began + at)
             action(*arguments)
 
     def _await(self, condition, seconds):
         """Whether `condition` came to hold."""
         deadline = time.time() + seconds
         while not (held := condition()) and time.time() < deadline:
-            self._crew.sleep_until(time.time() + 0.1)
+            self._threads.sleep_until(time.time() + 0.1)
         return held
 
     def _storm(self):
@@ -215,7 +213,7 @@ class Experiment:
             self._await(self._is_whole, plan.patience)
             load = [(at, self._trigger) for at in (0, 0.5, 1, 1.5, 5, 10, 15)]
             self._follow([*load, (_LEAD_SECONDS, self._deal, "kill_worker_alone", random.random())])
-            self._crew.sleep_until(time.time() + _LEAD_SECONDS + RECOVERY_LIMIT - load[-1][0])
+            self._threads.sleep_until(time.time() + _LEAD_SECONDS + RECOVERY_LIMIT - load[-1][0])
         kinds = list(Counter(plan.faults).elements())
         random.shuffle(kinds)
         recoveries = []
@@ -255,7 +253,7 @@ class Experiment:
                     view = self._client.get(run["id"])
                     self.problems.append(Problem("stuck", f"{view.id} is {view.status}: {view.why}"))
                 return False
-            self._crew.sleep_until(time.time() + 0.25)
+            self._threads.sleep_until(time.time() + 0.25)
         return True
 
     def _eventually(self, condition):

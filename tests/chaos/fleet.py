@@ -10,7 +10,7 @@ import threading
 import time
 from pathlib import Path
 
-from chaos.undertaker import signal_group
+from chaos.reaper import signal_group
 
 _HERE = Path(__file__).parent
 
@@ -41,7 +41,7 @@ class Member:
                 stderr=log,
                 start_new_session=True,
             )
-        fleet.undertaker.watch(self.name, self.process.pid)
+        fleet.reaper.watch(self.name, self.process.pid)
 
     def has_greeted(self):
         return self._greeting in self.log.read_text()
@@ -65,7 +65,7 @@ class Member:
         if self.process:
             self.signal(signal.SIGKILL)
             self.process.wait()
-            self._fleet.undertaker.watch(self.name, None)
+            self._fleet.reaper.watch(self.name, None)
             self.process = None
 
     def end_by(self, number, seconds):
@@ -80,8 +80,8 @@ class Member:
 
 
 class Fleet(contextlib.AbstractContextManager):
-    def __init__(self, settings, variables, logs, undertaker):
-        self.logs, self.undertaker = logs, undertaker
+    def __init__(self, settings, variables, logs, reaper):
+        self.logs, self.reaper = logs, reaper
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("FANFOLD_")}
         path = os.pathsep.join([str(_HERE.parent), *filter(None, [os.environ.get("PYTHONPATH")])])
         self.environment = {**inherited, **settings.environment(), **variables, "PYTHONPATH": path}

@@ -22,16 +22,17 @@ _HELD_FOR_NOTHING = """
 
 
 class Operator:
-    def __init__(self, cluster, client, outside, workers, crew):
+    def __init__(self, cluster, client, outside, workers, threads):
         self.done = Counter()
-        self._cluster, self._client, self._outside, self._workers, self._crew = cluster, client, outside, workers, crew
+        self._cluster, self._client, self._outside = cluster, client, outside
+        self._workers, self._threads = workers, threads
         self._approved, self._under_way = set(), set()
         self._doubts = defaultdict(lambda: (time.time(), set(workers)))
         """For each call in doubt: since when, and the workers that may still be about to send it."""
         self._lock = threading.Lock()
 
     def work(self):
-        while not self._crew.closing.wait(0.5):
+        while not self._threads.closing.wait(0.5):
             for wait in self._cluster.sql(_OPEN_WAITS):
                 if (place := (wait["run_id"], wait["node"])) not in self._approved:
                     self._approved.add(place)
@@ -64,4 +65,4 @@ class Operator:
             self._under_way.discard(subject)
 
         self._under_way.add(subject)
-        self._crew.start(act)
+        self._threads.start(act)

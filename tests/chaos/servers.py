@@ -8,7 +8,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 from chaos.network import Network, Relay
-from chaos.undertaker import Undertaker, signal_group
+from chaos.reaper import Reaper, signal_group
 from fanfold.local import Endpoints, kafka, postgres
 
 _CLUSTER = """
@@ -40,14 +40,14 @@ class _Breakable:
 
     def _spawn(self, command, **options):
         super()._spawn(command, **options)
-        self._servers.undertaker.watch(self.folder.parent.name, self._recorded_pid())
+        self._servers.reaper.watch(self.folder.parent.name, self._recorded_pid())
 
     def start(self):
         super().start(_quietly)
 
     def stop(self):
         super().stop()
-        self._servers.undertaker.watch(self.folder.parent.name, None)
+        self._servers.reaper.watch(self.folder.parent.name, None)
 
     def signal(self, number):
         if pid := self.pid():
@@ -56,7 +56,7 @@ class _Breakable:
     def kill(self):
         self.signal(signal.SIGKILL)
         self._await_exit()
-        self._servers.undertaker.watch(self.folder.parent.name, None)
+        self._servers.reaper.watch(self.folder.parent.name, None)
 
 
 class Postgres(_Breakable, postgres.Postgres):
@@ -99,7 +99,7 @@ class Servers(contextlib.ExitStack):
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
-            self.undertaker = stack.enter_context(Undertaker())
+            self.reaper = stack.enter_context(Reaper())
             self.network = stack.enter_context(Network())
             self.postgres = Postgres(self._home / "database").join(self)
             self.brokers = [Broker(self._home / f"broker-{n + 1}").join(self) for n in range(self._count)]

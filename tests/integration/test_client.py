@@ -307,8 +307,3 @@ def test_a_thousand_async_waits_share_a_few_threads(cluster):
             assert not client.backend.waiting
 
     asyncio.run(main())
-
-
-def test_the_two_clients_have_the_same_methods():
-    public = [{name for name in vars(kind) if not name.startswith("_")} for kind in (Client, AsyncClient)]
-    assert public[0] == public[1]

@@ -11,15 +11,15 @@ from harness import until
 
 
 @pytest.fixture(scope="module")
-def desk(servers, tmp_path_factory):
-    with open_shop(servers, tmp_path_factory.mktemp("pages")) as desk:
-        desk.cluster.worker(*FLOWS, shop)
-        yield desk
+def served(servers, tmp_path_factory):
+    with open_shop(servers, tmp_path_factory.mktemp("pages")) as served:
+        served.cluster.worker(*FLOWS, shop)
+        yield served
 
 
 @pytest.fixture(scope="module")
-def http(desk):
-    with console(desk.cluster.settings) as http:
+def http(served):
+    with console(served.cluster.settings) as http:
         yield http
 
 
@@ -32,11 +32,11 @@ def reach(client, workflow, input, status):
 
 
 @pytest.mark.parametrize(("verdict", "writes", "output"), [("made", 1, 7), ("not_made", 2, 2)])
-def test_an_effect_in_doubt_is_settled_with_its_form(desk, http, verdict, writes, output):
-    desk.reset()
-    desk.receiver.plan("book x", "drop")
-    run = desk.run("shop", job(a="book x"), "blocked")
-    assert desk.client.get(run).why.count("is in doubt") == 1
+def test_an_effect_in_doubt_is_settled_with_its_form(served, http, verdict, writes, output):
+    served.reset()
+    served.receiver.plan("book x", "drop")
+    run = served.run("shop", job(a="book x"), "blocked")
+    assert served.client.get(run).why.count("is in doubt") == 1
     assert "Settle effects" in text_of(http.get("/run", params={"id": run}))
     page = http.get("/effects")
     assert "Find out whether it was made." in text_of(page)
@@ -46,22 +46,22 @@ def test_an_effect_in_doubt_is_settled_with_its_form(desk, http, verdict, writes
     refused = http.post("/do/effect", data=form | {"verdict": "made", "result": "{"})
     assert (refused.status_code, "not JSON" in refused.json()["error"]) == (422, True)
     http.post("/do/effect", data=form | {"verdict": verdict}).raise_for_status()
-    desk.client.wait(run, until="succeeded", timeout=60)
-    assert (len(desk.receiver.writes), desk.client.output(run, "act")) == (writes, [[output]])
+    served.client.wait(run, until="succeeded", timeout=60)
+    assert (len(served.receiver.writes), served.client.output(run, "act")) == (writes, [[output]])
     assert "No effect awaits a person" in text_of(http.get("/effects"))
 
 
-def test_a_cancel_is_in_the_activity_and_a_pause_is_said_once(desk, http):
-    run = reach(desk.client, "claims", batch("one", "two"), "waiting").id
-    desk.client.pause(run)
-    assert desk.client.get(run).why == "Paused."
+def test_a_cancel_is_in_the_activity_and_a_pause_is_said_once(served, http):
+    run = reach(served.client, "claims", batch("one", "two"), "waiting").id
+    served.client.pause(run)
+    assert served.client.get(run).why == "Paused."
     http.post("/do/run", data={"run_id": run, "action": "cancel", "why": "sent twice"}).raise_for_status()
     activity = text_of(http.get("/run", params={"id": run})).partition("Activity")[2]
     assert re.match(r" Cancel \S+ \(console\) sent twice .* Pause ", activity), activity
 
 
-def test_why_says_each_cause_once(desk):
-    client = desk.client
+def test_why_says_each_cause_once(served):
+    client = served.client
     DOWN.update({"down-0", "down-1"})
     why = reach(client, "claims", batch("one", "two", "three", name="down"), "blocked").why
     DOWN.clear()
@@ -81,8 +81,8 @@ def complete(http, run, **query):
     return until(ask)
 
 
-def test_a_slow_diff_is_answered_later_and_then_in_pages(desk, http):
-    client = desk.client
+def test_a_slow_diff_is_answered_later_and_then_in_pages(served, http):
+    client = served.client
     run = reach(client, "claims", batch("one", "two", "three"), "waiting").id
     client.signal(run, "review", {"next": "reject"})
     client.wait(run, until="succeeded", timeout=60)
@@ -93,7 +93,7 @@ def test_a_slow_diff_is_answered_later_and_then_in_pages(desk, http):
     client.wait(run, generation=2, timeout=60)
     assert complete(http, run, node="extract")["changed"] == 3
 
-    with desk.cluster.database.session() as session, session.transaction():
+    with served.cluster.database.session() as session, session.transaction():
         session.execute("LOCK TABLE ns.items")
         page, api = http.get("/diff", params={"id": run}), http.get("/api/run/diff", params={"run_id": run})
     assert [(each.status_code, each.headers["retry-after"]) for each in (page, api)] == [(202, "1")] * 2
@@ -105,8 +105,8 @@ def test_a_slow_diff_is_answered_later_and_then_in_pages(desk, http):
     assert "v2: three" in text_of(http.get("/diff", params={"id": run}))
 
 
-def test_a_live_diff_follows_the_run(desk, http):
-    client = desk.client
+def test_a_live_diff_follows_the_run(served, http):
+    client = served.client
     run = reach(client, "claims", batch("one", "two"), "waiting").id
     client.signal(run, "review", {"next": "reject"})
     client.wait(run, until="succeeded", timeout=60)

@@ -3,7 +3,6 @@
 import json
 import socket
 
-import pytest
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 from harness import until
 from psycopg.conninfo import conninfo_to_dict
@@ -15,10 +14,10 @@ from fanfold.workflow.loader import app_of
 from fanfold_consumers.registration import register
 from fanfold_foundation.settings import Settings
 
-flow = Workflow("desk", owner="tests", respond_within="1h")
+flow = Workflow("intake", owner="tests", respond_within="1h")
 
 
-@flow.task(consumer=Consumer("desk", owner="tests", respond_within="1h", partitions=1))
+@flow.task(consumer=Consumer("intake", owner="tests", respond_within="1h", partitions=1))
 def prepare() -> int:
     return 1
 
@@ -49,8 +48,8 @@ def test_it_follows_the_services_from_none_to_too_many(cluster):
     until(lambda: [(it.check, it.status) for it in wrong(cluster.settings)] == [("workers", "problem")])
     [unserved] = wrong(cluster.settings)
     assert (unserved.message, unserved.remedy) == (
-        "desk has no worker, and 1 item to do.",
-        "Start one: fanfold worker APP desk",
+        "intake has no worker, and 1 item to do.",
+        "Start one: fanfold worker APP intake",
     )
 
     cluster.worker(flow)
@@ -62,7 +61,7 @@ def test_it_follows_the_services_from_none_to_too_many(cluster):
 
     cluster.worker(flow)
     [idle] = wrong(cluster.settings, "workers")
-    assert (idle.status, idle.message) == ("warning", "desk has 2 workers and 1 partition, which leaves 1 idle.")
+    assert (idle.status, idle.message) == ("warning", "intake has 2 workers and 1 partition, which leaves 1 idle.")
 
 
 def test_its_statements_mend_the_grants(cluster):
@@ -97,9 +96,9 @@ def test_topics_that_are_missing_thin_or_forgetful(cluster):
     register(app_of(flow, audit), cluster.settings, cluster.database)
     names, kafka = cluster.names, cluster.admin.client
     changes = {
-        names.dlq("desk"): ("retention.ms", "600000"),
+        names.dlq("intake"): ("retention.ms", "600000"),
         names.dlq("orchestrator"): ("retention.ms", "86400000"),
-        names.work("desk"): ("retention.ms", "86400000"),
+        names.work("intake"): ("retention.ms", "86400000"),
         names.results: ("cleanup.policy", "compact"),
     }
     resources = [
@@ -115,12 +114,12 @@ def test_topics_that_are_missing_thin_or_forgetful(cluster):
         answer.result()
     expected = {
         ("problem", f"Missing: {names.signals}."),
-        ("problem", f"{names.dlq('desk')} keeps records for 10m, and the response time of desk is 1h."),
+        ("problem", f"{names.dlq('intake')} keeps records for 10m, and the response time of intake is 1h."),
         ("warning", f"{names.dlq('orchestrator')} can drop a letter that is still open."),
         ("problem", f"{names.results} is compacted, which drops all but the last record of a run."),
         (
             "warning",
-            f"{names.work('desk')} keeps records for 1d, and the timeout of desk.review is 2d. "
+            f"{names.work('intake')} keeps records for 1d, and the timeout of intake.review is 2d. "
             "A replay within that time would miss records.",
         ),
     }
@@ -151,20 +150,3 @@ def test_with_both_servers_out_of_reach_it_says_why_and_keeps_the_secrets(server
     assert [name in it.remedy for name, it in zip(variables, found[1:], strict=True)] == [True] * 4
     assert "security.protocol" in misplaced[-1].message
     assert "hunter" not in repr([found, misplaced, capfd.readouterr()])
-
-
-@pytest.mark.parametrize(
-    ("variables", "cause"),
-    [
-        ({"FANFOLD_PARTITIONS": "many"}, "FANFOLD_PARTITIONS"),
-        ({}, "the local ones are not running"),
-    ],
-)
-def test_wrong_settings_are_a_finding_and_no_server_is_started(monkeypatch, tmp_path, variables, cause):
-    for name in ("KAFKA", "DATABASE_URL", "ORCHESTRATOR_DATABASE_URL", "WORKER_DATABASE_URL"):
-        monkeypatch.delenv(f"FANFOLD_{name}", raising=False)
-    for name, value in {"FANFOLD_HOME": str(tmp_path), **variables}.items():
-        monkeypatch.setenv(name, value)
-    [finding] = examine()
-    assert finding.status == "problem"
-    assert cause in finding.message

@@ -29,7 +29,7 @@ hurried = Workflow("hurried", input=int, owner="team", respond_within="1h")
 def slow(input: int) -> int: ...
 
 
-class Hand:
+class ScriptedConsumer:
     """Reads the external consumer's work, and answers as it is told."""
 
     def __init__(self, cluster):
@@ -67,92 +67,92 @@ class Hand:
 
 
 @pytest.fixture
-def hand(cluster):
-    return Hand(cluster)
+def scripted(cluster):
+    return ScriptedConsumer(cluster)
 
 
-def test_an_output_of_the_wrong_type_and_an_unknown_edge_are_invalid_in_their_consumers_dlq(hand):
-    run = hand.client.trigger(flow, [1, 2, 3])
-    for work, output in zip(hand.work("double", 3), [2, "four", 6], strict=True):
-        hand.answer(work, output)
-    hand.answer(hand.work("judge", 1)[0], "elsewhere")
+def test_an_output_of_the_wrong_type_and_an_unknown_edge_are_invalid_in_their_consumers_dlq(scripted):
+    run = scripted.client.trigger(flow, [1, 2, 3])
+    for work, output in zip(scripted.work("double", 3), [2, "four", 6], strict=True):
+        scripted.answer(work, output)
+    scripted.answer(scripted.work("judge", 1)[0], "elsewhere")
 
-    view = hand.client.wait(run, timeout=30)
+    view = scripted.client.wait(run, timeout=30)
     assert view.status == "blocked"
     assert "Unknown edge 'elsewhere'" in view.reason
-    assert hand.letters("outside", 2) == [("invalid", "schema"), ("invalid", "unknown_edge")]
-    assert hand.client.output(run, "double") == [2, 6]
-    assert len(hand.work("judge", 1)) == 1, "no retry, and no guess"
+    assert scripted.letters("outside", 2) == [("invalid", "schema"), ("invalid", "unknown_edge")]
+    assert scripted.client.output(run, "double") == [2, 6]
+    assert len(scripted.work("judge", 1)) == 1, "no retry, and no guess"
 
 
-def test_garbage_missing_ids_and_orphans_go_to_the_orchestrators_dlq_and_the_run_finishes(hand, cluster):
-    run = hand.client.trigger(flow, [1])
-    [work] = hand.work("double", 1)
+def test_garbage_missing_ids_and_orphans_go_to_the_orchestrators_dlq_and_the_run_finishes(scripted, cluster):
+    run = scripted.client.trigger(flow, [1])
+    [work] = scripted.work("double", 1)
     for topic in cluster.names.inbox:
         cluster.produce(topic, b"\xff garbage \0")
-    hand.answer(work, 99, headers=[("run_id", run)])
-    hand.answer(work, 99, step_id="1.2.3")
-    hand.answer(work, 99, headers=[("run_id", "nobody"), ("step_id", read_ids(work.headers()).step_id)])
-    hand.answer(work, 2)
-    hand.answer(hand.work("judge", 1)[0], "done")
+    scripted.answer(work, 99, headers=[("run_id", run)])
+    scripted.answer(work, 99, step_id="1.2.3")
+    scripted.answer(work, 99, headers=[("run_id", "nobody"), ("step_id", read_ids(work.headers()).step_id)])
+    scripted.answer(work, 2)
+    scripted.answer(scripted.work("judge", 1)[0], "done")
 
-    assert hand.client.wait(run, timeout=30).status == "succeeded"
-    assert hand.client.output(run, "double") == [2]
-    assert hand.letters("orchestrator", 7) == [
+    assert scripted.client.wait(run, timeout=30).status == "succeeded"
+    assert scripted.client.output(run, "double") == [2]
+    assert scripted.letters("orchestrator", 7) == [
         ("invalid", "missing_ids"),
         *[("invalid", "orphan")] * 2,
         *[("poison", "undecodable")] * 4,
     ]
 
 
-def test_a_repeat_is_counted_and_an_old_attempts_failure_changes_nothing(hand, cluster):
-    run = hand.client.trigger(flow, [1])
-    [first] = hand.work("double", 1)
-    hand.answer(first, kind="error")
-    second = hand.work("double", 2)[1]
-    hand.answer(second, 2)
-    hand.work("judge", 1)
+def test_a_repeat_is_counted_and_an_old_attempts_failure_changes_nothing(scripted, cluster):
+    run = scripted.client.trigger(flow, [1])
+    [first] = scripted.work("double", 1)
+    scripted.answer(first, kind="error")
+    second = scripted.work("double", 2)[1]
+    scripted.answer(second, 2)
+    scripted.work("judge", 1)
     before = cluster.sql("SELECT * FROM ns.items ORDER BY visit")
 
-    hand.answer(first, kind="error")
-    hand.answer(second, 2)
-    hand.answer(second, 3)
-    until(lambda: hand.repeats() == 3)
+    scripted.answer(first, kind="error")
+    scripted.answer(second, 2)
+    scripted.answer(second, 3)
+    until(lambda: scripted.repeats() == 3)
     assert cluster.sql("SELECT * FROM ns.items ORDER BY visit") == before
     assert cluster.sql("SELECT output FROM ns.repeats") == [{"output": b"3"}]
-    assert hand.client.letters(run_id=run) == []
+    assert scripted.client.letters(run_id=run) == []
 
 
-def test_an_item_that_always_fails_is_exhausted(hand):
-    hand.client.trigger(flow, [1])
-    hand.answer(hand.work("double", 1)[0], kind="error")
-    hand.answer(hand.work("double", 2)[1], kind="error")
-    assert hand.letters("outside", 1) == [("exhausted", "error")]
+def test_an_item_that_always_fails_is_exhausted(scripted):
+    scripted.client.trigger(flow, [1])
+    scripted.answer(scripted.work("double", 1)[0], kind="error")
+    scripted.answer(scripted.work("double", 2)[1], kind="error")
+    assert scripted.letters("outside", 1) == [("exhausted", "error")]
 
 
-def test_a_result_after_its_deadline_is_stale_and_takes_no_effect(hand, cluster):
-    run = hand.client.trigger(hurried, 1)
-    late = hand.work("slow", 2)[0]
-    hand.answer(late, 99)
-    assert hand.letters("orchestrator", 1) == [("invalid", "stale")]
-    assert hand.client.get(run).status == "running"
+def test_a_result_after_its_deadline_is_stale_and_takes_no_effect(scripted, cluster):
+    run = scripted.client.trigger(hurried, 1)
+    late = scripted.work("slow", 2)[0]
+    scripted.answer(late, 99)
+    assert scripted.letters("orchestrator", 1) == [("invalid", "stale")]
+    assert scripted.client.get(run).status == "running"
 
-    hand.answer(late, 99)
-    until(hand.repeats)
-    assert [letter.reason for letter in hand.client.letters(run_id=run)] == ["stale"]
-
-
-def test_a_result_after_a_cancel_is_born_closed(hand):
-    run = hand.client.trigger(flow, [1])
-    [work] = hand.work("double", 1)
-    hand.client.cancel(run)
-    hand.answer(work, 2)
-    assert hand.letters("orchestrator", 1) == [("invalid", "stale")]
-    assert hand.client.letters(run_id=run) == []
-    assert hand.client.get(run).status == "cancelled"
+    scripted.answer(late, 99)
+    until(scripted.repeats)
+    assert [letter.reason for letter in scripted.client.letters(run_id=run)] == ["stale"]
 
 
-def test_a_plain_trigger_starts_one_run_and_a_refused_one_can_be_sent_again(hand, cluster):
+def test_a_result_after_a_cancel_is_born_closed(scripted):
+    run = scripted.client.trigger(flow, [1])
+    [work] = scripted.work("double", 1)
+    scripted.client.cancel(run)
+    scripted.answer(work, 2)
+    assert scripted.letters("orchestrator", 1) == [("invalid", "stale")]
+    assert scripted.client.letters(run_id=run) == []
+    assert scripted.client.get(run).status == "cancelled"
+
+
+def test_a_plain_trigger_starts_one_run_and_a_refused_one_can_be_sent_again(scripted, cluster):
     def trigger(**fields):
         cluster.produce(cluster.names.triggers, json.dumps(fields).encode(), key="k")
 
@@ -161,12 +161,12 @@ def test_a_plain_trigger_starts_one_run_and_a_refused_one_can_be_sent_again(hand
     trigger(workflow="by_hand", run_id="one", input=[2])
     trigger(workflow="by_hand", input="not a list")
     trigger(workflow="later", run_id="two")
-    assert hand.letters("orchestrator", 3) == [("invalid", "refused")] * 3
+    assert scripted.letters("orchestrator", 3) == [("invalid", "refused")] * 3
     assert cluster.sql("SELECT id FROM ns.runs") == [{"id": "one"}]
-    assert len(hand.work("double", 1)) == 1
+    assert len(scripted.work("double", 1)) == 1
 
     later = Workflow("later", owner="team", respond_within="1h")
     later.task(name="greet")(lambda: "hello")
     cluster.worker(later)
-    hand.client.resolve([letter.id for letter in hand.client.letters(run_id="two")], retry=True)
+    scripted.client.resolve([letter.id for letter in scripted.client.letters(run_id="two")], retry=True)
     until(lambda: cluster.sql("SELECT id FROM ns.runs WHERE id = 'two' AND status = 'succeeded'"))

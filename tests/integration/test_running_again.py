@@ -6,7 +6,7 @@ from harness import until
 from model_server import ModelServer, Reply
 from openai import AsyncOpenAI
 
-from fanfold import END, Consumer, Context, Outputs, Quota, Refused, Workflow, WorkflowError, effect, http_client
+from fanfold import END, Consumer, Context, Outputs, Quota, Refused, Workflow, effect, http_client
 
 
 def workflow(input):
@@ -99,13 +99,6 @@ def test_a_replay_reports_expired_records_and_diff_shows_where_it_differs(cluste
     assert [(one.key, one.kind, one.before, one.after) for one in diff.changes] == [("2", "replay_differs", "c", "C")]
     assert (diff.replay_differs, diff.changed, client.output("r")) == (1, 0, {"name": list("abcd")})
     assert 'name 2: replay differs\n  "c" -> "C"' in cluster.cli("diff", "r").stdout
-
-
-def test_another_effect_is_refused_as_an_undo_or_update_when_it_is_declared():
-    first, second = effect(lambda: None), effect(lambda: None)
-    for declare, function in ((first.update, second), (first.undo, second), (first.undo, first)):
-        with pytest.raises(WorkflowError, match="Give it a plain function"):
-            declare(function)
 
 
 def test_a_run_says_when_a_provider_or_a_quota_holds_back_its_calls(cluster):

@@ -5,13 +5,11 @@ import os
 import shlex
 import signal
 import subprocess
-import sys
 
 import pytest
 from harness import until
 
 from fanfold import Workflow, effect
-from fanfold.cli import COMMANDS, build_app
 
 APP = """
 from pathlib import Path
@@ -178,21 +176,6 @@ def test_describing_needs_no_servers_and_services_never_start_them(fanfold, clus
     half = {**env, "FANFOLD_KAFKA": cluster.settings.kafka}
     assert "FANFOLD_DATABASE_URL is not" in fanfold("runs list", status=1, env=half).stderr
     assert not json.loads(fanfold("local status --json", env=env).stdout)["kafka"]["running"]
-
-
-def test_every_command_has_help(capsys):
-    for words, _, summary in (command for section in COMMANDS.values() for command in section):
-        build_app()([*words.split(), "--help"])
-        assert summary in " ".join(capsys.readouterr().out.split())
-
-
-def test_help_imports_no_heavy_library():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "fanfold", "--help"], capture_output=True, text=True
-    )
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "cyclopts" in imported
-    assert imported.isdisjoint({"pydantic", "psycopg", "confluent_kafka"})
 
 
 SLOW = """

@@ -5,7 +5,9 @@ from apps.console_claims import DOWN, batch, chromium, console, served
 from harness import until
 from playwright.sync_api import expect
 
-from fanfold.presentation.links import link
+from fanfold.presentation.links import as_link, link
+from fanfold.presentation.views import cause_view
+from fanfold_schemas.causes.runs import EffectsAtStake
 
 TOKEN = "operator-" * 3
 HTML = '<img src="x" onerror="document.title = 1"><b id="injected">bold</b>'
@@ -211,3 +213,22 @@ def test_an_answer_counts_once_and_only_for_its_lap(http, shared):
     http.post("/do/consumer", data={"name": "translate", "action": "pause"})
     assert 'value="resume"' in http.get("/consumers").text
     client.cancel("letters")
+
+
+def test_a_refusal_links_to_where_its_remedies_are_carried_out(page, shared):
+    shared.client.wait(shared.client.trigger("claims", batch("", "two", name="empty"), run_id="refusing"))
+    [letter] = shared.client.letters(run_id="refusing")
+    page.goto(link("/letters", run_id="refusing"))
+    page.get_by_label(f"Select letter {letter.id}").check()
+    page.get_by_text("Triage selected…").click()
+    page.get_by_role("button", name="Redrive the selected").click()
+    refusal = page.locator("#selected > output")
+    expect(refusal).to_contain_text("Only exhausted letters can be redriven.")
+    expect(refusal).not_to_contain_text("fanfold")
+    page.keyboard.press("Escape")
+    refusal.get_by_role("link", name=f"Open letter {letter.id}").click()
+    expect(page.get_by_role("button", name="Retry after a fix")).to_be_visible()
+
+    undo, _ = cause_view(EffectsAtStake("refusing")).remedies
+    page.goto(as_link(undo).href)
+    expect(page.get_by_role("button", name="Cancel and undo its effects")).to_be_visible()

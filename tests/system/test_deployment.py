@@ -9,7 +9,7 @@ import pytest
 from deployment.processes import FANFOLD, refusal
 
 from fanfold_foundation.postgres import Database
-from fanfold_foundation.settings import Settings, load_settings
+from fanfold_foundation.settings import load_settings
 from fanfold_schemas.errors import FanfoldError
 from fanfold_topics.config import require_login
 
@@ -70,12 +70,6 @@ def test_a_wrong_setting_is_named_and_no_secret_is(servers, nowhere, monkeypatch
     assert "hunter2" not in "".join(traceback.format_exception(raised.value)) + caplog.text
 
 
-def test_variables_of_other_programs_are_left_alone(monkeypatch):
-    for name in ("WORKER_PASSWORD", "ORCHESTRATOR_PASSWORD", "CONSOLE_TOKEN", "HOME", "WORKER_PORT", "CONSOLE_PORT"):
-        monkeypatch.setenv(f"FANFOLD_{name}", "x")
-    assert load_settings().namespace == "fanfold"
-
-
 def test_a_service_stops_on_a_newer_database_or_a_wrong_password(cluster):
     given = cluster.settings.environment()
     cluster.sql("INSERT INTO ns.migrations (name) VALUES ('9999_future')")
@@ -83,12 +77,3 @@ def test_a_service_stops_on_a_newer_database_or_a_wrong_password(cluster):
         assert "Upgrade Fanfold" in refusal([*FANFOLD, *service], given)
     wrong = {name: re.sub(r":\w+@", ":hunter2@", value) for name, value in given.items()}
     assert "FANFOLD_ORCHESTRATOR_DATABASE_URL" in refusal([*FANFOLD, "orchestrator"], wrong, ["hunter2"])
-
-
-def test_the_manual_lists_every_setting():
-    page = (ROOT / "docs/reference/settings.md").read_text()
-    listed = set(re.findall(r"^\| `(FANFOLD_\S+)` \|", page, re.MULTILINE))
-    settings = {f"FANFOLD_{name.upper()}" for name in Settings.model_fields} - {"FANFOLD_LIBRDKAFKA"}
-    assert listed == settings | {
-        f"FANFOLD_{name}" for name in ("KAFKA_*", "HOME", "CONSOLE_TOKEN", "CONSOLE_READ_TOKEN")
-    }

@@ -1,11 +1,10 @@
-"""The triage example, with its real model, and the files that it reads."""
+"""The triage example, with its real model."""
 
 import json
 from pathlib import Path
 
 import pytest
 
-from fanfold import Reject
 from fanfold.workflow.loader import load_workflow
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -56,34 +55,3 @@ def test_a_review_corrects_the_results_and_a_rerun_rewrites_them(cluster, tmp_pa
     generation = client.rerun(run_id, start="classify", set={"doubt_below": 0})
     assert client.wait(run_id, generation=generation, timeout=60).status == "succeeded"
     assert not any(line["doubtful"] for line in lines_of(report))
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        'text,category\n"Lost, sadly\nmy ""card""",lost\nCafé; 5 €,\n',
-        '\ufeffCategory; TEXT \r\nlost;"Lost, sadly\r\nmy ""card"""\r\n;\r\n\r\n;"Café; 5 €"',
-        'Tickets, January\n\nid\ttext\tcategory\t\n1\t"Lost, sadly\nmy ""card"""\tlost\t\n2\tCafé; 5 €\t\n',
-        '\ufeff{"Text": "Lost, sadly\\nmy \\"card\\"", "category": "lost"}\r\n\r\n{"text": "Café; 5 €"}',
-    ],
-)
-def test_files_as_people_save_them(read, content):
-    assert read(content) == [('Lost, sadly\nmy "card"', "lost"), ("Café; 5 €", None)]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("text,category\nLost, sadly,lost\n", "line 2 has 3 cells"),
-        ('text\nfine\n"never closed\nmore\n', "line 3 is not valid CSV"),
-        ("text,Text\na,b\n", "'text' twice"),
-        ("body\nhello\n", "no 'text' column"),
-        ("text,category\n,lost\n", "line 2 has no text"),
-        ("text\n", "no tickets"),
-        ('{"text": "a"}\n[1]\n', "line 2 is not a JSON object"),
-        ("text\nCafé".encode("cp1252"), "not UTF-8"),
-    ],
-)
-def test_ambiguous_files_get_a_message(read, content, message):
-    with pytest.raises(Reject, match=message):
-        read(content)

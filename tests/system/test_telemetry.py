@@ -2,10 +2,7 @@
 
 import contextlib
 import json
-import os
 import re
-import subprocess
-import sys
 import threading
 import urllib.error
 import urllib.request
@@ -33,7 +30,7 @@ from fanfold.services.health import health_server
 from fanfold_foundation.postgres import Database
 from fanfold_orchestrator.runtime.incident_log import LINES_PER_WINDOW
 
-APP = Path(__file__).parents[1] / "apps/telemetry_desk.py"
+APP = Path(__file__).parents[1] / "apps/telemetry_intake.py"
 DEPLOY = Path(__file__).parents[2] / "deploy"
 OWNER = 'ml "on\\call"'
 DOCS = ["a", "b", "c", "empty", "broken"]
@@ -116,7 +113,7 @@ def seen(servers, tmp_path_factory):
             cluster.spawn("worker", APP, stderr=log),
         ]
         until(lambda: cluster.sql("SELECT id FROM ns.workers"))
-        sent = cluster.cli("trigger", "desk", "--id", "traced", "--input", json.dumps(DOCS))
+        sent = cluster.cli("trigger", "intake", "--id", "traced", "--input", json.dumps(DOCS))
         assert sent.returncode == 0, sent.stderr
         plain_trigger = {"workflow": "outer", "run_id": "plain", "input": ["x", "y"]}
         cluster.produce(cluster.names.triggers, json.dumps(plain_trigger).encode())
@@ -147,28 +144,28 @@ def test_one_trace_goes_from_the_trigger_to_an_isolated_handlers_effect(seen):
     chain = ancestry(seen.spans, own)
     assert [(span.name, span.source["service.name"]) for span in chain] == [
         (f"send {names.triggers}", "fanfold"),
-        (f"send {names.work('desk')}", "fanfold-orchestrator"),
-        ("process desk.total", "fanfold-worker"),
+        (f"send {names.work('intake')}", "fanfold-orchestrator"),
+        ("process intake.total", "fanfold-worker"),
         ("effect file_away", "fanfold-worker"),
         ("own", "fanfold-worker"),
     ]
     assert len({span.source["process.pid"] for span in chain}) == 4
     assert {span.about["fanfold.run_id"] for span in chain} == {"traced"}
     assert len({span.about["fanfold.step_id"] for span in chain[1:]}) == 1
-    assert chain[2].about["messaging.destination.name"] == names.work("desk")
+    assert chain[2].about["messaging.destination.name"] == names.work("intake")
     in_run = {span.name for span in seen.spans if span.trace == own.trace}
-    assert {"invoke_workflow desk", "fanout extract", f"process {names.triggers}"} <= in_run
-    assert "process desk.extract" not in in_run
+    assert {"invoke_workflow intake", "fanout extract", f"process {names.triggers}"} <= in_run
+    assert "process intake.extract" not in in_run
 
 
 def test_each_item_has_a_trace_linked_to_its_runs(seen):
     [trigger] = named(seen.spans, f"send {seen.cluster.names.triggers}")
-    steps = named(seen.spans, "process desk.extract")
+    steps = named(seen.spans, "process intake.extract")
     assert (len(steps), len({step.trace for step in steps})) == (len(DOCS) + 1, len(DOCS))
     assert [ancestry(seen.spans, step)[0].links for step in steps] == [[(trigger.trace, trigger.id)]] * len(steps)
     assert Counter(step.about.get("error.type") for step in steps) == {None: 3, "ValueError": 2, "rejected": 1}
     calls = named(seen.spans, "chat gpt-4o-mini")
-    assert [ancestry(seen.spans, call)[-2].name for call in calls] == ["process desk.extract"] * 3
+    assert [ancestry(seen.spans, call)[-2].name for call in calls] == ["process intake.extract"] * 3
     assert [call.about["gen_ai.usage.input_tokens"] for call in calls] == [10] * 3
     assert {letter.traceparent[3:35] for letter in seen.cluster.client.letters()} == {
         step.trace for step in steps if "error.type" in step.about
@@ -197,7 +194,7 @@ def test_prompts_and_credentials_are_not_exported(seen):
 
 def test_log_lines_carry_the_ids_of_their_span(seen):
     steps = {span.id: span for span in seen.spans}
-    own = [line for line in seen.log if line["logger"] == "desk"]
+    own = [line for line in seen.log if line["logger"] == "intake"]
     assert Counter(line["event"] for line in own) == {"in def": 1, "in async": 6, "in isolation": 1}
     letters = [line for line in seen.log if line["event"].startswith("Dead letter")]
     assert len(letters) == 2
@@ -207,7 +204,7 @@ def test_log_lines_carry_the_ids_of_their_span(seen):
 
 
 def test_the_metrics_match_the_runs_known_failures(seen):
-    text, node = seen.metrics, {"workflow": "desk", "node": "extract"}
+    text, node = seen.metrics, {"workflow": "intake", "node": "extract"}
     promtool("check", "metrics", text=text)
     [stats] = [it for it in seen.stats.nodes if it.node == "extract"]
     assert figure(text, "node_items_total", **node, outcome="succeeded") == stats.succeeded == 3
@@ -218,13 +215,14 @@ def test_the_metrics_match_the_runs_known_failures(seen):
     for histogram in ("node_work_seconds", "node_queue_seconds"):
         assert figure(text, f"{histogram}_count", **node) == figure(text, f"{histogram}_bucket", **node, le="+Inf") == 6
     dlq = {
-        name: {"consumer": "desk.extract", "owner": OWNER, "class": name} for name in ("poison", "invalid", "exhausted")
+        name: {"consumer": "intake.extract", "owner": OWNER, "class": name}
+        for name in ("poison", "invalid", "exhausted")
     }
     assert [figure(text, "dlq_open", **labels) for labels in dlq.values()] == [0, 1, 1]
-    limit = figure(text, "dlq_respond_within_seconds", consumer="desk.extract")
+    limit = figure(text, "dlq_respond_within_seconds", consumer="intake.extract")
     assert [figure(text, "dlq_oldest_age_seconds", **labels) > limit for labels in dlq.values()] == [False, False, True]
-    assert figure(text, "consumer_workers", consumer="desk.extract") == 1
-    assert figure(text, "consumer_backlog", consumer="desk.extract") == 0
+    assert figure(text, "consumer_workers", consumer="intake.extract") == 1
+    assert figure(text, "consumer_backlog", consumer="intake.extract") == 0
     assert figure(text, "orchestrator_up", owner="platform") == 1
     assert "traced" not in text
 
@@ -276,7 +274,7 @@ def test_the_alerts_fire_once_and_name_the_owner(seen, tmp_path):
     def history(name, value):
         """As scraped for ten minutes, then worse for ten, then with Postgres down for ten, and then nothing."""
         worse = value
-        if re.match(r'fanfold_consumer_backlog.*"desk",|fanfold_runs.*"desk".*"blocked"', name):
+        if re.match(r'fanfold_consumer_backlog.*"intake",|fanfold_runs.*"intake".*"blocked"', name):
             worse = 3
         elif name.startswith("fanfold_consumer_workers"):
             worse = 0
@@ -346,26 +344,6 @@ def test_the_programs_own_provider_and_sampler_are_used(cluster, monkeypatch):
     assert items == dict.fromkeys(sampled, 2)
 
 
-@pytest.mark.parametrize(
-    ("variables", "complaint"),
-    [
-        ({}, ""),
-        ({"OTEL_TRACES_EXPORTER": "console", "OTEL_SDK_DISABLED": "true"}, ""),
-        ({"OTEL_TRACES_EXPORTER": "none,misspelt"}, "'misspelt': it is not installed"),
-    ],
-)
-def test_without_an_exporter_nothing_of_opentelemetry_is_imported(variables, complaint):
-    program = """if True:
-        import sys, fanfold.services.orchestrator, fanfold_consumers.worker.service, fanfold_consumers.models.spans
-        from fanfold_foundation import telemetry
-        telemetry.configure_tracing("test")
-        print(telemetry.tracer(), [name for name in sys.modules if name.startswith("opentelemetry")])"""
-    clean = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
-    done = subprocess.run([sys.executable, "-c", program], env=clean | variables, capture_output=True, text=True)
-    assert done.stdout == "None []\n"
-    assert complaint in done.stderr if complaint else not done.stderr
-
-
 def test_a_flood_of_letters_is_counted_and_a_blocked_run_is_logged(cluster, caplog):
     flow = Workflow("flood", input=list[int], owner="tests", respond_within="1h")
 
@@ -382,7 +360,7 @@ def test_a_flood_of_letters_is_counted_and_a_blocked_run_is_logged(cluster, capl
     lines = defaultdict(list)
     for record in caplog.records:
         lines[re.match(r"Dead letter|Run blocked|", record.message)[0] or record.name].append(record)
-    [blocked], counts = lines["Run blocked"], [record.args[0] for record in lines["fanfold.troubles"]]
+    [blocked], counts = lines["Run blocked"], [record.args[0] for record in lines["fanfold.incidents"]]
     assert (blocked.run_id, blocked.step_id, blocked.traceparent) == (run.id, "generation-1", run.traceparent)
     assert LINES_PER_WINDOW <= len(lines["Dead letter"]) == 200 - sum(counts) < 200
 

@@ -3,15 +3,12 @@
 import os
 import signal
 import subprocess
-import urllib.request
 from pathlib import Path
 
 import pytest
 from harness import until
 
-from fanfold import FanfoldError, Settings
-from fanfold.local.system import free_port
-from fanfold.services.health import HealthResponse, health_server
+from fanfold import FanfoldError
 from fanfold.services.stack import ServiceStack
 from fanfold.workflow.loader import load_workflow
 
@@ -24,7 +21,7 @@ def alive(pid):
 
 
 def live_workers(cluster):
-    return [row["pid"] for row in cluster.sql("SELECT pid FROM ns.workers WHERE NOT stopped")]
+    return [row["pid"] for row in cluster.sql("SELECT pid FROM ns.live_workers")]
 
 
 def test_an_isolated_crash_or_timeout_ends_that_call_alone(cluster, tmp_path):
@@ -99,17 +96,3 @@ def test_the_stack_serves_restarts_and_keeps_stdout_clean(cluster, tmp_path, cap
     assert live_workers(cluster) == []
     printed = capfd.readouterr()
     assert (printed.out, printed.err.count("hi\n")) == ("", 2)
-
-
-def test_the_health_check_follows_the_service():
-    settings, healthy = Settings(health_port=free_port()), [True]
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    address = f"http://127.0.0.1:{settings.health_port}"
-    with health_server(settings, lambda: healthy[0], {"/more": lambda: HealthResponse(200, "more")}):
-        assert opener.open(f"{address}/healthz").status == 200
-        assert opener.open(f"{address}/more").read() == b"more"
-        healthy[0] = False
-        with pytest.raises(OSError, match="503"):
-            opener.open(f"{address}/healthz")
-        with pytest.raises(FanfoldError, match="FANFOLD_HEALTH_PORT"), health_server(settings, bool):
-            pass

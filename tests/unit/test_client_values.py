@@ -5,7 +5,7 @@ import shlex
 import pytest
 from pydantic import BaseModel
 
-from fanfold import Budget, Refused
+from fanfold import AsyncClient, Budget, Client, Refused
 from fanfold.client.input_edits import TypedText, edited
 from fanfold.presentation.commands import command
 from fanfold.queries.stats import quantile
@@ -61,3 +61,8 @@ def test_a_suggested_command_survives_a_shell():
 def test_a_quantile_is_interpolated_within_its_bucket():
     assert quantile([90, 10], 0.95) == pytest.approx(0.00175)
     assert quantile([0, 0], 0.95) is None
+
+
+def test_the_two_clients_have_the_same_methods():
+    public = [{name for name in vars(kind) if not name.startswith("_")} for kind in (Client, AsyncClient)]
+    assert public[0] == public[1]

@@ -142,3 +142,10 @@ def test_a_def_effect_and_an_async_undo_share_a_resource_under_an_async_handler(
     assert (run.output_of("write"), pages) == (3, ["a", "b", -2, -1])
     recorded = [(each.name, each.arguments, each.state) for each in run.effects]
     assert recorded == [("note", {"text": "a"}, "undone"), ("note", {"text": "b"}, "undone")]
+
+
+def test_another_effect_is_refused_as_an_undo_or_update_when_it_is_declared():
+    first, second = effect(lambda: None), effect(lambda: None)
+    for declare, function in ((first.update, second), (first.undo, second), (first.undo, first)):
+        with pytest.raises(WorkflowError, match="Give it a plain function"):
+            declare(function)

@@ -6,7 +6,7 @@ import time
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas.ids import Ids
 
-log = logging.getLogger("fanfold.troubles")
+log = logging.getLogger("fanfold.incidents")
 log.addHandler(logging.NullHandler())  # a command that runs an orchestrator for a moment tells of these itself
 
 LINES_PER_WINDOW = 50

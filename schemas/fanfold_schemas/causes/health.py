@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fanfold_schemas.durations import spoken
 from fanfold_schemas.errors import Blank, Cause, Remedy
-from fanfold_schemas.wording import counted
+from fanfold_schemas.sentences import counted
 
 
 @dataclass(frozen=True)

@@ -111,5 +111,5 @@ class Http:
         self._post("runs/delete", run_ids=[run])
 
 
-Face = Python | Cli | Http
-FACES = {"python": Python, "cli": Cli, "http": Http}
+Interface = Python | Cli | Http
+INTERFACES = {"python": Python, "cli": Cli, "http": Http}

@@ -9,10 +9,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def did_you_mean(wrong: str, choices: Iterable[str]) -> str | None:
+    """A question that offers the closest choice, if one is close."""
+    return next((f"Did you mean {close!r}?" for close in get_close_matches(wrong, choices, 1)), None)
+
+
 def no_such(what: str, name: str, known: Iterable[str]) -> str:
     """Says that there is no `what` of that name, and which of the `known` ones may have been meant."""
     names = sorted(known)
-    if close := get_close_matches(name, names, 1):
-        return f"There is no {what} {name!r}. Did you mean {close[0]!r}?"
-    hint = f" There is: {', '.join(names[:20])}." if names else ""
-    return f"There is no {what} {name!r}.{hint}"
+    hint = did_you_mean(name, names) or (f"There is: {', '.join(names[:20])}." if names else "")
+    return f"There is no {what} {name!r}. {hint}".rstrip()

@@ -9,24 +9,24 @@ from fanfold import Consumer, Outputs, Reject, Retry, Workflow, effect, http_cli
 
 OWNED = {"owner": 'ml "on\\call"', "respond_within": "1h"}
 SECRET = "sk-test-0123456789abcdefghijklmnop"
-log = logging.getLogger("desk")
+log = logging.getLogger("intake")
 
-desk = Workflow("desk", input=list[str], **OWNED)
+intake = Workflow("intake", input=list[str], **OWNED)
 
 
 @effect(idempotent=True, keep="a test")
 def file_away(answer: str) -> None:
-    with trace.get_tracer("desk").start_as_current_span("own"):
+    with trace.get_tracer("intake").start_as_current_span("own"):
         pass
 
 
-@desk.task()
+@intake.task()
 def split(input: list[str]) -> list[str]:
     log.info("in def")
     return input
 
 
-@desk.fanout(over=split, retry=Retry(attempts=2, backoff="10ms"), tolerate=2)
+@intake.fanout(over=split, retry=Retry(attempts=2, backoff="10ms"), tolerate=2)
 async def extract(doc: str) -> str:
     log.info("in async")
     if doc == "empty":
@@ -40,7 +40,7 @@ async def extract(doc: str) -> str:
     return answer.json()["choices"][0]["message"]["content"]
 
 
-@desk.task(isolate="process", effects=[file_away])
+@intake.task(isolate="process", effects=[file_away])
 def total(extract: Outputs[str]) -> int:
     log.info("in isolation")
     file_away("all")

@@ -37,7 +37,7 @@ def _once(*workloads: str) -> list[Trial]:
 
 
 # To keep a sitting short, a mode that is far from the fastest at a workload runs it once, smaller, or not at all.
-LINEUP = {
+CONTENDERS = {
     "fanfold": Contender(
         "Fanfold",
         "Each outcome is synced to Postgres. Kafka has acks=all, on one broker that does not sync each write.",

@@ -12,7 +12,7 @@ def signal_group(leader, number):
         os.killpg(leader, number)
 
 
-class Undertaker(contextlib.AbstractContextManager):
+class Reaper(contextlib.AbstractContextManager):
     def __init__(self):
         self._process = subprocess.Popen(
             [sys.executable, "-I", __file__], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
