@@ -32,7 +32,7 @@ from fanfold.client.reruns import RerunOptions
 from fanfold.presentation.commands import command
 from fanfold.presentation.formats import compact, dollars, shortened
 from fanfold.presentation.messages import cause_text, error_text
-from fanfold.queries.diffs import Diff, FieldChange
+from fanfold.queries.diff_views import Diff, FieldChange
 from fanfold.queries.runs import RunFilters
 from fanfold.queries.usage import total, usage_text
 from fanfold_schemas.errors import FanfoldError, NotFound, Refused

@@ -127,7 +127,8 @@ def _add_method(function: Callable[..., Any]) -> None:
     def operation(backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Operation[Any]:
         if is_query:
             return backend.read(lambda session: function(session, *args, **kwargs))
-        return function(backend, *args, **kwargs)
+        started: Operation[Any] = function(backend, *args, **kwargs)
+        return started
 
     @wraps(function)
     def method(self: Client, /, *args: Any, **kwargs: Any) -> Any:

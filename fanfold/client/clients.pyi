@@ -11,7 +11,7 @@ from fanfold.client.rerun_plans import RerunPlan
 from fanfold.client.reruns import RerunReport
 from fanfold.client.triage import Letters, TriageReport
 from fanfold.client.triggers import WorkflowLike
-from fanfold.queries.diffs import Diff
+from fanfold.queries.diff_views import Diff
 from fanfold.queries.effects import EffectView
 from fanfold.queries.filters import Moment
 from fanfold.queries.items import ItemDetail, ItemView

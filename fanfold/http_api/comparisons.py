@@ -9,6 +9,7 @@ from functools import partial
 from fanfold.client.clients import Client
 from fanfold.client.operation import run_sync
 from fanfold.queries import diffs
+from fanfold.queries.diff_views import Diff
 from fanfold_foundation.postgres import Session
 
 RETRY_AFTER = {"retry-after": "1"}
@@ -50,9 +51,7 @@ class Comparisons:
         """The comparisons, with the least recently used first."""
         self._running = 0
 
-    def page(
-        self, run_id: str, a: int | None, b: int | None, node: str | None, offset: int, limit: int
-    ) -> diffs.Diff | None:
+    def page(self, run_id: str, a: int | None, b: int | None, node: str | None, offset: int, limit: int) -> Diff | None:
         """One page of a diff, or None while the comparison is still being made."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         target = run_sync(self._backend.read(lambda session: diffs.diff_target(session, run_id, a, b, node)))
@@ -60,7 +59,7 @@ class Comparisons:
         if (comparison := self._comparison(target, fingerprint, deadline)) is None:
             return None
 
-        def read(session: Session) -> diffs.Diff:
+        def read(session: Session) -> Diff:
             with diffs.snapshot(session):
                 return diffs.page(session, comparison, offset, limit)
 

@@ -15,7 +15,7 @@ from fanfold.http_api.comparisons import RETRY_AFTER
 from fanfold.http_api.guard import without_signal_tokens
 from fanfold.http_api.request_context import Id, Number, Page, RequestContext, Text, labels_of, paged
 from fanfold.queries import fleet, series
-from fanfold.queries.diffs import Diff
+from fanfold.queries.diff_views import Diff
 from fanfold.queries.effects import EffectView
 from fanfold.queries.generations import stored_output
 from fanfold.queries.items import ItemDetail, ItemView

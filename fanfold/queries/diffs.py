@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple
 from pydantic_core import to_json
 
 from fanfold.queries import diff_sql
+from fanfold.queries.diff_views import Change, Diff, FieldChange, Tally
 from fanfold.queries.filters import page_size
 from fanfold.queries.generations import find_generation, latest_generation, run_not_found, stored_input
 from fanfold.queries.stored_values import load_value
@@ -22,89 +23,6 @@ from fanfold_schemas.errors import Refused
 
 _INDEXES = struct.Struct(">ii")
 _BATCH = 1000
-
-
-@dataclass(frozen=True)
-class FieldChange:
-    """One field that differs between two values."""
-
-    path: str
-    """The field's dotted path. It is empty for the whole value."""
-    kind: str
-    """changed, added or removed."""
-    before: Any
-    """Its value in generation `a`."""
-    after: Any
-    """Its value in generation `b`."""
-
-
-@dataclass(frozen=True)
-class Change:
-    """One item that differs between two generations."""
-
-    run_id: str
-    """The run, or the child run, that it belongs to."""
-    node: str
-    """Its node, written `NODE.CHILD_NODE` in a child run."""
-    key: str
-    """Its key. From a loop's second visit to the node on, it starts with `#VISIT`."""
-    kind: str
-    """changed, added, removed, not_evaluated, or replay_differs: a replay gave another output than the one in use."""
-    before_state: str | None
-    """Its state in generation `a`. None if it is absent there."""
-    after_state: str | None
-    """Its state in generation `b`. None if it is absent there."""
-    before: Any
-    """Its output in generation `a`."""
-    after: Any
-    """Its output in generation `b`."""
-    fields: list[FieldChange]
-    """The fields that differ, if it succeeded in both."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tally:
-    """How many items differ between generations `a` and `b`, and what each generation cost."""
-
-    changed: int = 0
-    """Items whose outcome differs."""
-    same: int = 0
-    """Items whose outcome is the same."""
-    added: int = 0
-    """Items that only `b` has."""
-    removed: int = 0
-    """Items that only `a` has."""
-    not_evaluated: int = 0
-    """Items that have no outcome to compare in one of the two."""
-    replay_differs: int = 0
-    """Items for which a replay gave another output than the one in use."""
-    usage_a: Usage
-    """The model calls of `a`."""
-    usage_b: Usage
-    """The model calls of `b`."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Diff(Tally):
-    """Two generations of a run, compared. Its counts are the totals over all nodes."""
-
-    run_id: str
-    """The run."""
-    a: int
-    """The number of the generation to compare with."""
-    b: int
-    """The number of the generation that is compared."""
-    input: list[FieldChange]
-    """The fields of the input that differ."""
-    nodes: dict[str, Tally]
-    """The counts for each node."""
-    changes: list[Change]
-    """One page of the items that differ."""
-
-    @property
-    def differences(self) -> int:
-        """How many changes all the pages hold."""
-        return self.changed + self.added + self.removed + self.not_evaluated + self.replay_differs
 
 
 class DiffTarget(NamedTuple):
