@@ -5,7 +5,7 @@ from apps import effects_shop
 from apps.effects_harness import SimulatedShop, job, open_receiver
 from effect_cases import EffectCases
 
-from fanfold import Refused, Workflow, effect
+from fanfold import FanfoldError, Refused, Workflow, effect
 from fanfold.testing import TimedOut, in_turn, simulate
 from fanfold.testing.ledger import MemoryLedger
 
@@ -31,6 +31,8 @@ def test_a_stub_that_times_out_leaves_doubt_unless_its_effect_is_idempotent(shop
     stubs = {name: in_turn(timeout, 7) for name in ("book", "charge")}
     run = simulate(effects_shop.shop, job(a="book x", b="charge x"), stubs=stubs)
     assert (run.status, shop.states(run)) == ("blocked", {"book x": "in_doubt", "charge x": "made"})
+    with pytest.raises(FanfoldError, match=r"It did not happen: run\.resolve_effect\(1, 'not_made'\)"):
+        _ = run.output
     assert run.resolve_effect(run.effects[0], "not_made").output_of("act") == [[7], [7]]
 
 
