@@ -8,6 +8,7 @@ test: $(INSTALLED) browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --cache-dir .mypy_cache/behind-stub fanfold/client/clients.py
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 3
 

@@ -22,8 +22,9 @@ from fanfold_schemas.envelopes import RESULT, WORK
 from fanfold_schemas.ids import parse_step_id
 from fanfold_topics.admin import Topic
 from fanfold_topics.names import Names
-from fanfold_topics.producer import Producer, Record
+from fanfold_topics.producer import Producer
 from fanfold_topics.reader import Reader
+from fanfold_topics.records import Record
 
 BATCH = 1000
 IN_FLIGHT = 4000

@@ -17,7 +17,8 @@ from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import Settings
 from fanfold_topics.admin import Admin, consumer_topics
 from fanfold_topics.names import ORCHESTRATOR, Names
-from fanfold_topics.producer import Producer, Record
+from fanfold_topics.producer import Producer
+from fanfold_topics.records import Record
 
 
 def until(condition, timeout=60):

@@ -15,7 +15,8 @@ from fanfold_schemas.envelopes import REFUSAL, Refusal
 from fanfold_schemas.ids import Ids, complete
 from fanfold_topics.admin import Admin
 from fanfold_topics.names import Names
-from fanfold_topics.producer import Producer, Record
+from fanfold_topics.producer import Producer
+from fanfold_topics.records import Record
 
 T = TypeVar("T")
 

@@ -10,7 +10,8 @@ from fanfold.client.completion import SETTLED
 from fanfold.presentation.formats import duration_text
 from fanfold.queries.runs import RunView
 from fanfold.queries.usage import usage_text
-from fanfold.queries.visits import ITEM_STATES, VisitView
+from fanfold.queries.visits import VisitView
+from fanfold_schemas.states import ITEM_STATES
 
 _LINE_SECONDS = 5
 

@@ -28,7 +28,8 @@ from fanfold_schemas.fidelity import check_faithful, why_unwritable
 from fanfold_schemas.ids import Ids, complete, new_id
 from fanfold_topics.admin import Admin
 from fanfold_topics.names import Names
-from fanfold_topics.producer import Producer, Record, command_record
+from fanfold_topics.producer import Producer
+from fanfold_topics.records import Record, command_record
 
 log = logging.getLogger("fanfold.client")
 T = TypeVar("T")

@@ -1,13 +1,12 @@
 """Starting runs."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
 from fanfold.client.backend import Backend, encode, new_command
 from fanfold.client.operation import Operation
 from fanfold.environment import local_user
-from fanfold.queries.stored_values import load_value, value_store
+from fanfold.queries.stored_values import load_value
 from fanfold.queries.workflows import find_workflow
 from fanfold_foundation.catalog import graph_by_hash, is_deleted
 from fanfold_foundation.postgres import Session
@@ -16,9 +15,9 @@ from fanfold_schemas.budgets import BudgetLike, budget_of
 from fanfold_schemas.causes.runs import RunIdTaken
 from fanfold_schemas.commands import build
 from fanfold_schemas.errors import Refused
-from fanfold_schemas.graph import INPUT, GraphSpec, parse_graph
+from fanfold_schemas.graph import INPUT, GraphSpec
 from fanfold_schemas.ids import check_run_id, new_id
-from fanfold_schemas.validation import Check
+from fanfold_schemas.validation import check_of
 
 if TYPE_CHECKING:
     from fanfold.workflow.declaration import Workflow
@@ -91,7 +90,7 @@ def start(
         if run_ids is not None:
             _drop_repeats(session, graph.workflow, fresh)
         for data in fresh.values():
-            check_input(session, graph, data)
+            check_of(graph, INPUT).parse(data)
         return graph
 
     graph = yield from backend.read(check)
@@ -109,15 +108,6 @@ def start(
         backend.remember_trigger(run_id, commands[-1].id)
     yield from backend.send(commands)
     return ids
-
-
-def check_input(session: Session, graph: GraphSpec, data: bytes) -> None:
-    _input_check(graph.json)(value_store(session), data)
-
-
-@lru_cache(maxsize=256)
-def _input_check(spec: bytes) -> Check:
-    return Check(parse_graph(spec), INPUT)
 
 
 def _registered(backend: Backend, session: Session, workflow: WorkflowLike) -> GraphSpec:

@@ -10,12 +10,12 @@ from fanfold.queries.filters import Where, one_of, page_size
 from fanfold.queries.generations import find_generation, find_visit
 from fanfold.queries.stored_values import load_if_small, load_value
 from fanfold.queries.usage import ModelCall, model_calls
-from fanfold.queries.visits import ITEM_STATES
 from fanfold_foundation.postgres import Session
 from fanfold_schemas.causes import decode_cause
 from fanfold_schemas.causes.lookups import UnknownItem
 from fanfold_schemas.errors import NotFound
 from fanfold_schemas.ids import child_run_id
+from fanfold_schemas.states import ITEM_STATES
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from dataclasses import dataclass, fields
 
 from fanfold.queries.generations import StoredGeneration
 from fanfold_foundation.postgres import Session
-from fanfold_schemas.states import ITEM_STATES as ITEM_STATES
 
 
 @dataclass(frozen=True)

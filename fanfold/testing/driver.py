@@ -22,7 +22,7 @@ from fanfold_schemas.envelopes import RESULT, WORK, Result
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import Ids, StepRef, complete
 from fanfold_topics.names import Names
-from fanfold_topics.producer import Record, command_record
+from fanfold_topics.records import Record, command_record
 
 _NAMES = Names("simulation")
 _SLOTS = 256

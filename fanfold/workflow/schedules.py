@@ -21,9 +21,8 @@ from fanfold_schemas.commands import build
 from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.graph import INPUT, GraphSpec
 from fanfold_schemas.sentences import did_you_mean
-from fanfold_schemas.validation import Check
+from fanfold_schemas.validation import check_of
 
-_NO_STORE: Any = None
 """A schedule's input is always inline, so checking it needs no value store."""
 
 
@@ -52,7 +51,7 @@ def schedule_of(
 
 def check_input(schedule: Schedule, graph: GraphSpec) -> None:
     with errors_about(f"Workflow {schedule.workflow!r}, schedule {schedule.name!r}"):
-        Check(graph, INPUT)(_NO_STORE, json.loads(schedule.trigger).get("input", "null").encode())
+        check_of(graph, INPUT).parse(json.loads(schedule.trigger).get("input", "null").encode())
 
 
 def _zone(name: str) -> ZoneInfo:

@@ -29,9 +29,6 @@ class Check:
             self._subject = f"The signal for {source!r}"
             self._is_list = self._is_list and node.count == 1
 
-    def __call__(self, store: values.ValueStore, value: bytes) -> Any:
-        return self.parse(value, lambda reference: values.read_untrusted(store, reference))
-
     def parse(self, value: bytes, content: Callable[[bytes], bytes] | None = None) -> Any:
         """Returns the parsed value. `content` gives the JSON behind a reference."""
         try:

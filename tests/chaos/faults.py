@@ -14,7 +14,7 @@ from fanfold_schemas.commands import ControlConsumer
 from fanfold_schemas.errors import Unavailable
 from fanfold_schemas.ids import Ids, complete
 from fanfold_topics.names import ORCHESTRATOR
-from fanfold_topics.producer import command_record
+from fanfold_topics.records import command_record
 
 _STOP_SECONDS = 90
 

@@ -17,7 +17,7 @@ from fanfold_orchestrator.core.messages import interpret
 from fanfold_schemas import commands, limits
 from fanfold_schemas.envelopes import COMMAND, EVENT, LETTER, REFUSAL, RESULT, WORK
 from fanfold_schemas.ids import Ids, parse_step_id
-from fanfold_topics.producer import Record
+from fanfold_topics.records import Record
 
 # Connection pools and services draw jitter from `random` in their threads. If that happens while a sample is drawn,
 # Hypothesis blames the strategy, and prints megabytes of it. The samples do not depend on `random`.

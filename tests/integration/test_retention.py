@@ -11,7 +11,7 @@ from fanfold.client.backend import new_command
 from fanfold.client.operation import run_sync
 from fanfold_orchestrator.store import deletion
 from fanfold_schemas.commands import Delete
-from fanfold_topics.producer import Record
+from fanfold_topics.records import Record
 
 OWNED = {"owner": "team", "respond_within": "1h"}
 # What tables hold that belongs to no run. A new table must be emptied by deletion, or be named here.

@@ -19,7 +19,7 @@ from fanfold_consumers.subscribers import feed
 from fanfold_foundation.logs import current_ids
 from fanfold_schemas.ids import read_ids
 from fanfold_topics.admin import Topic
-from fanfold_topics.producer import Record
+from fanfold_topics.records import Record
 
 OWNED = {"owner": "team", "respond_within": "1h"}
 ONCE = Retry(attempts=1)

@@ -12,7 +12,7 @@ from fanfold_orchestrator.engine import dispatcher
 from fanfold_schemas import commands
 from fanfold_schemas.envelopes import RESULT, WORK
 from fanfold_schemas.ids import Ids, complete, parse_step_id
-from fanfold_topics.producer import Record, command_record
+from fanfold_topics.records import Record, command_record
 from model_based import actors, rules
 from model_based.backends import NAMES
 from model_based.graphs import TOP, random_graphs

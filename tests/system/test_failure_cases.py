@@ -17,7 +17,7 @@ from pydantic import SecretStr
 from fanfold import END, Consumer, Context, Outputs, Redrive, Refused, Reject, Retry, Workflow, effect, http_client
 from fanfold.client.backend import new_command
 from fanfold_schemas.commands import Rerun
-from fanfold_topics.producer import Record
+from fanfold_topics.records import Record
 
 ONCE = Retry(attempts=1)
 NEARLY_TOO_LARGE = 990_000

@@ -16,7 +16,7 @@ from fanfold_schemas.commands import Signal
 from fanfold_schemas.errors import Unavailable
 from fanfold_schemas.ids import Ids, complete
 from fanfold_topics.admin import Admin
-from fanfold_topics.producer import command_record
+from fanfold_topics.records import command_record
 
 DEADLINE = 5
 OUTAGE_SECONDS = float(os.environ.get("OUTAGE_SECONDS", DEADLINE + 1))

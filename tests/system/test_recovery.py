@@ -15,8 +15,8 @@ from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import Settings
 from fanfold_orchestrator.store import outbox
 from fanfold_schemas.errors import Unavailable
-from fanfold_topics.producer import Record
 from fanfold_topics.reader import Reader
+from fanfold_topics.records import Record
 
 SQUARES = Path(__file__).parents[1] / "apps" / "squares.py"
 

@@ -1,6 +1,7 @@
 """Any bytes decode, or are refused."""
 
 import contextlib
+from functools import partial
 
 from fuzz_records import ENVELOPES, TEXTS, Records, fuzzed
 from hypothesis import example, given
@@ -73,5 +74,5 @@ GRAPH = app_of(flow).graphs["fuzzed"]
 @given(ANY.value)
 def test_any_value_fits_or_is_refused(value):
     with contextlib.suppress(Refused):
-        parsed = Check(GRAPH, "input")(NoValues(), value)
+        parsed = Check(GRAPH, "input").parse(value, partial(values.read_untrusted, NoValues()))
         assert all(number == int(number) for number in parsed) and values.fingerprint(value)

@@ -4,6 +4,7 @@ import itertools
 import resource
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ class Blobs:
 
 
 def check(value):
-    return Check(app_of(flow).graphs["limited"], "input")(Blobs(), value)
+    return Check(app_of(flow).graphs["limited"], "input").parse(value, partial(values.read_untrusted, Blobs()))
 
 
 def refuse_all():

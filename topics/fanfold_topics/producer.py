@@ -12,8 +12,7 @@ from fanfold_foundation.settings import Settings
 from fanfold_schemas.causes.setup import NotDelivered
 from fanfold_schemas.errors import Unavailable
 from fanfold_topics.config import make_client
-from fanfold_topics.records import Record as Record
-from fanfold_topics.records import command_record as command_record
+from fanfold_topics.records import Record
 
 OnDelivery = Callable[[KafkaError | None, Message], None]
 

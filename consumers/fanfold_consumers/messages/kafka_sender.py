@@ -14,11 +14,12 @@ from fanfold_schemas.commands import Command, Signal, Trigger
 from fanfold_schemas.errors import FanfoldError, Refused, Unavailable
 from fanfold_schemas.graph import INPUT
 from fanfold_schemas.tokens import read_token
-from fanfold_schemas.validation import Check
+from fanfold_schemas.validation import Check, check_of
 from fanfold_schemas.values import ValueStore
 from fanfold_topics.admin import Admin, Topic
 from fanfold_topics.names import Names
-from fanfold_topics.producer import Producer, Record, command_record
+from fanfold_topics.producer import Producer
+from fanfold_topics.records import Record, command_record
 
 
 class KafkaSender:
@@ -29,8 +30,6 @@ class KafkaSender:
         self._producer = producer
         self._store = store
         self._known_topics: set[str] = set()
-        self._checks: dict[str, Check] = {}
-        """By the hash of a graph."""
 
     def send(self, messages: StepMessages, give_up: Callable[[], bool]) -> None:
         workflows = {body.workflow for body in messages.commands.values() if isinstance(body, Trigger)}
@@ -43,7 +42,7 @@ class KafkaSender:
         graph = self._database.patiently(lambda session: catalog.current_graph(session, workflow))
         if graph is None:
             raise FanfoldError(UnknownWorkflow(workflow))
-        return self._checks.get(graph.hash) or self._checks.setdefault(graph.hash, Check(graph, INPUT))
+        return check_of(graph, INPUT)
 
     def _record(self, messages: StepMessages, command_id: str, checks: dict[str, Check]) -> Record | None:
         """The command is checked here, so that a mistake is this consumer's dead letter and not the orchestrator's."""
@@ -54,7 +53,7 @@ class KafkaSender:
         try:
             run_id = self._run_of(body)
             if isinstance(body, Trigger):
-                checks[body.workflow](self._store, data)
+                checks[body.workflow].parse(data)
             if len(data) > limits.INLINE_BYTES:
                 if self._database.patiently(lambda session: catalog.is_deleted(session, run_id)):
                     return None  # nothing would ever delete the stored value

@@ -16,7 +16,7 @@ from fanfold_schemas.commands import Signal, Trigger, build
 from fanfold_schemas.errors import Refused, Unavailable
 from fanfold_schemas.ids import digest
 from fanfold_topics.names import Names
-from fanfold_topics.producer import Record
+from fanfold_topics.records import Record
 
 TOPIC_PATTERN = r"(?!\.\.?$)[A-Za-z0-9_.-]{1,249}"
 EVENT_ID = "fanfold_event_id"

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from fanfold_schemas.commands import Signal, Trigger
 from fanfold_schemas.ids import Ids
-from fanfold_topics.producer import Record
+from fanfold_topics.records import Record
 
 
 class StepMessages(NamedTuple):

@@ -14,8 +14,8 @@ from fanfold_foundation.blobs import PostgresValues
 from fanfold_schemas import values
 from fanfold_schemas.errors import Unavailable
 from fanfold_topics.names import ORCHESTRATOR, Names
-from fanfold_topics.producer import Record, command_record
 from fanfold_topics.reader import Reader, origin
+from fanfold_topics.records import Record, command_record
 
 log = logging.getLogger("fanfold.worker")
 

@@ -17,8 +17,8 @@ from fanfold_schemas.errors import Unavailable
 from fanfold_schemas.ids import Ids, StepRef, complete, parse_step_id, read_ids
 from fanfold_topics.headers import headers_of
 from fanfold_topics.names import Names
-from fanfold_topics.producer import Record
 from fanfold_topics.reader import Reader, origin
+from fanfold_topics.records import Record
 
 log = logging.getLogger("fanfold.worker")
 

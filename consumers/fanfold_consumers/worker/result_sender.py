@@ -12,7 +12,8 @@ from fanfold_foundation.settings import Settings
 from fanfold_schemas.envelopes import RESULT, Result
 from fanfold_schemas.ids import Ids, StepRef
 from fanfold_topics.names import Names
-from fanfold_topics.producer import OnDelivery, Producer, Record
+from fanfold_topics.producer import OnDelivery, Producer
+from fanfold_topics.records import Record
 
 log = logging.getLogger("fanfold.worker")
 

@@ -30,7 +30,8 @@ from fanfold_schemas.errors import FanfoldError, Unavailable
 from fanfold_schemas.ids import StepRef, new_id
 from fanfold_topics.admin import Admin
 from fanfold_topics.names import Names
-from fanfold_topics.producer import Producer, Record
+from fanfold_topics.producer import Producer
+from fanfold_topics.records import Record
 
 log = logging.getLogger("fanfold.worker")
 

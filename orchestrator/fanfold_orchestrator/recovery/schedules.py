@@ -19,7 +19,8 @@ from fanfold_schemas.commands import Command, build
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import Ids, complete
 from fanfold_topics.names import Names
-from fanfold_topics.producer import Producer, Record, command_record
+from fanfold_topics.producer import Producer
+from fanfold_topics.records import Record, command_record
 
 log = logging.getLogger("fanfold.orchestrator")
 

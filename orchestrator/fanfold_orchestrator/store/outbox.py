@@ -6,7 +6,8 @@ from pydantic_core import from_json, to_json
 
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.store.tables import as_json, selecting
-from fanfold_topics.producer import Producer, Record
+from fanfold_topics.producer import Producer
+from fanfold_topics.records import Record
 
 INSERT = "INSERT INTO ns.outbox (id, created_at, records) VALUES (%s, %s, %b)"
 
