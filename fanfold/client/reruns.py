@@ -167,7 +167,8 @@ def _check_items(session: Session, run: Run, scope: RerunScope, decision: RerunD
     node, keys = scope.start_node or "", list(scope.items)
     if not (keys and node in run.current.spec.by_name):
         return
-    sql = "SELECT key, bool_or(serial IS NOT NULL) FROM ns.items WHERE key = ANY(%s) AND visit = ANY(%s) GROUP BY key"
+    sql = """SELECT key, bool_or(serial IS NOT NULL) FROM ns.all_items WHERE key = ANY(%s) AND visit = ANY(%s)
+             GROUP BY key"""
     passed_on = dict(session.rows(sql, [keys, [visit.data for visit in run.current.visits_to(node)]]))
     if unknown := set(keys) - passed_on.keys():
         raise Refused(f"The node {node!r} has no item {min(unknown)!r}. Name an item by its key, not its index.")

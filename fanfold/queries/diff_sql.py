@@ -11,15 +11,17 @@ def _visits(side: str) -> str:
 
 
 def _items(side: str) -> str:
-    return f"""(SELECT key, index, state, output FROM ns.items WHERE visit = n.{side}_data AND n.{side}_wide
+    return f"""(SELECT key, index, state, output FROM ns.all_items WHERE visit = n.{side}_data AND n.{side}_wide
                 UNION ALL
                 SELECT '', 0, n.{side}_state, n.{side}_output
                 WHERE NOT n.{side}_wide AND n.{side}_state <> 'skipped') {side}"""
 
 
 def _item(side: str) -> str:
-    return f"""LATERAL (SELECT i.key, i.state, i.output FROM ns.visits v JOIN ns.items i ON i.visit = v.data
-                        WHERE v.id = n.{side}_id AND v.{_WIDE} AND i.index = n.{side}_index
+    return f"""LATERAL (SELECT i.* FROM ns.visits v, LATERAL (
+                            SELECT key, state, output FROM ns.all_items
+                            WHERE visit = v.data AND index = n.{side}_index LIMIT 1) i
+                        WHERE v.id = n.{side}_id AND v.{_WIDE} AND n.{side}_index >= 0
                         UNION ALL
                         SELECT '', state, output FROM ns.visits
                         WHERE id = n.{side}_id AND NOT {_WIDE} AND n.{side}_index = 0) {side}"""

@@ -118,7 +118,7 @@ def items(
         where.given("state = %s", states[0])
     else:
         where.given("state = ANY(%s)", states)
-    sql = f"SELECT {_COLUMNS} FROM ns.items WHERE {where} ORDER BY index LIMIT {page_size(limit):d}"
+    sql = f"SELECT {_COLUMNS} FROM ns.all_items WHERE {where} ORDER BY index LIMIT {page_size(limit):d}"
     has_children, page = found.node(node).kind == "children", []
     for row in session.dicts(sql, where.params):
         (row["input"], large_input), (row["output"], large_output) = (
@@ -145,7 +145,7 @@ def item(
     found = find_generation(session, run_id, generation)
     found_visit = find_visit(session, found, node, visit)
     column = "index" if isinstance(key, int) else "key"
-    sql = f"SELECT {_COLUMNS}, cause FROM ns.items WHERE visit = %s AND {column} = %s LIMIT 1"
+    sql = f"SELECT {_COLUMNS}, cause FROM ns.all_items WHERE visit = %s AND {column} = %s LIMIT 1"
     if found_visit is None or not (rows := session.dicts(sql, [found_visit["data"], key])):
         raise NotFound(UnknownItem(run_id, node, key))
     row = rows[0]

@@ -68,4 +68,4 @@ def _model_limits(session: Session, node: str, consumer: str) -> Iterator[Cause]
 
 
 def _first(state: str) -> str:
-    return f"(SELECT * FROM ns.items WHERE visit = %s AND state = '{state}' ORDER BY index LIMIT 2000) i"
+    return f"(SELECT * FROM ns.all_items WHERE visit = %s AND state = '{state}' ORDER BY index LIMIT 2000) i"

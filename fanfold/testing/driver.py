@@ -48,7 +48,7 @@ class SimulationDriver:
         self.store = MemoryStore(app.graphs, registry)
         self.ledger = self.store.effects = MemoryLedger(self.store.runs, self.store.visits)
         self.values = self.store.stored_values
-        self._pacing = Pacing()
+        self._pacing = Pacing(packs=False)
         self._worker: tuple[Invoker, weakref.finalize[[], SimulationDriver]] | None = None
 
     def lineage(self, run_id: str | None) -> Iterator[str]:

@@ -74,6 +74,14 @@ class Session:
         rows = self.rows(sql, params)
         return rows[0][0] if rows else None
 
+    @contextmanager
+    def copy(self, table: str, types: Mapping[str, str]) -> Iterator[psycopg.Copy]:
+        """A binary COPY into the columns that `types` names."""
+        sql = qualified(f"COPY ns.{table} ({', '.join(types)}) FROM STDIN (FORMAT BINARY)", self.namespace)
+        with self.connection.cursor() as cursor, cursor.copy(sql) as copy:
+            copy.set_types(list(types.values()))
+            yield copy
+
     def transaction(self) -> AbstractContextManager[object]:
         return self.connection.transaction()
 

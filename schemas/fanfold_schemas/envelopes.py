@@ -62,6 +62,7 @@ class Result(TypedDict):
     seconds: float
     replay: bool
     outcomes: list[Outcome]
+    timings: NotRequired[list[float]]
 
 
 class Refusal(TypedDict):

@@ -11,6 +11,9 @@ from fanfold_schemas.errors import Refused
 
 Headers = list[tuple[str, str | bytes | None]]
 
+PACKED = ("packed", b"1")
+"""The header of a work record whose steps are separate calls, and not one batch."""
+
 NAME_PATTERN = r"[A-Za-z_][A-Za-z0-9_.-]{0,119}"
 """Names of workflows and consumers, which become parts of topic names."""
 

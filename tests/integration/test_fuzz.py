@@ -186,7 +186,7 @@ def test_any_output_settles_its_step_and_sent_again_is_a_counted_repeat(cluster)
     outputs = [*ODD_VALUES, *sample(Records(["live"]).value, 60)]
     client = cluster.serve(held)
     client.trigger(held, list(range(len(outputs))), run_id="live")
-    running = "SELECT visit, index FROM ns.items WHERE state = 'running' AND key <> '' ORDER BY index"
+    running = "SELECT visit, index FROM ns.all_items WHERE state = 'running' AND key <> '' ORDER BY index"
     steps = until(lambda: len(rows := cluster.sql(running)) == len(outputs) and rows)
     records = []
     for sent in (outputs, outputs[::-1]):

@@ -52,6 +52,7 @@ def release(monkeypatch, scripts):
 
 def test_each_migration_keeps_the_rows_of_those_before_it(empty, monkeypatch):
     settings, database, session = empty
+    session.connection.prepare_threshold = None  # a prepared `SELECT *` cannot follow a change of columns
     rows = {}
     for count, name in enumerate(SCRIPTS, 1):
         release(monkeypatch, list(SCRIPTS.items())[:count])

@@ -16,6 +16,7 @@ from fanfold.workflow.loader import app_of
 from fanfold_consumers.registration import register
 from fanfold_consumers.worker import intake, scheduler
 from fanfold_consumers.worker.service import Recycle, Worker
+from fanfold_orchestrator.core.rules import windows
 from fanfold_schemas.envelopes import WORK
 from fanfold_schemas.ids import Ids
 
@@ -267,7 +268,8 @@ def test_a_new_node_waits_for_a_worker_that_has_it(cluster):
     assert letters(cluster) == []
 
 
-def test_a_paused_consumer_leaves_its_group_so_offsets_can_move_either_way(cluster):
+def test_a_paused_consumer_leaves_its_group_so_offsets_can_move_either_way(cluster, monkeypatch):
+    monkeypatch.setattr(windows, "_MOST_PACKED", 1)  # so that offsets count items
     flow, calls = workflow(), []
 
     @flow.fanout(over="input", tolerate=1)
@@ -301,6 +303,7 @@ def test_a_paused_consumer_leaves_its_group_so_offsets_can_move_either_way(clust
 def test_a_long_replay_is_read_as_it_goes_and_survives_a_stop(cluster, monkeypatch):
     monkeypatch.setattr(intake, "_QUEUED_CALLS", 50)
     monkeypatch.setattr(intake, "_READ_LIMIT", 20)
+    monkeypatch.setattr(windows, "_MOST_PACKED", 1)  # so that offsets count items
     flow, replayed, gate = workflow(), Counter(), threading.Event()
 
     @flow.fanout(over="input", consumer=Consumer("again", slots=4))

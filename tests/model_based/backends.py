@@ -1,7 +1,7 @@
 """Where a scenario's run state is kept. Each gives transactions, and a snapshot of all that was committed."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from fanfold_foundation.postgres import Database
 from fanfold_orchestrator.core.registry import Pacing
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_orchestrator.engine import transaction
-from fanfold_orchestrator.store import outbox
+from fanfold_orchestrator.store import leases, outbox
 from fanfold_orchestrator.store.memory import MemoryStore
 from fanfold_orchestrator.store.postgres import PostgresStore
 from fanfold_orchestrator.store.tables import GENERATIONS, ITEMS, LETTERS, RUNS, VISITS
@@ -72,8 +72,8 @@ class OnPostgres(ExitStack):
     """Two orchestrators' stores take turns at random, so each finds its cached runs now fresh and now stale."""
 
     _TABLES = (
-        "runs generations visits items attempts repeats letters commands outbox loads concurrency_wakeups blobs "
-        "workflows"
+        "runs generations visits items leases attempts repeats letters commands outbox loads concurrency_wakeups "
+        "blobs workflows"
     )
 
     def __init__(self, settings):
@@ -131,9 +131,17 @@ class OnPostgres(ExitStack):
         items = defaultdict(dict)
         for item in self._read(ITEMS, "index"):
             items[item.visit][item.index] = item
+        leased = defaultdict(Counter)
+        for visit, first, still_open in self._owner.rows("SELECT visit, first_index, open FROM ns.leases"):
+            assert still_open > 0, "an empty lease was kept"
+            leased[visit][first] = still_open
         for visit in self._read(VISITS, "generation, sequence"):
             runs[visit.run_id].generations[visit.generation].add(visit)
             visit.items = items.pop(visit.id, {})
+            if visit.id in leased:
+                found = leases.leased_items(self._owner, visit.id, 0, visit.counts.made)
+                assert Counter(item.lease for item in found) == leased.pop(visit.id), f"leases are miscounted: {visit}"
+                visit.items = dict(sorted((visit.items | {item.index: item for item in found}).items()))
         assert not items, f"items without a visit: {dict(items)}"
         loads = self._owner.rows("SELECT consumer, partition, calls FROM ns.loads")
         letters = {letter.id: letter for letter in self._read(LETTERS, "id")}

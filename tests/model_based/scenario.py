@@ -7,8 +7,9 @@ from unittest.mock import patch
 
 from fanfold_orchestrator.core.messages import StepLost, TimerDue, interpret
 from fanfold_orchestrator.core.registry import ConsumerPolicy, Registry, WorkerShare
-from fanfold_orchestrator.core.rules import breaker, queues
+from fanfold_orchestrator.core.rules import breaker, queues, windows
 from fanfold_orchestrator.engine import dispatcher
+from fanfold_orchestrator.store import leases
 from fanfold_schemas import commands
 from fanfold_schemas.envelopes import RESULT, WORK
 from fanfold_schemas.ids import Ids, complete, parse_step_id
@@ -23,6 +24,8 @@ _SMALL_LIMITS = [
     (breaker, "_EARLY_FAILURES", 2),
     (breaker, "_FAILING_STREAK", 3),
     (queues, "CHILDREN_AT_A_TIME", 3),
+    (leases, "SHORTEST", 1),
+    (windows, "_PACKED_SECONDS", 3),
     (dispatcher, "_ITEMS_AT_A_TIME", 2),
     (dispatcher, "_VISITS_AT_A_TIME", 2),
 ]

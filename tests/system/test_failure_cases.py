@@ -247,7 +247,7 @@ def test_nothing_times_out_while_it_is_queued(cluster):
     cluster.worker(flow).stop()
     cluster.orchestrator()
     run = cluster.client.trigger(flow, list(range(60)))
-    until(lambda: cluster.sql("SELECT 1 FROM ns.items WHERE state = 'running' AND queued_at < ns.now() - 1.5"))
+    until(lambda: cluster.sql("SELECT 1 FROM ns.running_steps WHERE queued_at < ns.now() - 1.5"))
     cluster.worker(flow)
     assert cluster.client.wait(run, timeout=60).status == "succeeded"
     assert (cluster.client.output(run, "brief"), failed_attempts(cluster)) == (list(range(60)), [])

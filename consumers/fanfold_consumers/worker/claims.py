@@ -1,7 +1,8 @@
-"""The claims table: which worker holds which step. Each function is one statement, and safe to repeat."""
+"""The claims table: which worker holds which range of steps. Each function is one statement, and safe to repeat."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 from pydantic_core import to_json
 
@@ -10,54 +11,92 @@ from fanfold_schemas.ids import StepRef
 
 Verdict = Literal["skip", "replay", "orphan"]
 
-_CLAIM = "SELECT * FROM ns.claim(%s, %s, %s::bigint[], %s::jsonb, %s::int[], %s::int[], %s::int[])"
+
+class StepRange(NamedTuple):
+    """Steps of one visit, at one attempt, with consecutive indexes."""
+
+    visit: int
+    first: int
+    length: int
+    attempt: int
+    batch: int
+    """The number of the statement that claims it."""
+
+
+@dataclass(slots=True, eq=False)
+class RecordClaim:
+    """The ranges of one work record. They are released together, once Kafka has the result of each of its calls."""
+
+    ranges: list[StepRange]
+    packed: bool
+    open_calls: int = 1
+
+
+_CLAIM = "SELECT * FROM ns.claim(%s, %s, %s::bigint[], %s::jsonb, %s::int[], %s::int[], %s::int[], %s::int[])"
 
 # Subqueries by primary key in place of joins: these tables grow faster than their statistics.
-_STEPS = "unnest(%(visits)s::bigint[], %(indexes)s::int[], %(attempts)s::int[]) s(visit, index, attempt)"
-_IS_CURRENT = """coalesce((
-    SELECT (SELECT v.state = 'open' FROM ns.visits v WHERE v.id = i.visit) FROM ns.items i
-    WHERE i.visit = s.visit AND i.index = s.index AND i.attempt = s.attempt AND i.state || '' = 'running'), false)"""
+_MADE_IF_OPEN = "(SELECT made FROM ns.visits WHERE id = s.visit AND state || '' = 'open')"
+
+_SUPERSEDED = f"""
+    SELECT s.* FROM unnest(%s::bigint[], %s::int[], %s::int[]) s (visit, index, attempt)
+    LEFT JOIN ns.item_step(s.visit, s.index, {_MADE_IF_OPEN}) i ON true
+    WHERE (i.state = 'running' AND i.attempt = s.attempt) IS NOT TRUE"""
 
 _RELEASE = f"""
     WITH mine AS MATERIALIZED (
-        SELECT {_IS_CURRENT} AS is_current, (
-            SELECT ctid FROM ns.claims c
-            WHERE c.visit = s.visit AND c.index = s.index AND c.attempt = s.attempt AND c.worker = %(worker)s) AS place
-        FROM {_STEPS}
+        SELECT r.steps > 0 AS is_current, (
+            SELECT ctid FROM ns.claims c WHERE c.visit = s.visit AND c.index = s.first AND c.attempt = s.attempt
+            AND c.worker = %s AND c.batch = s.batch) AS place
+        FROM unnest(%s::bigint[], %s::int[], %s::int[], %s::int[], %s::bigint[])
+            s (visit, first, count, attempt, batch),
+        LATERAL (SELECT {_MADE_IF_OPEN} AS made OFFSET 0) v,
+        ns.running_in_range(s.visit, s.first, s.count, s.attempt, v.made) r
     ), deleted AS (
         DELETE FROM ns.claims WHERE ctid = ANY(ARRAY(SELECT place FROM mine WHERE NOT is_current))
-            AND worker = %(worker)s
     )
     UPDATE ns.claims SET done = true WHERE ctid = ANY(ARRAY(SELECT place FROM mine WHERE is_current))
-        AND worker = %(worker)s
-    RETURNING visit, index, attempt"""
+    RETURNING visit, index, count, attempt, batch"""
 
 
-def _rows(session: Session, sql: str, params: dict[str, Any]) -> list[StepRef]:
-    # Never prepared: a plan made while a table was empty would scan it when it is full.
-    cursor = session.connection.execute(qualified(sql, session.namespace), params, binary=True, prepare=False)
-    return list(map(StepRef._make, cursor.fetchall()))
+def ranges_of(steps: Sequence[StepRef], batch: int) -> list[StepRange]:
+    """Copies of a record give the same ranges, so only one of them is claimed."""
+    ranges, start = [], 0
+    for end in range(1, len(steps) + 1):
+        visit, first, attempt = steps[start]
+        if end == len(steps) or steps[end] != (visit, first + end - start, attempt):
+            ranges.append(StepRange(visit, first, end - start, attempt, batch))
+            start = end
+    return ranges
 
 
-def _arrays(steps: Sequence[StepRef]) -> dict[str, Any]:
-    return dict(zip(("visits", "indexes", "attempts"), map(int_array, zip(*steps, strict=True)), strict=True))
-
-
-def claim(session: Session, worker: str, batch: int, steps: Sequence[tuple[str, StepRef]]) -> dict[int, Verdict]:
-    """Claim distinct steps, each given with its run's id. Returns, by position, those that are not ours to run."""
+def claim(session: Session, worker: str, asked: Sequence[tuple[str, StepRange]]) -> dict[tuple[str, StepRef], Verdict]:
+    """Claim distinct ranges of one batch, each given with its run's id. Returns the steps that are not ours to run."""
     named: dict[tuple[int, str], int] = {}
-    places = [named.setdefault((step[0], run_id), len(named) + 1) for run_id, step in steps]
+    places = [named.setdefault((steps.visit, run_id), len(named) + 1) for run_id, steps in asked]
     visits, runs = zip(*named, strict=True)
-    _, indexes, attempts = zip(*(step for _, step in steps), strict=True)
-    numbers = map(int_array, (places, indexes, attempts))
-    return dict(session.rows(_CLAIM, [worker, batch, int_array(visits), to_json(runs).decode(), *numbers]))
+    _, firsts, lengths, attempts, batches = zip(*(steps for _, steps in asked), strict=True)
+    numbers = map(int_array, (places, firsts, lengths, attempts))
+    rows = session.rows(_CLAIM, [worker, batches[0], int_array(visits), to_json(runs).decode(), *numbers])
+    return {
+        (asked[place][0], StepRef(asked[place][1].visit, index, attempts[place])): verdict
+        for place, index, verdict in rows
+    }
 
 
 def superseded(session: Session, steps: Sequence[StepRef]) -> set[StepRef]:
     """Those of `steps` that are no longer current."""
-    return set(_rows(session, f"SELECT * FROM {_STEPS} WHERE NOT {_IS_CURRENT}", _arrays(steps))) if steps else set()
+    return set(map(StepRef._make, _rows(session, _SUPERSEDED, [], steps)))
 
 
-def release(session: Session, worker: str, steps: Sequence[StepRef]) -> list[StepRef]:
-    """Delete the claims of settled steps. Returns the others, which are now marked done, to be released again."""
-    return _rows(session, _RELEASE, {**_arrays(steps), "worker": worker}) if steps else []
+def release(session: Session, worker: str, ranges: Sequence[StepRange]) -> list[StepRange]:
+    """Delete the claims whose steps are all settled. Returns the others, now marked done, to be released again."""
+    return list(map(StepRange._make, _rows(session, _RELEASE, [worker], ranges)))
+
+
+def _rows(session: Session, sql: str, first: list[str], rows: Sequence[tuple[int, ...]]) -> list[tuple[Any, ...]]:
+    """The columns of `rows` follow the `first` parameters, as arrays."""
+    if not rows:
+        return []
+    params = [*first, *map(int_array, zip(*rows, strict=True))]
+    # Never prepared: a plan made while a table was empty would scan it when it is full.
+    return session.connection.execute(qualified(sql, session.namespace), params, binary=True, prepare=False).fetchall()

@@ -11,10 +11,10 @@ from typing import Any
 
 from fanfold_consumers.step.services import Services
 from fanfold_consumers.worker import claims
+from fanfold_consumers.worker.claims import RecordClaim, StepRange
 from fanfold_consumers.worker.intake import Intake
 from fanfold_consumers.worker.scheduler import Scheduler
 from fanfold_foundation.postgres import Database, Session
-from fanfold_schemas.ids import StepRef
 
 _BEAT = """
     WITH beat AS (
@@ -33,7 +33,7 @@ def mark_stopped(session: Session, worker_id: str) -> None:
 
 class Heartbeat:
     def __init__(
-        self, services: Services, database: Database, scheduler: Scheduler, released: deque[list[StepRef]]
+        self, services: Services, database: Database, scheduler: Scheduler, released: deque[list[RecordClaim]]
     ) -> None:
         self.intakes: Sequence[Intake] = ()
         self.beaten_at = 0.0
@@ -43,7 +43,7 @@ class Heartbeat:
         self._database = database
         self._scheduler = scheduler
         self._released = released
-        self._unsettled: list[StepRef] = []
+        self._unsettled: list[StepRange] = []
         self._ending = False
         self._give_up_at = float("inf")
         self._recommit_at = time.monotonic() + _RECOMMIT_SECONDS
@@ -100,16 +100,19 @@ class Heartbeat:
         }
 
     def _fence(self, session: Session) -> None:
-        held = [call for call in list(self._scheduler.held) if call.claims]
-        if superseded := claims.superseded(session, [step for call in held for step in call.claims]):
+        held = [call for call in list(self._scheduler.held) if call.claim]
+        if superseded := claims.superseded(session, [step for call in held for step in call.steps]):
             # In reverse, or each freed slot would start a call that is about to be dropped.
             for call in reversed(held):
-                if superseded.issuperset(call.claims):
+                if superseded.issuperset(call.steps):
                     self._scheduler.drop(call)
 
     def _release(self, session: Session) -> None:
         while self._released and len(self._unsettled) < _RELEASE_LIMIT:
-            self._unsettled += self._released.popleft()
+            for claim in self._released.popleft():
+                claim.open_calls -= 1
+                if claim.open_calls <= 0:
+                    self._unsettled += claim.ranges
         self._unsettled = claims.release(session, self._services.worker_id, self._unsettled)
 
     def _last_beat(self, session: Session) -> None:

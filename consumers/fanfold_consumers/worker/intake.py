@@ -2,19 +2,22 @@
 
 import itertools
 import logging
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing, suppress
+from typing import NamedTuple
 
 from confluent_kafka import KafkaException, Message
 
 from fanfold_consumers.connections import Connections, RefusalReason
 from fanfold_consumers.handler.invocation import Invoker
 from fanfold_consumers.worker import claims
+from fanfold_consumers.worker.claims import RecordClaim, StepRange, Verdict
 from fanfold_consumers.worker.scheduler import ConsumerSlots, ScheduledCall, Scheduler
 from fanfold_schemas import limits, values
-from fanfold_schemas.envelopes import FACTS, WORK, Undecodable, Work
+from fanfold_schemas.envelopes import FACTS, WORK, Step, Undecodable, Work
 from fanfold_schemas.errors import Unavailable
-from fanfold_schemas.ids import Ids, StepRef, complete, parse_step_id, read_ids
+from fanfold_schemas.ids import PACKED, Ids, StepRef, complete, parse_step_id, read_ids, step_traceparent
 from fanfold_topics.headers import headers_of
 from fanfold_topics.names import Names
 from fanfold_topics.reader import Reader, origin
@@ -22,9 +25,10 @@ from fanfold_topics.records import Record
 
 log = logging.getLogger("fanfold.worker")
 
-DecodedWork = tuple[Message, Ids, Work, list[StepRef]]
 
 _READ_LIMIT = 1000
+_PACKED_READ_LIMIT = 32
+"""A replay could otherwise turn one read into a quarter of a million calls."""
 _POLL_SECONDS = 0.2
 _QUEUED_CALLS = 8192
 """Reading pauses above this. It is twice what the orchestrator sends ahead, so only a replay reaches it."""
@@ -32,6 +36,14 @@ _QUEUED_BYTES = 128 * 1024 * 1024
 
 _claim_batches = itertools.count()
 """Numbers this process's claim statements, which makes each of them safe to repeat."""
+
+
+class _DecodedWork(NamedTuple):
+    message: Message
+    ids: Ids
+    work: Work
+    steps: list[StepRef]
+    claim: RecordClaim
 
 
 class Intake:
@@ -61,6 +73,7 @@ class Intake:
         self._topic = self._names.work(consumer)
         self._group = self._names.group(consumer)
         self._newly_assigned = False
+        self._meets_packs = True
 
     def is_paused(self) -> bool:
         return self.paused
@@ -88,12 +101,14 @@ class Intake:
     def _read(self, reader: Reader) -> None:
         full = self._is_full()
         reader.pause(full)
-        messages = reader.read(_READ_LIMIT, 0.02 if full else _POLL_SECONDS)
+        limit = min(_READ_LIMIT, _PACKED_READ_LIMIT) if self._meets_packs else _READ_LIMIT
+        messages = reader.read(limit, 0.02 if full else _POLL_SECONDS)
         if self._newly_assigned:
             self._newly_assigned = False
             self._report_expired()
         if messages:
             calls = self._accept(messages)
+            self._meets_packs = len(calls) > 2 * len(messages)
             with suppress(KafkaException):  # in a rebalance; the claims keep the next owner from repeating them
                 reader.commit()
             self._scheduler.submit(self.slots, calls)
@@ -122,58 +137,77 @@ class Intake:
 
     def _accept(self, messages: list[Message]) -> list[ScheduledCall]:
         refusals: list[Record] = []
-        received: list[DecodedWork] = []
-        asked: dict[tuple[str, StepRef], None] = {}
+        received: list[_DecodedWork] = []
+        asked: dict[tuple[str, StepRange], None] = {}
+        batch = next(_claim_batches)
         for message in messages:
-            ids = read_ids(headers_of(message))
+            headers = headers_of(message)
+            ids = read_ids(headers)
             try:
                 work, steps = _decode(message, ids)
             except _UnusableRecord as unusable:
                 refusals.append(self._refusal(message, ids, *unusable.args))
                 continue
-            if not ids[2]:
-                ids = complete(ids, origin(message))
-            for position, step in enumerate(steps):
-                if (ids[0], step) in asked:  # published twice
-                    work["steps"][position]["step_id"] = ""
-                asked[ids[0], step] = None
-            received.append((message, ids, work, steps))
-        calls = self._claim(received, list(asked), refusals) if received else []
+            ranges = claims.ranges_of(steps, batch)
+            if (ids[0], ranges[0]) not in asked:  # or else it was published twice
+                asked.update(dict.fromkeys((ids[0], each) for each in ranges))
+                claim = RecordClaim(ranges, packed=PACKED in headers)
+                received.append(
+                    _DecodedWork(message, ids if ids[2] else complete(ids, origin(message)), work, steps, claim)
+                )
+        calls = []
+        if received:
+            worker_id = self._invoker.services.worker_id
+            verdicts = self._connections.query(lambda session: claims.claim(session, worker_id, list(asked)))
+            for record in received:
+                calls += self._judged_calls(record, verdicts, refusals) if verdicts else self._claimed_calls(record)
         if refusals:
             self._connections.deliver(refusals)
         return calls
 
-    def _claim(
-        self, received: list[DecodedWork], asked: list[tuple[str, StepRef]], refusals: list[Record]
-    ) -> list[ScheduledCall]:
-        invoker, slots, batch = self._invoker, self.slots, next(_claim_batches)
-        worker_id = invoker.services.worker_id
-        by_position = self._connections.query(lambda session: claims.claim(session, worker_id, batch, asked))
-        if not by_position and len(asked) == sum(len(entry[3]) for entry in received):
-            return [
-                ScheduledCall(invoker, ids, work, False, slots, steps, len(record))
-                for record, ids, work, steps in received
-            ]
-        verdicts = {asked[position]: verdict for position, verdict in by_position.items()}
-        calls = []
-        for message, ids, work, steps in received:
-            judged = [
-                (verdicts.get((ids.run_id, ref), "run"), ref, step)
-                for ref, step in zip(steps, work["steps"], strict=True)
-                if step["step_id"]
-            ]
-            if any(verdicts.get((ids.run_id, ref)) == "orphan" for ref in steps):
-                error = f"The run {ids.run_id!r} has no step {ids.step_id!r}."
-                refusals.append(self._refusal(message, ids, "orphan", error))
-            for wanted in ("run", "replay"):
-                if kept := [step for verdict, _, step in judged if verdict == wanted]:
-                    claimed = [ref for verdict, ref, _ in judged if verdict == wanted == "run"]
-                    part: Work = {**work, "steps": kept}
-                    own_ids = ids._replace(step_id=kept[0]["step_id"])
-                    calls.append(
-                        ScheduledCall(invoker, own_ids, part, wanted == "replay", slots, claimed, len(message))
-                    )
+    def _claimed_calls(self, record: _DecodedWork) -> list[ScheduledCall]:
+        calls = self._calls(record, record.work["steps"], record.steps, record.claim)
+        record.claim.open_calls = len(calls)
         return calls
+
+    def _judged_calls(
+        self, record: _DecodedWork, verdicts: dict[tuple[str, StepRef], Verdict], refusals: list[Record]
+    ) -> list[ScheduledCall]:
+        """For when some steps are not ours to run."""
+        ids = record.ids
+        kept: defaultdict[str, dict[StepRef, Step]] = defaultdict(dict)
+        for ref, step in zip(record.steps, record.work["steps"], strict=True):
+            kept[verdicts.get((ids.run_id, ref), "run")][ref] = step
+        if "orphan" in kept:
+            error = f"The run {ids.run_id!r} has no step {ids.step_id!r}."
+            refusals.append(self._refusal(record.message, ids, "orphan", error))
+        calls = self._calls(record, list(kept["run"].values()), list(kept["run"]), record.claim)
+        record.claim.open_calls = len(calls)
+        if not calls and "skip" in kept:
+            self._scheduler.release(record.claim)  # its steps may have ended just after they were claimed
+        return calls + self._calls(record, list(kept["replay"].values()), list(kept["replay"]), None)
+
+    def _calls(
+        self, record: _DecodedWork, steps: list[Step], refs: list[StepRef], claim: RecordClaim | None
+    ) -> list[ScheduledCall]:
+        """One for them all, or one for each if they were packed. Without a claim they are replays."""
+        message, (run_id, _, traceparent), work = record[:3]
+        invoker, slots, size = self._invoker, self.slots, len(message) // len(record.steps)
+        if steps and not record.claim.packed:
+            ids = Ids(run_id, steps[0]["step_id"], traceparent)
+            return [ScheduledCall(invoker, ids, {**work, "steps": steps}, slots, claim, refs, size * len(steps))]
+        return [
+            ScheduledCall(
+                invoker,
+                Ids(run_id, step["step_id"], step_traceparent(traceparent, *ref, own_trace=True)),
+                {**work, "steps": [step]},
+                slots,
+                claim,
+                [ref],
+                size,
+            )
+            for step, ref in zip(steps, refs, strict=True)
+        ]
 
     def _refusal(self, message: Message, ids: Ids, reason: RefusalReason, error: str) -> Record:
         return self._connections.refusal(self.consumer, message, ids, origin(message), reason, error)
@@ -202,4 +236,6 @@ def _decode(message: Message, ids: Ids) -> tuple[Work, list[StepRef]]:
         if (ref := parse_step_id(step["step_id"])) is None:
             raise _UnusableRecord("orphan", f"{step['step_id'][:100]!r} is not the id of any step.")
         steps.append(ref)
+    if len(set(steps)) < len(steps):
+        raise _UnusableRecord("undecodable", "The record holds the same step twice.")
     return work, steps

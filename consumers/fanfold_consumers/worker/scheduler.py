@@ -17,6 +17,7 @@ from fanfold_consumers.errors import Fenced
 from fanfold_consumers.handler.invocation import Invocation, Invoker
 from fanfold_consumers.handler.spans import begin_step, end_step
 from fanfold_consumers.step.failures import StepFailure
+from fanfold_consumers.worker.claims import RecordClaim
 from fanfold_consumers.worker.isolation import ProcessPool
 from fanfold_consumers.worker.result_sender import ResultSender
 from fanfold_foundation import telemetry
@@ -42,23 +43,25 @@ class ConsumerSlots:
 
 
 class ScheduledCall(Invocation):
-    """An invocation, with the claims that it holds and the task or thread that runs it."""
+    """An invocation, with the claim that covers its steps and the task or thread that runs it."""
 
-    __slots__ = ("claims", "isolated", "on_loop", "size", "slots", "task", "thread")
+    __slots__ = ("claim", "isolated", "on_loop", "size", "slots", "steps", "task", "thread")
 
     def __init__(
         self,
         invoker: Invoker,
         ids: Ids,
         work: Work,
-        replay: bool,
         slots: ConsumerSlots,
-        claims: list[StepRef],
+        claim: RecordClaim | None,
+        steps: list[StepRef],
         size: int,
     ) -> None:
-        super().__init__(invoker, ids, work, replay)
+        """Without a claim, it is a replay."""
+        super().__init__(invoker, ids, work, claim is None)
         self.slots = slots
-        self.claims = claims
+        self.claim = claim
+        self.steps = steps
         self.size = size
         binder = self.binder
         self.isolated = binder is not None and (work["isolated"] or binder.handler.isolate)
@@ -93,7 +96,7 @@ class _Abandoned:
 
 class Scheduler:
     def __init__(
-        self, invoker: Invoker, processes: ProcessPool, results: ResultSender, released: deque[list[StepRef]]
+        self, invoker: Invoker, processes: ProcessPool, results: ResultSender, released: deque[list[RecordClaim]]
     ) -> None:
         self.held: dict[ScheduledCall, bool] = {}
         """Every call whose result has not been sent, whether or not it has started."""
@@ -159,7 +162,7 @@ class Scheduler:
 
     def _finish(self, call: ScheduledCall) -> None:
         if self.held.pop(call, False):
-            self._send((call.ids, call.finish(), call.claims))
+            self._send((call.ids, call.finish(), call.claim))
         self._free_slot(call)
 
     def _abandon(self, call: ScheduledCall, grace: float) -> bool:
@@ -174,10 +177,14 @@ class Scheduler:
 
     def drop(self, call: ScheduledCall) -> None:
         """Stop a call whose steps are no longer current. It sends no result."""
-        if self._abandon(call, _CANCELLED_GRACE_SECONDS):
-            self._released.append(call.claims)
+        if self._abandon(call, _CANCELLED_GRACE_SECONDS) and call.claim:
+            self.release(call.claim)
             if call.span:
                 end_step(call.span, None)
+
+    def release(self, claim: RecordClaim) -> None:
+        """For one of its calls that will send no result."""
+        self._released.append([claim])
 
     def take_back(self, call: ScheduledCall) -> Result | None:
         """The result that hands `call` back, unless it has ended."""
@@ -211,7 +218,7 @@ class Scheduler:
 
     def _time_out(self, call: ScheduledCall) -> None:
         if self._abandon(call, GRACE_SECONDS):
-            self._send((call.ids, call.finish(call.timed_out()), call.claims))
+            self._send((call.ids, call.finish(call.timed_out()), call.claim))
 
     def _interrupt(self, abandoned: _Abandoned) -> bool:
         """Returns whether it is still running."""

@@ -17,6 +17,7 @@ from fanfold_consumers.handler.invocation import Invoker
 from fanfold_consumers.registration import register, register_schedules
 from fanfold_consumers.subscribers.feed import Feed
 from fanfold_consumers.worker import isolation
+from fanfold_consumers.worker.claims import RecordClaim
 from fanfold_consumers.worker.heartbeat import Heartbeat
 from fanfold_consumers.worker.intake import Intake
 from fanfold_consumers.worker.processes import services_on
@@ -27,7 +28,7 @@ from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.envelopes import WORK
 from fanfold_schemas.errors import FanfoldError, Unavailable
-from fanfold_schemas.ids import StepRef, new_id
+from fanfold_schemas.ids import new_id
 from fanfold_topics.admin import Admin
 from fanfold_topics.names import Names
 from fanfold_topics.producer import Producer
@@ -110,7 +111,7 @@ class Worker:
         services = services_on(app, settings, self.id, handlers_database, self._producer)
         invoker = stack.enter_context(closing(Invoker(services)))
         processes = stack.enter_context(closing(isolation.ProcessPool(services, self._isolation_command)))
-        released: deque[list[StepRef]] = deque()
+        released: deque[list[RecordClaim]] = deque()
         self._results = ResultSender(settings, released)
         self._scheduler = scheduler = stack.enter_context(
             closing(Scheduler(invoker, processes, self._results, released))
@@ -174,7 +175,7 @@ class Worker:
         for call in held:
             if result := self._scheduler.take_back(call):
                 if not call.replay:
-                    self._results.send((call.ids, result, call.claims))
+                    self._results.send((call.ids, result, call.claim))
                     continue
                 # Its offset is committed and nobody would dispatch it again, so it goes back on its topic.
                 topic = Names(self._settings.namespace).work(call.slots.consumer)

@@ -41,6 +41,8 @@ class Item:
     seconds: float | None = None
 
     stored: bool = field(init=False, default=False)
+    lease: int | None = field(init=False, default=None)
+    """The first index of the lease that stands for it in the store, until it has a row."""
     only_succeeded: bool = field(init=False, default=False)
     """Its first step's success is all that has changed, so a narrower update will do."""
 

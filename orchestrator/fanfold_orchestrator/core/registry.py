@@ -41,6 +41,8 @@ class Pacing:
     """A moving average."""
     visits_served: dict[str, int] = field(default_factory=dict)
     """By the last refill."""
+    packs: bool = True
+    """Whether quick steps may share a work record."""
 
     def copy(self) -> "Pacing":
-        return Pacing(dict(self.call_seconds), dict(self.visits_served))
+        return Pacing(dict(self.call_seconds), dict(self.visits_served), self.packs)

@@ -159,7 +159,7 @@ class _Refill:
         if queue == queues.NO_WORKER_NEEDED:
             dispatch.start_children(unit, visit, [call[0] for call in calls])
         elif calls:
-            dispatch.send_work(unit, visit, calls, self._windows[visit.consumer].take(queue, len(calls)))
+            dispatch.send_work(unit, visit, calls, self._windows[visit.consumer])
         self._items_left[queue] -= sum(map(len, calls))
         unit.more_to_do |= self._items_left[queue] <= 0
         visit.dispatch.turn = unit.now

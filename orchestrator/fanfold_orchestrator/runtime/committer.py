@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import psycopg
 
+from fanfold_foundation import telemetry
 from fanfold_foundation.postgres import Database, is_outage
 from fanfold_orchestrator.core.messages import CommandMessage, Fault, Message, Received, RefusalMessage, Unusable
 from fanfold_orchestrator.core.registry import Pacing
@@ -108,6 +109,7 @@ class Committer:
         if any(map(_names_a_consumer, messages)):
             registry.expire()
         registry.refresh_if_stale()
+        self._pacing.packs = telemetry.tracer() is None  # a sampling verdict travels in its own record's header
         unit = UnitOfWork(registry.now(), store.ids, self._names, registry.current, self._pacing.copy())
         # 1. Decide and commit.
         with store.transaction(unit):

@@ -16,6 +16,7 @@ _BY_VISIT, _BY_RUN = "visit = ANY (%(visits)s::int8[])", "run_id = ANY (%(runs)s
 # In order, each with the most rows that one statement deletes: fewer where they can be large.
 _ROWS = (
     ("items", _BY_VISIT, 20_000),
+    ("leases", _BY_VISIT, 100),
     ("attempts", _BY_VISIT, 20_000),
     ("repeats", _BY_VISIT, 5000),
     ("claims", _BY_VISIT, 20_000),

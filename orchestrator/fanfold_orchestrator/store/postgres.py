@@ -14,7 +14,7 @@ from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.core.model import Item, Letter, Run, Visit
 from fanfold_orchestrator.core.registry import Registry
 from fanfold_orchestrator.core.unit_of_work import LockedEffect, UnitOfWork
-from fanfold_orchestrator.store import deletion, effects, outbox, writer
+from fanfold_orchestrator.store import deletion, effects, leases, outbox, writer
 from fanfold_orchestrator.store.protocol import Admission
 from fanfold_orchestrator.store.reader import read_letters, read_runs, rows_among
 from fanfold_orchestrator.store.registry import RegistryReader
@@ -157,6 +157,13 @@ class PostgresStore:
             )
             for item in map(ITEMS.read, rows):
                 visits[item.visit].items[item.index] = item
+            for visit, indexes in wanted.items():
+                if leased := [index for index in indexes if index not in visit.items and index < visit.counts.made]:
+                    self._load_leased(visit, min(leased), max(leased))
+
+    def _load_leased(self, visit: Visit, lowest: int, highest: int) -> list[Item]:
+        found = leases.leased_items(self.session, visit.id, lowest, highest)
+        return [visit.items.setdefault(item.index, item) for item in found]
 
     def letters(self, ids: Collection[int], lock: bool) -> dict[int, Letter]:
         return read_letters(self.session, ids, lock)
@@ -235,7 +242,11 @@ class PostgresStore:
                 ) some_items ORDER BY index LIMIT %(limit)s""",
             {"states": list(states), "visit": visit.id, "after": after, "limit": limit},
         )
-        return [visit.items.setdefault(item.index, item) for item in map(ITEMS.read, rows)]
+        found = [visit.items.setdefault(item.index, item) for item in map(ITEMS.read, rows)]
+        if "running" in states and visit.counts.running:
+            leased = self._load_leased(visit, after + 1, found[-1].index if len(found) == limit else visit.counts.made)
+            found += (item for item in leased if item.index > after)
+        return sorted(found, key=lambda item: item.index)[:limit]
 
     def successes(self, unit: UnitOfWork, visit: int, by_serial: bool, after: int, limit: int) -> list[Item]:
         self._save_items(unit)

@@ -13,7 +13,8 @@ _OUTLOOK = """
     SELECT ns.now(),
         (SELECT min(due_at) FROM ns.items WHERE state = 'delayed' AND due_at IS NOT NULL),
         least((SELECT min(due_at) FROM ns.items WHERE state = 'waiting' AND due_at IS NOT NULL),
-              (SELECT min(due_at) FROM ns.items WHERE state = 'running' AND due_at IS NOT NULL)),
+              (SELECT min(due_at) FROM ns.items WHERE state = 'running' AND due_at IS NOT NULL),
+              (SELECT min(due_at) FROM ns.leases)),
         EXISTS (SELECT FROM ns.loads WHERE calls > 0),
         (SELECT min(queue) FROM ns.visits WHERE queue IS NOT NULL) IS NOT NULL
             OR EXISTS (SELECT FROM ns.concurrency_wakeups),
@@ -22,29 +23,32 @@ _OUTLOOK = """
 
 _DUE = f"""
     SELECT v.run_id, visit, index, attempt FROM (
-        SELECT visit, index, attempt FROM ns.items WHERE state = %(state)s AND due_at <= %(now)s
-        AND (state <> 'running' OR %(now)s >= due_at + (
-            SELECT sum(greatest(0, ended - greatest(began, queued_at)))
-            FROM unnest(%(began)s::float8[], %(ended)s::float8[]) outage(began, ended)))
-        ORDER BY due_at LIMIT {_AT_A_TIME}
+        SELECT visit, index, attempt FROM {{}} AND due_at <= %(now)s ORDER BY due_at LIMIT {_AT_A_TIME}
     ) i JOIN ns.visits v ON v.id = i.visit AND v.state = 'open'"""
+_DUE_TIMERS = _DUE.format("ns.items WHERE state = %(state)s")
+_DUE_DEADLINES = _DUE.format(
+    """ns.running_steps WHERE %(now)s >= due_at + (
+           SELECT sum(greatest(0, ended - greatest(began, queued_at)))
+           FROM unnest(%(began)s::float8[], %(ended)s::float8[]) outage(began, ended))"""
+)
 
-# A step counts as published once no outbox row is as old as its dispatch.
+# Steps and claims are grouped, not joined, because their statistics are always stale. A step counts as published once
+# no outbox row is as old as its dispatch.
 _UNATTENDED = """
-    SELECT v.run_id, i.visit, i.index, i.attempt, v.consumer, i.partition, c.worker IS NOT NULL
-    FROM ns.visits v
-    JOIN LATERAL (
-        SELECT visit, index, attempt, partition, queued_at FROM ns.items
-        WHERE visit = v.id AND state = 'running' OFFSET 0
-    ) i ON true
-    LEFT JOIN LATERAL (
-        SELECT worker FROM ns.claims WHERE (visit, index, attempt) = (i.visit, i.index, i.attempt) AND NOT done OFFSET 0
-    ) c ON true
-    WHERE v.calls > 0 AND v.kind <> 'children' AND v.state = 'open' AND CASE
-        WHEN c.worker IS NULL THEN i.queued_at < least(%(sent_before)s, (SELECT min(created_at) FROM ns.outbox))
-        WHEN %(heartbeats_due)s THEN c.worker NOT IN (SELECT id FROM ns.live_workers)
-        ELSE c.worker NOT IN (SELECT id FROM ns.workers WHERE NOT stopped)
-    END"""
+    SELECT v.run_id, v.id, s.index, s.attempt, v.consumer, s.partition, s.claimed
+    FROM ns.visits v, LATERAL (
+        SELECT index, attempt, max(partition) AS partition, count(alive) > 0 AS claimed FROM (
+            SELECT index, attempt, partition, queued_at, NULL AS alive FROM ns.running_steps WHERE visit = v.id
+            UNION ALL
+            SELECT generate_series(index, index + count - 1), attempt, NULL, NULL, CASE
+                WHEN %(heartbeats_due)s THEN worker IN (SELECT id FROM ns.live_workers)
+                ELSE worker IN (SELECT id FROM ns.workers WHERE NOT stopped) END
+            FROM ns.claims WHERE visit = v.id AND NOT done
+        ) both_kinds GROUP BY index, attempt
+        HAVING count(queued_at) > 0 AND coalesce(
+            NOT bool_or(alive), max(queued_at) < least(%(sent_before)s, (SELECT min(created_at) FROM ns.outbox)))
+    ) s
+    WHERE v.calls > 0 AND v.kind <> 'children' AND v.state = 'open'"""
 
 
 class Outlook(NamedTuple):
@@ -71,7 +75,8 @@ def postgres_started_at(session: Session) -> float:
 def due_timers(session: Session, state: str, now: float, outages: Sequence[tuple[float, float]]) -> list[TimerDue]:
     """Of the items in `state`. A running one's deadline stands still during `outages`."""
     began, ended = map(list, zip(*outages, strict=True))
-    rows = session.rows(_DUE, {"state": state, "now": now, "began": began, "ended": ended})
+    sql = _DUE_DEADLINES if state == "running" else _DUE_TIMERS
+    rows = session.rows(sql, {"state": state, "now": now, "began": began, "ended": ended})
     return [TimerDue(run_id, StepRef(*step), state) for run_id, *step in rows]
 
 
@@ -96,8 +101,9 @@ def forget_dead_workers(session: Session) -> None:
         """DELETE FROM ns.claims c
            WHERE NOT EXISTS (SELECT FROM ns.live_workers WHERE id = c.worker)
            AND NOT EXISTS (
-               SELECT FROM ns.items i WHERE (i.visit, i.index, i.attempt) = (c.visit, c.index, c.attempt)
-               AND i.state = 'running' OFFSET 0
+               SELECT FROM ns.running_steps s
+               WHERE s.visit = c.visit AND s.attempt = c.attempt AND s.index >= c.index AND s.index < c.index + c.count
+               OFFSET 0
            )"""
     )
     session.execute("DELETE FROM ns.workers WHERE expires_at < ns.now() - 3600")

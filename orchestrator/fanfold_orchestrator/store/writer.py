@@ -5,22 +5,21 @@ from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
-from fanfold_foundation.postgres import Session, int_array, qualified
+from fanfold_foundation.postgres import Session, int_array
 from fanfold_orchestrator.core.changes import Changes, NodeStats
 from fanfold_orchestrator.core.model import Generation, Item
-from fanfold_orchestrator.store import tables
+from fanfold_orchestrator.store import leases, tables
 from fanfold_orchestrator.store.tables import ITEMS, Table, as_json, selecting
 
 _COPY_FROM_ROWS = 32
 
-# The two shapes that nearly every item row takes: dispatched for the first time, and then succeeded.
-_DISPATCHED = {
-    "visit": "int8", "index": "int4", "attempt": "int4", "partition": "int4", "leads_call": "bool",
-    "state": "text", "key": "text", "input": "bytea", "position": "text", "concurrency_key": "text",
-    "due_at": "float8", "queued_at": "float8",
+# The shape that nearly every new row takes: nothing has gone wrong with its item.
+_UNTROUBLED = {
+    "visit": "int8", "index": "int4", "attempt": "int4", "partition": "int4", "leads_call": "bool", "state": "text",
+    "key": "text", "input": "bytea", "output": "bytea", "position": "text", "serial": "int4", "concurrency_key": "text",
+    "worker": "text", "due_at": "float8", "queued_at": "float8", "started_at": "float8", "seconds": "float8",
 }  # fmt: skip
-_COPY_ITEMS = f"COPY ns.items ({', '.join(_DISPATCHED)}) FROM STDIN (FORMAT BINARY)"
-_dispatched_values = attrgetter(*_DISPATCHED)
+_untroubled_values = attrgetter(*_UNTROUBLED)
 _SUCCEED, _success_values = ITEMS.updating(["state", "output", "serial", "worker", "due_at", "started_at", "seconds"])
 _CORRECT, _input_values = ITEMS.updating(["input"])
 
@@ -87,22 +86,35 @@ class Statement:
 
 
 def add_items(session: Session, statement: Statement, changes: Changes) -> None:
-    dispatched: list[Item] = []
-    succeeded, others = [], []
+    leasable: list[Item] = []
+    untroubled: list[Item] = []
+    succeeded, others, unleased = [], [], []
     for item in changes.items:
-        if not item.stored and item.state in ("running", "ready", "parked") and item.reason is None:
-            dispatched.append(item)
-        elif item.stored and item.state == "succeeded" and item.only_succeeded:
-            succeeded.append(_success_values(item))
-        else:
+        if item.lease is not None:
+            unleased.append(item)
+        if item.stored:
+            if item.only_succeeded and item.state == "succeeded":
+                succeeded.append(_success_values(item))
+            else:
+                others.append(item)
+        elif item.only_succeeded:
+            untroubled.append(item)
+        elif item.reason is not None or item.state not in ("running", "ready", "parked"):
             others.append(item)
-    if len(dispatched) < _COPY_FROM_ROWS:
-        others += dispatched
+        else:
+            (leasable if item.lease is None and leases.can_lease(item) else untroubled).append(item)
+    if unleased:
+        leases.close_leases(session, unleased)
+    ranges = list(leases.ranges(leasable))
+    untroubled += (item for items in ranges if len(items) < leases.SHORTEST for item in items)
+    if leased := [items for items in ranges if len(items) >= leases.SHORTEST]:
+        leases.open_leases(session, leased)
+    if len(untroubled) < _COPY_FROM_ROWS:
+        others += untroubled
     else:
-        with session.connection.cursor() as cursor, cursor.copy(qualified(_COPY_ITEMS, session.namespace)) as copy:
-            copy.set_types(list(_DISPATCHED.values()))
-            for item in dispatched:
-                copy.write_row(_dispatched_values(item))
+        with session.copy("items", _UNTROUBLED) as copy:
+            for item in untroubled:
+                copy.write_row(_untroubled_values(item))
                 item.stored = True
     statement.add_rows(_SUCCEED, succeeded)
     statement.add_table(ITEMS, others)

@@ -1,12 +1,17 @@
 """Issues steps for ready items: work records for consumers, and commands that start child runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fanfold_orchestrator.core.model import Item, Visit
 from fanfold_orchestrator.core.rules import children, items, queues
+from fanfold_orchestrator.core.rules.windows import Window
 from fanfold_orchestrator.core.rules.work import LOSSES_BEFORE_ISOLATION, empty_work, step_ids, work_for
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
+from fanfold_schemas import limits
+from fanfold_schemas.ids import PACKED
 from fanfold_topics.records import Record
+
+_STEP_BYTES = 48
 
 
 def form_calls(visit: Visit, ready: Sequence[Item], limit: int) -> list[list[Item]]:
@@ -32,11 +37,32 @@ def _issue(unit: UnitOfWork, visit: Visit, call: Sequence[Item], partition: int)
             unit.set_timer(item, deadline)
 
 
-def send_work(unit: UnitOfWork, visit: Visit, calls: Sequence[Sequence[Item]], partitions: Sequence[int]) -> None:
-    topic, shared, send = unit.names.work(visit.consumer), empty_work(visit, False), unit.work.append
-    for call, partition in zip(calls, partitions, strict=True):
+def send_work(unit: UnitOfWork, visit: Visit, calls: Sequence[Sequence[Item]], window: Window) -> None:
+    topic, shared, queue = unit.names.work(visit.consumer), empty_work(visit, False), visit.dispatch.queue or ""
+    for call, partition in zip(calls, window.take(queue, len(calls)), strict=True):
         _issue(unit, visit, call, partition)
-        send(Record(topic, visit.run_id, work_for(visit, call, shared), step_ids(visit, call[0]).headers(), partition))
+    packs = visit.spec.batch == 1 and len(calls) > 1
+    for steps in _packs([call[0] for call in calls], window.pack_size(queue)) if packs else calls:
+        headers = step_ids(visit, steps[0]).headers()
+        if packs and len(steps) > 1:
+            headers.append(PACKED)
+        unit.work.append(Record(topic, visit.run_id, work_for(visit, steps, shared), headers, steps[0].partition))
+
+
+def _packs(issued: Sequence[Item], size: int) -> Iterator[list[Item]]:
+    """Only first attempts are packed, so a step that has had trouble travels alone."""
+    pack: list[Item] = []
+    room = 0
+    for item in issued:
+        weight = len(item.input) + 4 * len(item.key) + _STEP_BYTES
+        if pack and (len(pack) == size or weight > room or item.partition != pack[0].partition or item.attempt > 1):
+            yield pack
+            pack = []
+        if not pack:
+            room = limits.INLINE_BYTES if item.attempt == 1 else 0
+        pack.append(item)
+        room -= weight
+    yield pack
 
 
 def start_children(unit: UnitOfWork, visit: Visit, ready: Sequence[Item]) -> None:

@@ -21,15 +21,15 @@ def apply_result(unit: UnitOfWork, message: ResultMessage) -> None:
     run_id, result = message.ids[0], message.result
     if run_id in unit.deleted_runs:
         return
-    # These come from another machine, and may be anything, NaN included.
-    seconds = result["seconds"] if 0 <= result["seconds"] < _LONGEST_CALL else 0.0
-    started_at = result["started_at"] if 0 < result["started_at"] < unit.now + _LONGEST_CALL else unit.now - seconds
+    timings = result.get("timings", ())
+    is_packed = len(timings) == 2 * len(message.steps)
+    started_at, seconds = _plausible(unit, result["started_at"], result["seconds"])
     worker = result["worker"]
     if len(worker) > 200 or "\0" in worker:
         worker = limits.bounded(worker, 200)
     applied: list[tuple[Visit, Item]] = []
     dead_lettered = False
-    for outcome, step in zip(result["outcomes"], message.steps, strict=True):
+    for place, (outcome, step) in enumerate(zip(result["outcomes"], message.steps, strict=True)):
         found = unit.locate(run_id, step)
         if not (found and step and 0 < step[2] <= found[1].attempt and found[1].partition >= 0):
             if not dead_lettered:
@@ -40,6 +40,8 @@ def apply_result(unit: UnitOfWork, message: ResultMessage) -> None:
         visit, item = found
         if item.state == "running" and step[2] == item.attempt and not result["replay"]:
             if visit.state == "open":
+                if is_packed:
+                    started_at, seconds = _plausible(unit, timings[2 * place], timings[2 * place + 1])
                 item.worker, item.started_at, item.seconds = worker, started_at, seconds
                 _settle(unit, visit, item, outcome)
                 if outcome["kind"] != "returned":
@@ -57,7 +59,13 @@ def apply_result(unit: UnitOfWork, message: ResultMessage) -> None:
         else:
             _repeat(unit, visit, item, outcome, result["replay"])
     if applied:
-        _time(unit, applied, started_at, seconds)
+        _time(unit, applied, is_packed)
+
+
+def _plausible(unit: UnitOfWork, started_at: float, seconds: float) -> tuple[float, float]:
+    """A call's times come from another machine, and may be anything, NaN included."""
+    seconds = seconds if 0 <= seconds < _LONGEST_CALL else 0.0
+    return started_at if 0 < started_at < unit.now + _LONGEST_CALL else unit.now - seconds, seconds
 
 
 def stored_outputs(unit: UnitOfWork, message: ResultMessage) -> Iterator[tuple[Visit, bytes]]:
@@ -126,14 +134,17 @@ def _differs(item: Item, output: bytes) -> bool:
     return item.output is None or values.fingerprint(output) != values.fingerprint(item.output)
 
 
-def _time(unit: UnitOfWork, applied: list[tuple[Visit, Item]], started_at: float, seconds: float) -> None:
-    visit, first = applied[0]
-    stats = unit.stats(visit)
-    stats.time(max(0.0, started_at - first.queued_at), seconds, len(applied))
-    for _, item in applied:
-        stats.succeeded += item.state == "succeeded"
-    averages, queue = unit.pacing.call_seconds, queue_name(visit)
-    averages[queue] = averages.get(queue, seconds) * 0.95 + seconds * 0.05
+def _time(unit: UnitOfWork, applied: list[tuple[Visit, Item]], is_packed: bool) -> None:
+    visit = applied[0][0]
+    stats, averages, queue = unit.stats(visit), unit.pacing.call_seconds, queue_name(visit)
+    calls, items_each = (applied, 1) if is_packed else (applied[:1], len(applied))
+    average = averages.get(queue, applied[0][1].seconds or 0.0)
+    for _, item in calls:
+        seconds = item.seconds or 0.0
+        stats.time(max(0.0, (item.started_at or 0.0) - item.queued_at), seconds, items_each)
+        average = average * 0.95 + seconds * 0.05
+    averages[queue] = average
+    stats.succeeded += sum(item.state == "succeeded" for _, item in applied)
 
 
 def _stale(unit: UnitOfWork, message: ResultMessage, visit: Visit, item: Item, outcome: Outcome) -> None:

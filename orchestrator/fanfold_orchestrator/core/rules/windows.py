@@ -14,6 +14,9 @@ a new run, a cancel or a pause takes effect at once."""
 _MOST_QUEUED_CALLS = 4096
 _CALLS_WITHOUT_WORKER = 64
 _SMALLEST_BLOCK = 16
+_PACKED_SECONDS = 1.0
+"""A record holds as many steps as would take this long one after another."""
+_MOST_PACKED = 256
 
 
 @dataclass(slots=True)
@@ -29,12 +32,14 @@ class Window:
     """The free places of one consumer, for one transaction."""
 
     def __init__(self, unit: UnitOfWork, consumer: str, queues: Sequence[str], loads: Mapping[tuple[str, int], int]):
-        self._consumer, self._loads = consumer, loads
+        self._consumer, self._loads, self._pacing = consumer, loads, unit.pacing
+        self._may_pack = False
         policy, measured = unit.policy(consumer), unit.pacing.call_seconds
         shares = [share for share in unit.registry.shares.get(consumer, ()) if share.partitions]
         if policy.paused:
             self._rooms = []
         elif shares:
+            self._may_pack = unit.pacing.packs and not policy.external_slots
             # The slowest node sets the window, or a quick one would fill it and starve the slow one.
             seconds = max((measured[queue] for queue in queues if queue in measured), default=math.inf)
             self._rooms = [self._room(_size(share, seconds), share.partitions, share.nodes) for share in shares]
@@ -52,6 +57,13 @@ class Window:
 
     def free(self, queue: str) -> int:
         return sum(room.free for room in self._serving(queue))
+
+    def pack_size(self, queue: str) -> int:
+        """How many of the queue's steps may share a record. Only our own workers can unpack one."""
+        if not self._may_pack:
+            return 1
+        seconds = self._pacing.call_seconds.get(queue, math.inf)
+        return max(1, min(_MOST_PACKED, int(_PACKED_SECONDS / max(seconds, 1e-6))))
 
     def take(self, queue: str, calls: int) -> list[int]:
         """A partition for each of `calls`, going to whichever worker has the most room."""

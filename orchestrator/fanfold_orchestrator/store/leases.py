@@ -1,0 +1,74 @@
+"""Leases: items that are dispatched together share one row until their outcomes, so each is written only once."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from itertools import groupby
+
+from fanfold_foundation.postgres import Session
+from fanfold_orchestrator.core.model import Item
+from fanfold_orchestrator.store.tables import as_json, selecting
+
+SHORTEST = 8
+"""Fewer items are cheaper as rows of their own."""
+
+_COLUMNS = {
+    "visit": "int8", "first_index": "int4", "count": "int4", "open": "int4", "partition": "int4", "queued_at": "float8",
+    "due_at": "float8", "leads_call": "bool[]", "keys": "text[]", "inputs": "bytea[]", "positions": "text[]",
+}  # fmt: skip
+
+_CLOSE = f"""
+    WITH closed AS ({selecting(["int8", "int4", "int4"])}), emptied AS (
+        DELETE FROM ns.leases USING closed WHERE visit = c0 AND first_index = c1 AND open = c2
+    )
+    UPDATE ns.leases SET open = open - c2 FROM closed WHERE visit = c0 AND first_index = c1 AND open > c2"""
+
+
+def can_lease(item: Item) -> bool:
+    """Whether a lease would say all that there is to say of this new item."""
+    return item.state == "running" and item.attempt == 1 and item.partition >= 0 and item.concurrency_key is None
+
+
+def ranges(items: Iterable[Item]) -> Iterator[list[Item]]:
+    """Items with consecutive indexes that went to one partition."""
+    for _, members in groupby(enumerate(items), lambda at: (at[1].visit, at[1].partition, at[1].index - at[0])):
+        yield [item for _, item in members]
+
+
+def open_leases(session: Session, leased: list[list[Item]]) -> None:
+    with session.copy("leases", _COLUMNS) as copy:
+        for items in leased:
+            first = items[0]
+            for item in items:
+                item.lease = first.index
+            copy.write_row(
+                (
+                    *(first.visit, first.index, len(items), len(items), first.partition, first.queued_at, first.due_at),
+                    [item.leads_call for item in items],
+                    [item.key for item in items],
+                    [item.input for item in items],
+                    [item.position for item in items],
+                )
+            )
+
+
+def close_leases(session: Session, items: Collection[Item]) -> None:
+    """For leased items that are getting their rows."""
+    counts = Counter((item.visit, item.lease) for item in items)
+    session.execute(_CLOSE, [as_json((*lease, count) for lease, count in counts.items())])
+    for item in items:
+        item.lease = None
+
+
+def leased_items(session: Session, visit: int, lowest: int, highest: int) -> list[Item]:
+    """Those of every lease that reaches between these indexes."""
+    rows = session.rows(
+        """SELECT first_index, index, key, input, queued_at, position, partition, leads_call, due_at
+           FROM ns.leased_items WHERE visit = %s AND first_index <= %s AND first_index + count > %s""",
+        [visit, highest, lowest],
+    )
+    items = []
+    for lease, index, key, value, queued_at, position, partition, leads_call, due_at in rows:
+        item = Item(visit, index, "running", key, value, queued_at, position, attempt=1, partition=partition)
+        item.leads_call, item.due_at, item.lease = leads_call, due_at, lease
+        items.append(item)
+    return items
