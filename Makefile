@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: test unit stub browser soak fuzz test-deployment chaos demo bench clean
+.PHONY: test unit stub diagrams browser soak fuzz test-deployment chaos demo bench clean
 
 test: $(INSTALLED) browser
 	$(BIN)/ruff check .
@@ -19,6 +19,10 @@ unit: $(INSTALLED)
 # What editors and type checkers know of the clients' methods.
 stub: $(INSTALLED)
 	$(BIN)/python tools/client_stub.py
+
+# The manual's state diagrams.
+diagrams: $(INSTALLED)
+	$(BIN)/python tools/state_diagrams.py
 
 # The console's tests drive the Chromium on PATH, or else Playwright's. Root gets Debian's, with its libraries.
 browser: $(INSTALLED)
