@@ -5,6 +5,7 @@ from typing import Any
 
 from fanfold.workflow import type_schemas
 from fanfold.workflow.consumer import Consumer
+from fanfold.workflow.contracts import drop_unused_defaults, effect_schema, read_schema
 from fanfold.workflow.declaration import Node, Workflow
 from fanfold.workflow.node_options import NodeRef
 from fanfold.workflow.reachability import check_reachability
@@ -48,6 +49,7 @@ class _Compiler:
             if spec.over:
                 with flow.errors_about(name):
                     self._check_items(spec, specs.get(spec.over), input_schema)
+        self._drop_unused_defaults(specs)
         partial_outputs = {
             (binding.name, handler.node)
             for handler in self.handlers
@@ -57,8 +59,9 @@ class _Compiler:
         with errors_about(f"Workflow {flow.name!r}"):
             nodes = arrange(list(specs.values()))
             check_reachability(nodes, partial_outputs)
-        has_effects = bool(self.effects) or any(self.graphs[child.name].has_effects for child in flow.children)
-        graph = GraphSpec(flow.name, self.consumer, nodes, input_schema, has_effects)
+        children = {name: self.graphs[node.child.name] for name, node in flow.nodes.items() if node.child}
+        has_effects = bool(self.effects) or any(child.has_effects for child in children.values())
+        graph = GraphSpec(flow.name, self.consumer, nodes, input_schema, has_effects, children=children)
         return graph, [*self.handlers, *builtin_handlers(graph)]
 
     def _spec(self, node: Node) -> NodeSpec:
@@ -108,13 +111,28 @@ class _Compiler:
                 },
             )
         )
+        names = tuple(map(self._effect_name, effects))
         return replace(
             spec,
             parameters=signature.parameters,
+            item_schema=read_schema(signature.item) if node.kind == "fanout" else None,
             output_schema=schema or None,
             many=signature.many,
-            effects=tuple(map(self._effect_name, effects)),
+            effects=names,
+            effect_schemas=dict(zip(names, map(effect_schema, effects), strict=True)),
         )
+
+    def _drop_unused_defaults(self, specs: dict[str, NodeSpec]) -> None:
+        """Then a default that is edited, or worked out on import, strands no run."""
+        written = {
+            name: spec.output_schema or {}
+            for name, spec in specs.items()
+            if spec.has_handler and not getattr(self.flow.nodes[name].options.get("consumer"), "external", False)
+        }
+        for spec in specs.values():
+            for source, read in [(spec.over, spec.item_schema), *((one.name, one.schema) for one in spec.parameters)]:
+                if read and source in written:
+                    drop_unused_defaults(read, written[source])
 
     def _consumer(self, node: Node) -> str:
         default = f"{self.flow.name}.{node.name}" if node.kind == "fanout" else self.consumer

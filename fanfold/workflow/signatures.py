@@ -7,6 +7,7 @@ from types import NoneType
 from typing import Any
 
 from fanfold.workflow import type_schemas
+from fanfold.workflow.contracts import read_schema
 from fanfold.workflow.declaration import CONTEXT, Node
 from fanfold.workflow.refusals import errors_about, suggest
 from fanfold.workflow.scope import Scope, resource_elsewhere
@@ -23,14 +24,7 @@ class Signature:
     output: Any = Any
     """The type of the output, or of one of its elements if `many` is set."""
     many: bool = False
-
-    @property
-    def parameters(self) -> tuple[Parameter, ...]:
-        return tuple(
-            Parameter(binding.name, binding.optional or binding.kind == "history", binding.kind == "history")
-            for binding in self.bindings
-            if binding.kind not in ("item", "context", "resource")
-        )
+    parameters: tuple[Parameter, ...] = ()
 
 
 def read_signature(node: Node, function: Callable[..., Any], scope: Scope, nodes: Mapping[str, Node]) -> Signature:
@@ -50,6 +44,9 @@ def read_signature(node: Node, function: Callable[..., Any], scope: Scope, nodes
         with errors_about(f"Parameter {parameter.name!r}"):
             if binding := _bind(parameter, scope, nodes):
                 found.bindings.append(binding)
+                if binding.kind not in ("context", "resource"):
+                    history, schema = binding.kind == "history", read_schema(scope.resolve(parameter.annotation))
+                    found.parameters += (Parameter(binding.name, binding.optional or history, history, schema=schema),)
     found.output, found.many = _output(node, function, scope.resolve(declared.return_annotation))
     return found
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from types import NoneType
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from fanfold.workflow import type_schemas
 from fanfold.workflow.compiler import compile_workflow, node_named
 from fanfold.workflow.consumer import Consumer, Subscriber
+from fanfold.workflow.contracts import read_schema
 from fanfold.workflow.declaration import CONTEXT, Node, Workflow
 from fanfold.workflow.refusals import errors_about
 from fanfold.workflow.sources import Events
@@ -31,7 +33,13 @@ def compile_subscriber(
             subscription = Subscription(flow.name, consumer.name, workflow, "", source.types, _node(source), latest)
         else:
             subscription = Subscription(flow.name, consumer.name, topic=source, latest=latest)
-    return subscription, *compile_workflow(flow, {}, consumer.name)
+    graph, handlers = compile_workflow(flow, {}, consumer.name)
+    if isinstance(source, Events):
+        event = subscriber.scope.resolve(
+            next(iter(inspect.signature(subscriber.function).parameters.values())).annotation
+        )
+        graph = replace(graph, nodes=(replace(graph.nodes[0], item_schema=read_schema(type_schemas.element(event))),))
+    return subscription, graph, handlers
 
 
 def _node(source: Events) -> str | None:

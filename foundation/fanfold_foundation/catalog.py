@@ -15,6 +15,9 @@ def graph_by_hash(session: Session, graph_hash: str) -> GraphSpec | None:
         graph = parse_graph(spec)
         # Its hash is that of the text as stored, whatever defaults this release would write.
         vars(graph)["hash"] = graph_hash
+        for node in graph.nodes:
+            if node.child and (child := graph_by_hash(session, node.child)):
+                graph.children[node.name] = child
         _graphs[place] = graph
     return _graphs[place]
 

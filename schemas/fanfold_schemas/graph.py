@@ -1,10 +1,11 @@
 """The graph spec: all that the orchestrator knows of a workflow. It holds no code."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from fanfold_schemas.values import content_digest
 
@@ -39,6 +40,8 @@ class Parameter:
     history: bool = False
     carried: bool = False
     """It names this node or a later one in its loop, so it sees the lap just ended and is not waited for."""
+    schema: dict[str, Any] | None = field(default=None, compare=False)
+    """JSON Schema of what the handler takes it for, which is compared by meaning. 0.1.0 stored none."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class NodeSpec:
     consumer: str
     """Who runs its steps, and whose DLQ takes its dead letters."""
     parameters: tuple[Parameter, ...] = ()
+    item_schema: dict[str, Any] | None = None
+    """JSON Schema of what a fan-out takes its item for, or a subscriber an event's payload. 0.1.0 stored none."""
     after: tuple[str, ...] = ()
     output_schema: dict[str, Any] | None = None
     """JSON Schema of the output; of one element if `many`; of one signal for a wait (None: a plain timer)."""
@@ -56,6 +61,8 @@ class NodeSpec:
     retry: RetrySpec = RetrySpec()
     deadline: float | None = None
     effects: tuple[str, ...] = ()
+    effect_schemas: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By effect: JSON Schema of its arguments and its result. 0.1.0 stored none."""
 
     edges: dict[str, str] = field(default_factory=dict)
     """The whitelist: label to node or `END`."""
@@ -103,6 +110,10 @@ class NodeSpec:
     def is_wide(self) -> bool:
         return self.kind in ("fanout", "children")
 
+    @property
+    def has_handler(self) -> bool:
+        return self.kind not in ("wait", "children")
+
 
 @dataclass(frozen=True)
 class GraphSpec:
@@ -114,6 +125,15 @@ class GraphSpec:
     input_schema: dict[str, Any] = field(default_factory=dict)
     has_effects: bool = False
     """In this graph or in a child's."""
+    fingerprint: str = ""
+    """A digest of what its code declares, by meaning. 0.1.0 stored none."""
+    children: Annotated[dict[str, "GraphSpec"], Field(exclude=True)] = field(default_factory=dict, compare=False)
+    """By node, the graphs that `NodeSpec.child` names. Each is stored by itself."""
+
+    @cached_property
+    def version(self) -> str:
+        """Graphs that differ only in what they tell people, such as a description, have the same version."""
+        return self.fingerprint or self.hash
 
     @cached_property
     def json(self) -> bytes:
@@ -142,6 +162,11 @@ class GraphSpec:
         return frozenset(node.name for node in self.nodes if node.name not in followed)
 
     @cached_property
+    def output_nodes(self) -> frozenset[str]:
+        """Those whose outputs can be part of a run's output."""
+        return self.last_nodes | {node.name for node in self.nodes if END in (node.then, *node.edges.values())}
+
+    @cached_property
     def loop_heads(self) -> list[NodeSpec]:
         """Inner loops first."""
         return sorted((node for node in self.nodes if node.loop), key=lambda node: len(node.loop))
@@ -150,6 +175,12 @@ class GraphSpec:
     def shown(self) -> frozenset[str]:
         """The nodes whose outputs decide whether a rerun's wait asks again."""
         return frozenset(name for node in self.nodes if node.kind == "wait" for name in node.waits_for)
+
+    def tree(self) -> Iterator["GraphSpec"]:
+        """It, and the graphs of its descendants."""
+        yield self
+        for child in self.children.values():
+            yield from child.tree()
 
     def key_fields(self, source: str) -> list[str]:
         """The fields that must be unique in each list which `source` gives."""
