@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fanfold_consumers.api.context import Context
     from fanfold_consumers.api.event import Event
     from fanfold_consumers.api.outputs import History, Outputs
-    from fanfold_consumers.effects import EffectConflict, effect
+    from fanfold_consumers.effects import EffectConflict, NotMade, effect
     from fanfold_consumers.errors import Reject
     from fanfold_consumers.models import Price, Quota, http_client
     from fanfold_foundation.settings import Settings
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "END", "AsyncClient", "Budget", "Client", "Consumer", "Context", "EffectConflict", "Event", "FanfoldError",
-    "History", "NotFound", "Outputs", "Price", "Quota", "Redrive", "Refused", "Reject", "Retry", "RunFailed",
+    "History", "NotFound", "NotMade", "Outputs", "Price", "Quota", "Redrive", "Refused", "Reject", "Retry", "RunFailed",
     "Settings", "Unavailable", "WaitTimeout", "Workflow", "WorkflowError", "effect", "events", "http_client",
     "resource",
 ]  # fmt: skip
@@ -38,7 +38,7 @@ _HOMES = {
     "fanfold.workflow.scope": ("resource",),
     "fanfold.workflow.sources": ("events",),
     "fanfold_consumers.api.context": ("Context",),
-    "fanfold_consumers.effects": ("EffectConflict", "effect"),
+    "fanfold_consumers.effects": ("EffectConflict", "NotMade", "effect"),
     "fanfold_consumers.errors": ("Reject",),
     "fanfold_consumers.models": ("Price", "Quota", "http_client"),
     "fanfold_consumers.api.outputs": ("History", "Outputs"),

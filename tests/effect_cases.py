@@ -58,14 +58,16 @@ class EffectCases:
         assert shop.receiver.writes == ["book a", "book b", "book c", "book d"]
 
     def test_a_refused_call_is_made_again_and_an_idempotent_one_that_was_cut_off_keeps_its_key(self, shop):
-        shop.receiver.plan("book x", 500)
+        shop.receiver.plan("book x", 429)
         shop.receiver.plan("charge try-1", "drop")
         shop.run("shop", job(a="book x", b="charge try-ATTEMPT"))
         assert sorted(shop.receiver.writes) == ["book x", "charge try-1"]
         first, second = (call for call in shop.receiver.calls if call[0].startswith("charge"))
         assert first == second
 
-    @pytest.mark.parametrize(("turn", "verdict", "calls"), [("drop", "made", 1), (504, "not_made", 2)])
+    @pytest.mark.parametrize(
+        ("turn", "verdict", "calls"), [("drop", "made", 1), (504, "not_made", 2), (500, "not_made", 2)]
+    )
     def test_a_call_that_was_cut_off_waits_for_a_person(self, shop, turn, verdict, calls):
         shop.receiver.plan("book x", turn)
         run = shop.run("shop", job(a="book x"), "blocked")
@@ -185,9 +187,10 @@ class EffectCases:
         shop.reach(run, "succeeded")
         assert shop.receiver.writes == writes
 
-    def test_an_update_that_was_cut_off_is_in_doubt(self, shop):
+    @pytest.mark.parametrize("turn", ["drop", 500])
+    def test_an_update_that_was_cut_off_is_in_doubt(self, shop, turn):
         run = shop.run("shop", job(a="file old"))
-        shop.receiver.plan("refile old as new", "drop")
+        shop.receiver.plan("refile old as new", turn)
         shop.rerun(run, job(a="file new"), "blocked")
         shop.resolve(run, "made")
         assert shop.states(shop.reach(run, "succeeded")) == {"file new": "made"}

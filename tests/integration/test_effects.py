@@ -181,7 +181,7 @@ def test_a_replay_makes_only_missing_effects_and_none_after_compensation(shop):
     def repeats():
         return shop.cluster.sql("SELECT sum(repeats) AS n FROM ns.node_stats WHERE workflow = 'strict' AND minute = 0")
 
-    shop.receiver.plan("book a", 500)
+    shop.receiver.plan("book a", 429)
     good = shop.run("strict", job(a="book a", b="book b"))
     failed = shop.run("strict", job(True, c="book c"), "failed")
     shop.run("strict", job(d="book d, reject"), "failed")

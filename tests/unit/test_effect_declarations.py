@@ -1,18 +1,14 @@
-"""Declaring effects, calling them outside a run, and reading their arguments and errors."""
+"""Declaring effects, calling them outside a run, and reading their arguments."""
 
 import asyncio
-import contextlib
 import socket
 
-import httpx2
 import psycopg
 import pytest
-from apps.effects_receiver import Receiver
 from pydantic import BaseModel, Field, SecretStr
 
 from fanfold import Context, Workflow, WorkflowError, effect, resource
 from fanfold.testing import simulate
-from fanfold_consumers.effects.errors import leaves_doubt
 from fanfold_consumers.effects.functions import EffectFunction
 
 
@@ -89,31 +85,6 @@ def test_arguments_are_compared_by_value_and_refused_unless_they_can_be_read_bac
     for wrong, message in [({"ratio": float("nan")}, "NaN"), ({"password": SecretStr("x")}, "holds a secret")]:
         with pytest.raises(ValueError, match=message):
             function.encode(arguments | wrong)
-
-
-def test_a_client_library_s_error_leaves_doubt_only_if_the_request_may_have_arrived():
-    def doubt(url):
-        with pytest.raises(RuntimeError) as raised, httpx2.Client(trust_env=False, timeout=0.2) as client:
-            try:
-                client.post(url, json=["write", None, True]).raise_for_status()
-            except httpx2.HTTPError as error:
-                raise RuntimeError("as an SDK wraps it") from error
-        return leaves_doubt(raised.value)
-
-    with contextlib.closing(Receiver()) as receiver, socket.socket() as deaf:
-        receiver.plan("write", 400, 500, 502, "drop")
-        receiver.gate("write")
-        assert [doubt(receiver.url) for _ in range(5)] == [False, False, True, True, True]
-        deaf.bind(("127.0.0.1", 0))
-        assert not doubt(f"http://127.0.0.1:{deaf.getsockname()[1]}")
-        with pytest.raises(psycopg.OperationalError) as refused:
-            psycopg.connect(host="127.0.0.1", port=deaf.getsockname()[1])
-    assert not leaves_doubt(refused.value)
-    for later, earlier in [(TimeoutError(), ConnectionRefusedError()), (ConnectionRefusedError(), BrokenPipeError())]:
-        later.__context__ = earlier
-        assert leaves_doubt(ExceptionGroup("its own retry", [ValueError(), later]))
-    assert leaves_doubt(asyncio.CancelledError())
-    assert not leaves_doubt(ValueError())
 
 
 def test_a_def_effect_and_an_async_undo_share_a_resource_under_an_async_handler():

@@ -6,6 +6,6 @@ through `runner`, which calls the user's function and saves each change of `fanf
 
 from fanfold_consumers.effects.compensation import builtin_handlers
 from fanfold_consumers.effects.declaration import Effect, effect
-from fanfold_consumers.effects.errors import EffectConflict
+from fanfold_consumers.effects.errors import EffectConflict, NotMade
 
-__all__ = ["Effect", "EffectConflict", "builtin_handlers", "effect"]
+__all__ = ["Effect", "EffectConflict", "NotMade", "builtin_handlers", "effect"]

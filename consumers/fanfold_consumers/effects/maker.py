@@ -6,7 +6,7 @@ from typing import Any
 
 from fanfold_consumers.concurrency.bridge import AWAITING, BLOCKING, Bridge, run_blocking, shielded
 from fanfold_consumers.effects.calls import EffectCall
-from fanfold_consumers.effects.errors import EffectConflict, leaves_doubt
+from fanfold_consumers.effects.errors import CallInDoubt, EffectConflict
 from fanfold_consumers.effects.runner import EffectRunner, held_row
 from fanfold_consumers.errors import Fenced, Held, Interrupt, Stopped
 from fanfold_consumers.ports.ledger import LedgerAnswer, Uncommitted
@@ -88,10 +88,8 @@ class _EffectMaker:
         effect = self._effect
         try:
             result = await self._runner.perform(held, "make", effect, effect.function, self._call.arguments)
-        except Exception as error:
-            if held.repeatable or not leaves_doubt(error):
-                raise
-            raise self._needs_person(EffectInDoubt(held.id, held.name, held.key, summary_of(error))) from error
+        except CallInDoubt as doubt:
+            raise self._needs_person(EffectInDoubt(held.id, held.name, held.key, str(doubt))) from doubt.__cause__
         if result is None:
             log.warning("The result of the effect %s cannot be written as JSON, and is recorded as null.", self._call)
         return result or NULL
@@ -209,11 +207,9 @@ class _EffectMaker:
             return
         try:
             await runner.perform(held, "update", effect, updater, arguments)
-        except Exception as error:
-            if held.repeatable or not leaves_doubt(error):
-                raise
-            cause = EffectInDoubt(row.id, row.name, row.key, summary_of(error), updating=True)
-            raise self._needs_person(cause) from error
+        except CallInDoubt as doubt:
+            cause = EffectInDoubt(row.id, row.name, row.key, str(doubt), updating=True)
+            raise self._needs_person(cause) from doubt.__cause__
 
     async def _undo(self, row: EffectRow) -> None:
         """Undo it so that it can be made again. One declared with `keep=` has no undo, and is only marked as undone."""

@@ -7,8 +7,9 @@ from typing import Any
 
 from fanfold_consumers.api.context import Context
 from fanfold_consumers.concurrency.bridge import AWAITING, BLOCKING, Bridge, run_blocking
+from fanfold_consumers.effects.call_watch import CallWatch
 from fanfold_consumers.effects.definition import EffectDefinition
-from fanfold_consumers.effects.errors import leaves_doubt
+from fanfold_consumers.effects.errors import CallInDoubt
 from fanfold_consumers.effects.functions import CONTEXT, EffectFunction
 from fanfold_consumers.effects.spans import effect_span
 from fanfold_consumers.ports.ledger import Completion, LedgerAnswer, StaleCompletion, Uncommitted
@@ -80,7 +81,10 @@ class EffectRunner:
         arguments: dict[str, Any],
         is_repeat: bool = False,
     ) -> bytes | None:
-        """Call `function` for a row that this step holds, record how that ended, and return the result's JSON."""
+        """Call `function` for a row that this step holds, record how that ended, and return the result's JSON.
+
+        Raises what `function` does, or `CallInDoubt` if only a person can now say whether it took effect.
+        """
         assert held.holder is not None
         transactional = bool(function and function.connection)
         report = CallReport(held.holder, held.round, action, "succeeded", transactional=transactional)
@@ -89,25 +93,27 @@ class EffectRunner:
             has_result = action == "make" or (action == "update" and result is not None)
             return report._replace(result=effect.function.encode_result(result)) if has_result else report
 
-        called = False
+        watch = None
         try:
             result = None
             if function is not None:
                 arguments = arguments | await self._supplies(function)
                 self.execution.check_fence()
-                called = True
                 with under_key(held.idempotency_key(action)), effect_span(self.execution, effect.name, action):
                     if transactional:
                         return await self._call_in_transaction(held, function, arguments, report_of)
-                    result = await self._call(function, partial(function.call, **arguments))
+                    with (watch := CallWatch(function.call)).watching():
+                        result = await self._call(function, partial(function.call, **arguments))
         except GeneratorExit:  # the coroutine is being closed, and can wait for nothing more
             raise
         except BaseException as error:
             # A repeat that fails says nothing about the call before it.
-            unknown = is_repeat or (called and not transactional and leaves_doubt(error))
+            unknown = is_repeat or (watch is not None and watch.leaves_doubt(error))
             await self._report(
                 held, report._replace(outcome="unknown" if unknown else "failed", error=summary_of(error))
             )
+            if unknown and action != "undo" and not held.repeatable and isinstance(error, Exception):
+                raise CallInDoubt(summary_of(error)) from error
             raise
         report = report_of(result)
         await self._report(held, report)
