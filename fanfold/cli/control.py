@@ -56,6 +56,7 @@ def signal(
     *,
     payload: JsonText = None,
     token: Annotated[str | None, Parameter(help="From ctx.signal_token, in place of RUN and NODE.")] = None,
+    generation: Annotated[int | None, Parameter(help="The generation whose question this answers.")] = None,
     visit: Annotated[int, Parameter(help="Which lap of a loop this answers.")] = 1,
     id: Annotated[str | None, Parameter(help="The same id twice is one signal.")] = None,
     by: By = None,
@@ -64,9 +65,10 @@ def signal(
 ) -> None:
     value = None if payload is None else read_json(payload, "--payload")
     with command_client() as client:
-        _report(
-            client, client.signal(run, node, value, label=label, token=token, visit=visit, id=id, by=by, why=why), json
+        run_id = client.signal(
+            run, node, value, label=label, token=token, visit=visit, generation=generation, id=id, by=by, why=why
         )
+        _report(client, run_id, json)
 
 
 def pause(

@@ -147,8 +147,10 @@ class Client:
     ) -> str:
         """Answer a wait, and return the id of its run. Name the wait by `run_id` and `node`, or by a `token`.
 
-        `label` is the edge to take, and `payload` then holds any other fields. `visit` says which lap of a loop this
-        answers, and `generation` which generation. Two signals with the same `id` count as one.
+        `label` is the edge to take, and `payload` then holds any other fields. `generation` and `visit` say which
+        question this answers, as `waits` gives them. The signal is refused if a rerun has changed that question, and once
+        one has, `generation` is required. Two signals with the same `id` count as one. A wait that needs several people
+        tells them apart by `by`.
         """
 
     def pause(self, run_id: str, *, by: str | None = None, why: str = "") -> None:
@@ -510,10 +512,14 @@ class Client:
         workflow: str | None = None,
         node: str | None = None,
         since: Moment | None = None,
+        timers: bool = True,
         after: int | None = None,
         limit: int = 100,
     ) -> list[WaitView]:
-        """List open waits, oldest first. `run_id` includes its children. For the next page, pass the last id as `after`."""
+        """List open waits, oldest first. `run_id` includes its children. For the next page, pass the last id as `after`.
+
+        `timers=False` leaves out the plain timers, which need no answer.
+        """
 
     def letters(
         self,
@@ -769,8 +775,10 @@ class AsyncClient:
     ) -> str:
         """Answer a wait, and return the id of its run. Name the wait by `run_id` and `node`, or by a `token`.
 
-        `label` is the edge to take, and `payload` then holds any other fields. `visit` says which lap of a loop this
-        answers, and `generation` which generation. Two signals with the same `id` count as one.
+        `label` is the edge to take, and `payload` then holds any other fields. `generation` and `visit` say which
+        question this answers, as `waits` gives them. The signal is refused if a rerun has changed that question, and once
+        one has, `generation` is required. Two signals with the same `id` count as one. A wait that needs several people
+        tells them apart by `by`.
         """
 
     async def pause(self, run_id: str, *, by: str | None = None, why: str = "") -> None:
@@ -1132,10 +1140,14 @@ class AsyncClient:
         workflow: str | None = None,
         node: str | None = None,
         since: Moment | None = None,
+        timers: bool = True,
         after: int | None = None,
         limit: int = 100,
     ) -> list[WaitView]:
-        """List open waits, oldest first. `run_id` includes its children. For the next page, pass the last id as `after`."""
+        """List open waits, oldest first. `run_id` includes its children. For the next page, pass the last id as `after`.
+
+        `timers=False` leaves out the plain timers, which need no answer.
+        """
 
     async def letters(
         self,

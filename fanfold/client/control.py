@@ -42,8 +42,10 @@ def signal(
 ) -> Operation[str]:
     """Answer a wait, and return the id of its run. Name the wait by `run_id` and `node`, or by a `token`.
 
-    `label` is the edge to take, and `payload` then holds any other fields. `visit` says which lap of a loop this
-    answers, and `generation` which generation. Two signals with the same `id` count as one.
+    `label` is the edge to take, and `payload` then holds any other fields. `generation` and `visit` say which
+    question this answers, as `waits` gives them. The signal is refused if a rerun has changed that question, and once
+    one has, `generation` is required. Two signals with the same `id` count as one. A wait that needs several people
+    tells them apart by `by`.
     """
     if token is not None and run_id is None and node is None:
         grant = read_token((yield from backend.read(token_secret)), token)
@@ -59,9 +61,10 @@ def signal(
         payload = yield from backend.read(
             partial(labelled_payload, run_id=run_id, node=node, label=label, fields=payload)
         )
-    body = build("signal", payload=(yield from backend.stow(run_id, encode(payload, "payload"))), **target)
-    command_id = None if id is None else f"signal:{digest(target, id)}"
-    yield from backend.ask(new_command(body, by, why, id=command_id), run_id)
+    value = yield from backend.stow(run_id, encode(payload, "payload"))
+    key = None if id is None else f"signal:{digest(target, id)}"
+    body = build("signal", payload=value, key=key, relayed=token is not None and by is None, **target)
+    yield from backend.ask(new_command(body, by, why), run_id)
     return run_id
 
 

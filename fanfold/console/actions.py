@@ -15,6 +15,7 @@ from fanfold.queries.usage import usage_text
 from fanfold_schemas.commands import EffectPolicy
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import digest
+from fanfold_schemas.people import through
 from fanfold_schemas.sentences import counted
 
 router = APIRouter(prefix="/do")
@@ -33,7 +34,7 @@ def _fields(model: type[M], form: Form, **more: object) -> M:
 
 
 def _actor(ctx: RequestContext, form: Form) -> dict[str, Any]:
-    return {"by": f"{ctx.visitor.name} (console)", "why": form.get("why", "")}
+    return {"by": through("console", ctx.visitor.name), "why": form.get("why", "")}
 
 
 class _RunForm(BaseModel):

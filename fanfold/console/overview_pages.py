@@ -67,7 +67,7 @@ def effects(ctx: RequestContext, run_id: Text = None, after: Id | None = None) -
 
 @router.get("/approvals")
 def approvals(ctx: RequestContext, run_id: Text = None, workflow: Text = None, after: Id | None = None) -> Response:
-    found = ctx.client.waits(run_id, workflow=workflow, after=after, limit=_CARDS + 1)
+    found = ctx.client.waits(run_id, workflow=workflow, timers=False, after=after, limit=_CARDS + 1)
     return page(
         ctx,
         "approvals",

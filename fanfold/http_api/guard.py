@@ -13,6 +13,7 @@ from fanfold.http_api.problems import problem
 from fanfold_schemas.causes.setup import HostNotAllowed
 from fanfold_schemas.errors import FanfoldError
 from fanfold_schemas.limits import bounded
+from fanfold_schemas.people import API_CALLER
 from fanfold_schemas.tokens import TOKEN_PATTERN
 
 BODY_BYTES = 16 * 1024 * 1024
@@ -78,7 +79,7 @@ class Guard:
 
     def _visitor(self, request: Request) -> Visitor | None:
         if token := self._bearer(request):
-            return self.access.by_token(token, "api")
+            return self.access.by_token(token, API_CALLER)
         return self.access.by_cookie(request.cookies.get(COOKIE, ""))
 
     def _refusal(self, request: Request, visitor: Visitor | None) -> Response | None:

@@ -18,6 +18,7 @@ from fanfold_foundation.catalog import token_secret
 from fanfold_schemas import values
 from fanfold_schemas.commands import Budget, EffectPolicy
 from fanfold_schemas.errors import Refused
+from fanfold_schemas.people import TOKEN_BEARER, through
 from fanfold_schemas.tokens import read_token
 
 router = APIRouter()
@@ -35,7 +36,7 @@ class ActionRequest(_Strict):
     def options(self, ctx: RequestContext) -> dict[str, Any]:
         """The fields that were sent, as the client's arguments."""
         given = {name: getattr(self, name) for name in self.model_fields_set}
-        return given | {"by": f"{self.by} (api)" if self.by else ctx.visitor.name}
+        return given | {"by": through("api", self.by) if self.by else ctx.visitor.name}
 
 
 class TriggerRequest(ActionRequest):
@@ -75,6 +76,7 @@ class SignalRequest(RunRequest):
     """Put into the payload, in the field that the wait routes by."""
     visit: Number = 1
     generation: Number | None = None
+    """The one whose question is answered, as `/api/waits` gives it. Required once a rerun has changed the question."""
     id: str | None = None
     """The same id twice is one signal."""
 
@@ -233,7 +235,7 @@ def signal_by_token(ctx: RequestContext, token: str, body: Annotated[bytes, Depe
         payload = values.parse(body or b"null")
     except ValueError as error:
         raise HTTPException(400, f"The body is not JSON: {error}") from None
-    return RunRef(run_id=ctx.client.signal(token=token, payload=payload, by="signal token"))
+    return RunRef(run_id=ctx.client.signal(token=token, payload=payload, by=TOKEN_BEARER))
 
 
 @router.post("/api/run/rerun", tags=["run again"])

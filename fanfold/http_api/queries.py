@@ -181,11 +181,15 @@ def list_waits(
     workflow: Text = None,
     node: Text = None,
     since: Text = None,
+    timers: bool = True,
     after: Id | None = None,
     limit: Limit = 100,
 ) -> Any:
     return paged(
-        ctx.client.waits(run_id, workflow=workflow, node=node, since=since, after=after, limit=limit + 1), limit
+        ctx.client.waits(
+            run_id, workflow=workflow, node=node, since=since, timers=timers, after=after, limit=limit + 1
+        ),
+        limit,
     )
 
 

@@ -52,7 +52,7 @@ class WaitView:
     seconds_left: float | None
     """How long it has until then."""
     command: str | None
-    """The command that answers it with its first label. None for a plain timer."""
+    """The command that answers this very question with its first label. None for a plain timer."""
     cause: CauseView
     """What it waits for as data, with that answer as the remedy."""
 
@@ -64,15 +64,20 @@ def waits(
     workflow: str | None = None,
     node: str | None = None,
     since: Moment | None = None,
+    timers: bool = True,
     after: int | None = None,
     limit: int = 100,
 ) -> list[WaitView]:
-    """List open waits, oldest first. `run_id` includes its children. For the next page, pass the last id as `after`."""
+    """List open waits, oldest first. `run_id` includes its children. For the next page, pass the last id as `after`.
+
+    `timers=False` leaves out the plain timers, which need no answer.
+    """
     where = (
         Where("v.kind = 'wait'", "v.state = 'open'")
         .given("%s IN (r.id, r.root, r.parent)", run_id)
         .given("r.workflow = %s", workflow)
         .given("v.node = %s", node)
+        .given("v.timer = %s", None if timers else False)
         .given("v.started_at >= %s", epoch(since))
         .given("(v.started_at, v.id) > ((SELECT started_at FROM ns.visits WHERE id = %s), %s)", after)
     )
@@ -94,6 +99,7 @@ def _view(session: Session, row: dict[str, Any], asked_run: str | None) -> WaitV
         WaitOpen(
             run_id=row["run_id"],
             node=node.name,
+            generation=row["generation"],
             visit=row["visit"],
             in_child=asked_run not in (None, row["run_id"]),
             takes_signal=schema is not None,

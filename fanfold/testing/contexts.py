@@ -31,8 +31,8 @@ class _UnitContext(Context):
     def idempotency_key(self) -> str:
         return digest(self.run_id, self.node, self.key)
 
-    def signal_token(self, node: str) -> str:
-        return mint_token(b"", Grant(self.run_id, node, self.generation, self.visit, self.key))
+    def signal_token(self, node: str, *, by: str = "") -> str:
+        return mint_token(b"", Grant(self.run_id, node, self.generation, self.visit, self.key, by))
 
 
 def context(

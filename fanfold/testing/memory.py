@@ -13,7 +13,7 @@ from fanfold_consumers.ports.sender import StepMessages
 from fanfold_consumers.step.services import Services
 from fanfold_foundation.settings import Settings
 from fanfold_orchestrator.core.model import Run
-from fanfold_schemas.effects.rows import GenerationRef
+from fanfold_orchestrator.core.rules.questions import corrections_in
 from fanfold_schemas.tokens import Grant, mint_token
 from fanfold_schemas.values import ValueStore
 
@@ -31,11 +31,10 @@ class MemoryRunDirectory:
     def __init__(self, runs: Mapping[str, Run], token_secret: bytes) -> None:
         self._runs, self._token_secret = runs, token_secret
 
-    def signal_token(self, generation: GenerationRef, node: str, holder: str) -> str:
-        run_id, number = generation
-        visits = self._runs[run_id].generations[number].visits_to(node)
-        visit = sum(visit.state != "open" for visit in visits) + 1
-        return mint_token(self._token_secret, Grant(run_id, node, number, visit, holder))
+    def signal_token(self, grant: Grant) -> str:
+        generation = self._runs[grant.run_id].generations[grant.generation]
+        visit = sum(visit.state != "open" for visit in generation.visits_to(grant.node)) + 1
+        return mint_token(self._token_secret, grant._replace(visit=visit, corrections=corrections_in(generation)))
 
     def is_deleted(self, run_id: str) -> bool:
         return False

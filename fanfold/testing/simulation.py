@@ -23,6 +23,8 @@ from fanfold_schemas.commands import EffectPolicy, build
 from fanfold_schemas.durations import Duration, seconds
 from fanfold_schemas.effects.rows import GenerationRef
 from fanfold_schemas.errors import FanfoldError, NotFound, Refused, Remedy
+from fanfold_schemas.ids import new_id
+from fanfold_schemas.people import TOKEN_BEARER
 from fanfold_schemas.sentences import no_such
 from fanfold_schemas.statuses import Status
 
@@ -45,6 +47,7 @@ def simulate(
     `in_turn(...)` or a function. Whatever has no stub runs for real, model calls and effects included.
 
     `signals` maps a wait's name to its answer: a payload, `in_turn(...)`, or a function of the value that it shows.
+    A wait that needs several signals gets each from another person.
     """
     app = app_of(flow)
     simulation = Simulation(SimulationDriver(Stubs(app, stubs or {})), _signallers(app, signals or {}), run_id)
@@ -154,15 +157,28 @@ class Simulation:
         ids = {item.key: child_id(one, item.key) for one in self._visits_to(node)[-1:] for item in one.items.values()}
         return {key: Simulation(self._driver, self._signallers, child) for key, child in ids.items() if child in runs}
 
-    def signal(self, node: str | None = None, payload: object = None, *, token: str | None = None) -> Self:
-        """Answer the wait `node`, or the one that `token` is for. If it is not open yet, the answer is kept for it."""
+    def signal(
+        self,
+        node: str | None = None,
+        payload: object = None,
+        *,
+        token: str | None = None,
+        generation: int | None = None,
+        by: str | None = None,
+    ) -> Self:
+        """Answer the wait `node`, or the one that `token` is for. If it is not open yet, the answer is kept for it.
+
+        It answers the current question, unless `generation` names an earlier one. Without `by`, each call counts as
+        another person.
+        """
         text = encode(payload, "payload").decode()
         if node is None:
-            self._command("signal", token=token, payload=text)
+            self._command("signal", person=by or TOKEN_BEARER, token=token, payload=text)
         else:
             visits = self._visits_to(node)
-            number = len(visits) + (not visits or visits[-1].state != "open")
-            self._command("signal", run_id=self.run_id, node=node, visit=number, payload=text)
+            number = len(visits) + (not visits or (visits[-1].state != "open" and self._is_in_loop(node)))
+            target = {"run_id": self.run_id, "node": node, "generation": generation or self._generation.number}
+            self._command("signal", person=by or _another_person(), visit=number, payload=text, **target)
         return self
 
     def advance(self, duration: Duration) -> Self:
@@ -263,6 +279,9 @@ class Simulation:
             raise NotFound(no_such("node", node, names))
         return self._generation.visits_to(node)
 
+    def _is_in_loop(self, node: str) -> bool:
+        return any(node in head.loop for head in self._generation.spec.loop_heads)
+
     def _read(self, value: bytes | None) -> Any:
         return values.parse(values.resolve(self._driver.values, value or values.NULL))
 
@@ -293,8 +312,13 @@ class Simulation:
             for visit in filter(is_answered, waits):  # answering one may end another's run
                 signaller = self._signallers[visit.owner.run.workflow, visit.node]
                 payload = encode(signaller(visit.run_id, self._read(visit.items[0].input)), "payload").decode()
-                body = build("signal", run_id=visit.run_id, node=visit.node, visit=visit.number, payload=payload)
+                place = {"run_id": visit.run_id, "node": visit.node, "generation": visit.generation}
+                body = build("signal", visit=visit.number, payload=payload, person=_another_person(), **place)
                 self._driver.command(body, visit.run_id)
+
+
+def _another_person() -> str:
+    return f"person {new_id()[:8]}"
 
 
 def _awaits_signal(visit: Visit) -> bool:

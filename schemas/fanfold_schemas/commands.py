@@ -68,6 +68,13 @@ class Signal(_Body):
     visit: Count = 1
     """Later laps must be named, so that an approval sent twice cannot answer the next one."""
     generation: Count | None = None
+    """The one whose question the sender saw."""
+    key: Text | None = None
+    """The sender's own id for it. A wait that holds a signal with this key takes no other."""
+    person: Text | None = None
+    """Whose answer it is, where the command's sender passes it on for them."""
+    relayed: bool = False
+    """The sender only passes a token on, and has not said who is answering."""
 
 
 class Pause(_Body):
@@ -263,7 +270,11 @@ def decode_plain(data: bytes, kind: Literal["trigger", "signal"], origin: str, m
     fields[carried] = to_json(fields.get(carried)).decode()
     if kind == "trigger" and fields.get("run_id") is None:
         fields["run_id"] = minted_run_id
-    return Command(f"{kind}:{command_id}" if command_id else origin, build(kind, **fields), by, why)
+    identity = f"{kind}:{command_id}" if command_id else None
+    if kind == "signal":
+        # The wait itself tells a repeat, because one that has been opened again needs the same answer again.
+        fields["key"], identity = identity, None
+    return Command(identity or origin, build(kind, **fields), by, why)
 
 
 def build(kind: str, /, **fields: Any) -> Body:

@@ -111,6 +111,10 @@ class NodeSpec:
         return self.kind in ("fanout", "children")
 
     @property
+    def is_timer(self) -> bool:
+        return self.kind == "wait" and self.output_schema is None
+
+    @property
     def has_handler(self) -> bool:
         return self.kind not in ("wait", "children")
 
@@ -172,9 +176,23 @@ class GraphSpec:
         return sorted((node for node in self.nodes if node.loop), key=lambda node: len(node.loop))
 
     @cached_property
+    def question_sources(self) -> dict[str, frozenset[str]]:
+        """By wait: `INPUT`, and the nodes from which its question arises. With no `show`, that is all before it."""
+        before: dict[str, frozenset[str]] = {INPUT: frozenset()}
+        found = {}
+        for node in self.nodes:
+            nearest = [name for name in (*node.waits_for, node.over) if name]
+            before[node.name] = frozenset(nearest).union(*(before[name] for name in nearest))
+            if node.show:
+                found[node.name] = before[node.show] | {INPUT, node.show}
+            elif node.kind == "wait":
+                found[node.name] = frozenset(node.waits_for if node.is_timer else before[node.name]) | {INPUT}
+        return found
+
+    @cached_property
     def shown(self) -> frozenset[str]:
         """The nodes whose outputs decide whether a rerun's wait asks again."""
-        return frozenset(name for node in self.nodes if node.kind == "wait" for name in node.waits_for)
+        return frozenset().union(*self.question_sources.values())
 
     def tree(self) -> Iterator["GraphSpec"]:
         """It, and the graphs of its descendants."""

@@ -176,7 +176,11 @@ CREATE TABLE ns.visits (
     error text,                -- of the item that failed or was held last
     cause text,
     signals jsonb NOT NULL,    -- of a wait: payload, by, at
-    digest text NOT NULL,      -- of a fan-out's outputs, or of what a wait shows
+    digest text NOT NULL,      -- of a fan-out's outputs, if a wait's question arises from them
+    ordering text NOT NULL DEFAULT '',     -- likewise, of the order of its items
+    corrected int NOT NULL DEFAULT 0,      -- which of the run's corrections last gave it an input or output by hand
+    timer boolean NOT NULL DEFAULT false,  -- a wait that needs no answer
+    deadline float8,           -- when a wait times out; a rerun that asks the same keeps it
     source bytea,              -- the list that a fan-out is over
     upstream bigint,           -- or the fan-out visit
     streaming boolean NOT NULL,  -- that visit was still open when this one began

@@ -295,7 +295,7 @@ def test_a_thousand_async_waits_share_a_few_threads(cluster):
         async with AsyncClient(cluster.settings) as client:
             run_id = await client.trigger(flow)
             view = await client.wait(run_id, until="waiting")
-            assert view.next_commands == [f"fanfold signal {run_id} review yes"]
+            assert view.next_commands == [f"fanfold signal {run_id} review yes --generation=1"]
             waits = [asyncio.create_task(client.wait(run_id)) for _ in range(1000)]
             while len(client.backend.waiting) < 1000:
                 await asyncio.sleep(0.01)

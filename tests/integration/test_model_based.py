@@ -6,7 +6,7 @@ import pytest
 from model_based.backends import InMemory, OnPostgres
 from model_based.scenario import Scenario
 
-from fanfold_orchestrator.core.rules import results
+from fanfold_orchestrator.core.rules import questions, results
 from fanfold_orchestrator.store import outbox
 
 
@@ -58,3 +58,9 @@ def test_an_outbox_that_keeps_nothing_is_caught(postgres, monkeypatch):
     monkeypatch.setattr(outbox, "encode", lambda records: encode([]))
     with pytest.raises(AssertionError, match=r"never reached its DLQ|stuck"):
         play(postgres, range(50))
+
+
+def test_an_answer_that_stands_for_any_question_is_caught(monkeypatch):
+    monkeypatch.setattr(questions, "_is_same", lambda one, other: True)
+    with pytest.raises(AssertionError, match="answered for something else"):
+        play(InMemory(), range(400))

@@ -61,7 +61,10 @@ def test_a_wait_survives_a_restart_and_checks_its_signal(cluster):
 
     with pytest.raises(Refused, match="ended"):
         client.signal(run, "review", {"next": "reject"})
-    assert [letter.reason for letter in client.letters()] == ["stale"]
+    assert client.letters() == []
+    assert cluster.sql("SELECT reason, action FROM ns.letters ORDER BY id DESC LIMIT 1") == [
+        {"reason": "stale", "action": "answered"}
+    ]
 
 
 def test_an_early_signal_is_kept(cluster):
@@ -81,7 +84,9 @@ def test_a_quorum_needs_every_approval_and_one_rejection_ends_it(cluster):
     for _ in range(2):
         client.signal(approved, "review", {"next": "approve"}, id="one click")
     assert client.get(approved).status == "waiting"
-    client.signal(approved, "review", {"next": "approve"})
+    with pytest.raises(Refused, match="different people"):
+        client.signal(approved, "review", {"next": "approve"})
+    client.signal(approved, "review", {"next": "approve"}, by="someone else")
     client.signal(rejected, "review", {"next": "reject"})
     assert [client.wait(run, timeout=30).status for run in (approved, rejected)] == ["succeeded"] * 2
     assert [list(client.output(run)) for run in (approved, rejected)] == [["publish"], ["review"]]

@@ -4,6 +4,7 @@ import json
 
 from fanfold_schemas import commands
 from fanfold_schemas.envelopes import FACTS
+from model_based.rules import shown_by
 
 _FAILURES = ["error"] * 6 + [
     "rejected",
@@ -48,8 +49,15 @@ def outcome(rng, spec, work, step, failure_rate):
 
 
 def signal(rng, run, spec, visit):
+    """Its sender signs with what they were shown, so that the rules can tell what the answer was given for."""
     payload = rng.choice(list(spec.edges) or ["yes"])
-    return commands.Signal(run_id=run.id, node=spec.name, payload=encode(payload), visit=max(1, visit))
+    generation = run.current if rng.random() < 0.7 else rng.choice(list(run.generations.values()))
+    asked = [one for one in generation.visits_to(spec.name) if one.number == visit and one.kind == "wait"]
+    shown = shown_by(run.visits[asked[0].data]) if asked else ""
+    person = f"{rng.choice(['ann', 'bo', 'cy', 'di', 'eve', 'flo'])}:{shown}"
+    named = None if asked and spec.show and rng.random() < 0.3 else generation.number
+    place = {"run_id": run.id, "node": spec.name, "generation": named, "visit": max(1, visit)}
+    return commands.Signal(payload=encode(payload), person=person, **place)
 
 
 def triage(rng, state, letter, actions):

@@ -4,8 +4,9 @@ from collections import Counter
 from typing import get_args
 
 from fanfold_orchestrator.core.messages import ResultMessage, StepLost, TimerDue
+from fanfold_schemas import values
 from fanfold_schemas.graph import END
-from fanfold_schemas.ids import child_run_id, step_id
+from fanfold_schemas.ids import child_run_id, digest, step_id
 from fanfold_schemas.states import LIVE_STATES, ItemState
 
 RESOLVED = b'"resolved"'
@@ -25,6 +26,7 @@ class Rules:
         _counters(state)
         _letters(state)
         _routes(state)
+        _answers(state)
         self._limits(state, unit)
         self._results(state, messages)
         self._endings(state)
@@ -152,6 +154,27 @@ def _routes(state):
             for outer in generation.spec.loop_heads:
                 bound *= outer.max_visits if head.name in outer.loop else 1
             assert len(generation.visits_to(head.name)) <= bound, f"{head.name} had too many visits: {generation}"
+
+
+def shown_by(visit):
+    """A fan-out is shown by reference, so its items are looked up."""
+    shown, run = visit.items[0].input, visit.owner.run
+    if outputs := values.reference(shown).get("outputs"):
+        items = sorted(run.visits[outputs].items.values(), key=lambda item: (item.position or "", item.index))
+        return digest([values.fingerprint(item.output) for item in items if item.state == "succeeded"])
+    return values.fingerprint(shown)
+
+
+def _answers(state):
+    for generation in state.generations():
+        for visit in generation.visits:
+            signed = [signal["by"] for signal in visit.result.signals]
+            if signed and visit.spec.show:
+                seen = {by.partition(":")[2] for by in signed} - {""}  # some are given in advance
+                assert seen <= {shown_by(generation.run.visits[visit.data])}, f"answered for something else: {visit}"
+            if visit.spec.edges and visit.spec.count > 1:
+                approvers = [one["by"] for one in visit.result.signals if one["label"] == next(iter(visit.spec.edges))]
+                assert len(set(approvers)) == len(approvers), f"one person was counted twice: {visit}"
 
 
 def _child(state, visit, item):

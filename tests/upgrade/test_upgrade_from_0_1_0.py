@@ -74,6 +74,7 @@ def test_todays_code_finishes_what_0_1_0_began(servers, tmp_path):
         client = cluster.client
         check_readings(client, fixture["readings"])
         check_explanations(client)
+        assert {wait.node for wait in client.waits()} - {wait.node for wait in client.waits(timers=False)} == {"delay"}
 
         cluster.spawn("orchestrator")
         cluster.spawn("worker", APP)

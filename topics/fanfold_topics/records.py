@@ -6,6 +6,9 @@ from fanfold_schemas.commands import Command
 from fanfold_schemas.ids import Headers, Ids
 from fanfold_topics.names import Names
 
+VISIT_HEADER = "visit"
+"""On the event of a node in a later lap of a loop: which visit it is. The envelope is as it was released."""
+
 
 class Record(NamedTuple):
     topic: str

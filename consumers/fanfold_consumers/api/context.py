@@ -4,6 +4,8 @@ from fanfold_consumers.messages.methods import MessageMethods
 from fanfold_consumers.models.methods import ModelMethods
 from fanfold_consumers.step.execution import Execution, current_idempotency_key
 from fanfold_schemas.errors import WorkflowError
+from fanfold_schemas.limits import bounded
+from fanfold_schemas.tokens import Grant
 
 
 class EffectContext:
@@ -94,11 +96,17 @@ class Context(EffectContext, ModelMethods, MessageMethods):
         """Whether the step has timed out, or been cancelled or superseded, so that nothing it returns will count."""
         return self._execution.fenced
 
-    def signal_token(self, node: str) -> str:
-        """A single-use token with which an outside system can answer the wait `node`. A retry gets the same one."""
+    def signal_token(self, node: str, *, by: str = "") -> str:
+        """A single-use token with which a person or another system can answer the wait `node`.
+
+        A retry gets the same one. It outlives a rerun that asks the same question. `by` names the person whom it is
+        for, so that a wait which needs several people counts them once, however they answer.
+        """
         execution = self._execution
         spec = execution.services.app.graphs[self.workflow].by_name.get(node)
         if spec is None or spec.kind != "wait":
             raise WorkflowError(f"{self.workflow!r} has no wait named {node!r}. Pass the name given to flow.wait().")
+        run_id, generation = execution.generation
+        grant = Grant(run_id, node, generation, 1, f"{self.node}/{self.key}", bounded(by, 200), self.visit)
         with execution.querying():
-            return execution.services.runs.signal_token(execution.generation, node, f"{self.node}/{self.key}")
+            return execution.services.runs.signal_token(grant)

@@ -12,6 +12,7 @@ from typing_extensions import TypeVar
 
 from fanfold_consumers.api.outputs import stored_outputs
 from fanfold_consumers.errors import Reject
+from fanfold_consumers.messages.methods import note_event
 from fanfold_consumers.step.codec import decode
 from fanfold_consumers.step.execution import Execution, running_execution
 from fanfold_schemas import values
@@ -39,6 +40,8 @@ class Event(Generic[T]):
     """The generation of that run."""
     node: str = ""
     """The node, for an event about a node or an item. Otherwise it is empty."""
+    visit: int = 1
+    """Which visit to that node it is, from 1. Each lap of a loop is a visit."""
     key: str = ""
     """The item's key, for an event about an item. Otherwise it is empty."""
     at: float = 0.0
@@ -62,9 +65,9 @@ class Event(Generic[T]):
         return await asyncio.to_thread(lambda: self.payload)
 
 
-def event_input(envelope: EventEnvelope) -> bytes:
+def event_input(envelope: EventEnvelope, visit: int = 1) -> bytes:
     """The input of an event's delivery. A payload that is a reference stays one. Raises `ValueError`."""
-    fields: dict[str, Any] = {**envelope}
+    fields: dict[str, Any] = {**envelope, "visit": visit} if visit > 1 else {**envelope}
     payload = fields.pop("payload")
     if values.is_reference(payload):
         fields["stored_payload"] = payload.decode()
@@ -76,6 +79,7 @@ def event_input(envelope: EventEnvelope) -> bytes:
 def event_of(fields: dict[str, Any], adapter: TypeAdapter[Any], streamed: bool) -> Event[Any]:
     """From a delivery's input. If `streamed`, the payload is an `Outputs`, and `adapter` describes one element."""
     execution = running_execution()
+    note_event(execution, fields)
     store, convert = execution.services.values, partial(decode, adapter, f"The payload of {fields['type']}")
 
     def read(value: bytes) -> Any:

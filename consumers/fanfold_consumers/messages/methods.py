@@ -79,19 +79,43 @@ class MessageMethods:
         payload: object = None,
         *,
         token: str | None = None,
-        visit: int = 1,
+        visit: int | None = None,
+        generation: int | None = None,
+        by: str | None = None,
         key: str | None = None,
     ) -> None:
         """Answer a wait with `payload` when the step succeeds. Name the wait by `run_id` and `node`, or by `token`.
 
-        To send several signals from one step to one wait, give each its own `key`.
+        `generation` and `visit` say which question this answers. In a subscriber to that run, they are by default those
+        of the event. `by` is the person whose answer it is; by default it counts as the consumer's. To send several
+        signals from one step to one wait, give each its own `key`.
         """
         execution = self._execution
         if (run_id is None, node is None) != (token is not None,) * 2:
             raise Invalid("ctx.signal needs either a run and a node, or a token.")
-        target = {"run_id": run_id, "node": node, "visit": visit, "token": token}
-        body = _built("signal", payload=encode(_ANY, payload, "The payload").decode(), **target)
-        _PendingMessages.of(execution).add(f"signal:{digest(_scope(execution, key), target)}", body)
+        event = _HandledEvent.of(execution).fields
+        if event and event["run_id"] == run_id:
+            generation = generation or event["generation"]
+            visit = visit or (event.get("visit") if event["node"] == node else None)
+        elif run_id == execution.ids.run_id:
+            generation = generation or execution.generation.number
+        target = {"run_id": run_id, "node": node, "visit": 1 if visit is None else visit, "token": token}
+        identity = f"signal:{digest(_scope(execution, key), target)}"
+        text = encode(_ANY, payload, "The payload").decode()
+        sender = {"key": identity, "person": by, "relayed": by is None}
+        body = _built("signal", payload=text, generation=generation, **sender, **target)
+        # A rerun may have a new question for the step to answer. The wait knows the old answer by its key.
+        command_id = identity if (generation or 1) == 1 or event else f"{identity}:{generation}"
+        _PendingMessages.of(execution).add(command_id, body)
+
+
+class _HandledEvent(StepState):
+    fields: Mapping[str, Any] | None = None
+
+
+def note_event(execution: Execution, fields: Mapping[str, Any]) -> None:
+    """Tie the step's signals to the question that its event was about, however late the event is delivered."""
+    _HandledEvent.of(execution).fields = fields
 
 
 def _scope(execution: Execution, key: str | None) -> tuple[object, ...]:

@@ -2,13 +2,13 @@
 
 from typing import Protocol
 
-from fanfold_schemas.effects.rows import GenerationRef
+from fanfold_schemas.tokens import Grant
 
 
 class RunDirectory(Protocol):
     """Both methods block."""
 
-    def signal_token(self, generation: GenerationRef, node: str, holder: str) -> str:
-        """The token with which `holder` can answer the open visit to the wait `node`, or else its next visit."""
+    def signal_token(self, grant: Grant) -> str:
+        """The token for the open visit to the wait, or else its next. It fills in `visit` and `corrections`."""
 
     def is_deleted(self, run_id: str) -> bool: ...

@@ -14,6 +14,7 @@ from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import Ids, check_run_id, complete, digest, new_id, read_ids
 from fanfold_topics.headers import headers_of
 from fanfold_topics.reader import origin
+from fanfold_topics.records import VISIT_HEADER
 
 
 class Arrival(NamedTuple):
@@ -39,7 +40,7 @@ def arrival_of(subscription: Subscription, message: Message) -> Arrival | None:
             event = EVENT.decode(data)
             if event["type"] not in subscription.types or subscription.node not in (None, event["node"]):
                 return None
-            cause, data = check_run_id(event["run_id"]), event_input(event)
+            cause, data = check_run_id(event["run_id"]), event_input(event, int(dict(headers).get(VISIT_HEADER) or 1))
             identity = cause, event["id"], event["at"]
         else:
             data = values.NULL if message.value() is None else data

@@ -66,7 +66,15 @@ class VisitResult:
     cause: Cause | None = None
     signals: list[dict[str, Any]] = field(default_factory=list)
     digest: str = ""
-    """Of a fan-out's outputs, or of what a wait shows."""
+    """Of a fan-out's outputs, if a wait's question arises from them."""
+    ordering: str = ""
+    """Likewise, of the order of its items."""
+    corrected: int = 0
+    """Which of the run's corrections last gave one of its items an input or an output by hand."""
+    timer: bool = False
+    """It is a wait that needs no answer."""
+    deadline: float | None = None
+    """When a wait times out. Unlike its item's timer, this outlives the generation."""
 
 
 @dataclass(slots=True)

@@ -14,7 +14,7 @@ from fanfold_orchestrator.core.messages import (
     TimerDue,
 )
 from fanfold_orchestrator.core.model import Visit
-from fanfold_orchestrator.core.rules import children, concurrency_keys, waits
+from fanfold_orchestrator.core.rules import children, concurrency_keys, signals
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_orchestrator.store.protocol import Store
 from fanfold_schemas import commands, values
@@ -60,7 +60,7 @@ def load_state(store: Store, unit: UnitOfWork, messages: Sequence[Message]) -> N
     for body in bodies:
         if isinstance(body, commands.Signal):
             with suppress(Refused):
-                signalled.add(waits.grant_of(unit.registry.token_secret, body).run_id)
+                signalled.add(signals.grant_of(unit.registry.token_secret, body).run_id)
         elif isinstance(body, commands.ChildChanged) and (step := parse_step_id(body.parent_step)):
             items[body.run_id, step.visit].add(step.item)
         elif not isinstance(body, commands.Triage | commands.ControlConsumer):

@@ -6,10 +6,22 @@ from functools import cache
 from pydantic import TypeAdapter
 from pydantic_core import from_json
 
-from fanfold_schemas.causes import effects, health, letters, lookups, models, runs, setup, stalls, standing
+from fanfold_schemas.causes import effects, health, letters, lookups, models, runs, setup, stalls, standing, waits
 from fanfold_schemas.errors import Cause, Stated
 
-__all__ = ["decode_cause", "effects", "health", "letters", "lookups", "models", "runs", "setup", "stalls", "standing"]
+__all__ = [
+    "decode_cause",
+    "effects",
+    "health",
+    "letters",
+    "lookups",
+    "models",
+    "runs",
+    "setup",
+    "stalls",
+    "standing",
+    "waits",
+]
 
 
 def decode_cause(data: str | bytes | None, text: str = "") -> Cause:

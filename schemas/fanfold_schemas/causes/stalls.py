@@ -152,6 +152,7 @@ class LetterOpen(Cause, code="letter_open"):
 class WaitOpen(Cause, code="wait_open"):
     run_id: str
     node: str
+    generation: int
     visit: int
     in_child: bool
     """It is in a child of the run that was asked about."""
@@ -174,7 +175,8 @@ class WaitOpen(Cause, code="wait_open"):
     def remedies(self) -> Iterator[Remedy]:
         if self.takes_signal:
             payload, visit = Blank("JSON") if self.needs_payload else None, self.visit if self.visit > 1 else None
-            yield Remedy("Answer it", "signal", self.run_id, self.node, label=self.label, payload=payload, visit=visit)
+            answer = {"label": self.label, "payload": payload, "generation": self.generation, "visit": visit}
+            yield Remedy("Answer it", "signal", self.run_id, self.node, **answer)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import Any
 
 from fanfold_orchestrator.core.messages import CommandMessage
 from fanfold_orchestrator.core.model import Answer
-from fanfold_orchestrator.core.rules import children, controls, effects, letters, runs, triage, waits
+from fanfold_orchestrator.core.rules import children, controls, effects, letters, runs, signals, triage
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import commands
 from fanfold_schemas.errors import NotFound, Refused
@@ -26,14 +26,15 @@ def apply_command(unit: UnitOfWork, message: CommandMessage) -> None:
         answer.run_id = answer.answer.get("run_id", run_id)
     except (Refused, NotFound) as error:
         answer.refusal, answer.cause = bounded(str(error)), error.cause
-        if isinstance(error, waits.Stale):
-            letters.for_message(unit, message, "stale", answer.refusal)
-        elif run_id not in unit.deleted_runs and (
-            not command.awaited or isinstance(command.body, commands.Trigger | commands.Signal)
+        is_stale = isinstance(error, signals.Stale)
+        if is_stale or (
+            run_id not in unit.deleted_runs
+            and (not command.awaited or isinstance(command.body, commands.Trigger | commands.Signal))
         ):
-            reason = "orphan" if isinstance(error, waits.Orphan) else "refused"
-            letter = letters.for_message(unit, message, reason, answer.refusal, "answered" if command.awaited else None)
-            letter.cause = error.cause
+            reason = "stale" if is_stale else "orphan" if isinstance(error, signals.Orphan) else "refused"
+            # A sender who reads the answer has been told, and the loser of a race leaves nothing to be done.
+            closed_as = "answered" if command.awaited or isinstance(error, signals.Outrun) else None
+            letters.for_message(unit, message, reason, answer.refusal, closed_as).cause = error.cause
     if answer.run_id not in unit.deleted_runs or command.awaited:
         unit.changes.answers.append(answer)
 
@@ -48,7 +49,7 @@ def _carry_out(unit: UnitOfWork, message: CommandMessage) -> dict[str, Any] | No
         case commands.Rerun():
             return runs.rerun(unit, message, body)
         case commands.Signal():
-            return waits.apply_signal(unit, command, body)
+            return signals.apply_signal(unit, command, body)
         case commands.Triage():
             return triage.apply_triage(unit, command, body)
         case commands.Pause():

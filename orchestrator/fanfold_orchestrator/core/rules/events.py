@@ -6,7 +6,7 @@ from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas.envelopes import EVENT
 from fanfold_schemas.ids import Ids
 from fanfold_schemas.values import NULL
-from fanfold_topics.records import Record
+from fanfold_topics.records import VISIT_HEADER, Record
 
 
 def _emit(
@@ -18,6 +18,7 @@ def _emit(
     ids: Ids,
     node: str = "",
     key: str = "",
+    lap: int = 1,
 ) -> None:
     run = generation.run
     if generation.shadow or run.delivery:
@@ -36,7 +37,8 @@ def _emit(
             "detail": detail or "",
         }
     )
-    unit.records.append(Record(unit.names.events(run.workflow), run.id, value, ids.headers()))
+    headers = [*ids.headers(), (VISIT_HEADER, str(lap))] if lap > 1 else ids.headers()
+    unit.records.append(Record(unit.names.events(run.workflow), run.id, value, headers))
 
 
 def run_event(unit: UnitOfWork, generation: Generation, kind: str, payload: bytes | None) -> None:
@@ -47,10 +49,12 @@ def run_event(unit: UnitOfWork, generation: Generation, kind: str, payload: byte
 def node_event(unit: UnitOfWork, visit: Visit, kind: str, payload: bytes | None) -> None:
     if not visit.node.startswith("@"):
         ids = Ids(visit.run_id, f"visit-{visit.id}", visit.owner.run.traceparent)
-        _emit(unit, visit.owner, kind, payload, visit.result.error if kind == "node.routed" else "", ids, visit.node)
+        detail = visit.result.error if kind == "node.routed" else ""
+        _emit(unit, visit.owner, kind, payload, detail, ids, visit.node, lap=visit.number)
 
 
 def item_event(unit: UnitOfWork, visit: Visit, item: Item, kind: str) -> None:
     workflow, wanted = visit.owner.run.workflow, unit.registry.item_events
     if (workflow, visit.node) in wanted or (workflow, None) in wanted:
-        _emit(unit, visit.owner, kind, item.output, item.error, step_ids(visit, item), visit.node, item.key)
+        ids = step_ids(visit, item)
+        _emit(unit, visit.owner, kind, item.output, item.error, ids, visit.node, item.key, visit.number)

@@ -4,7 +4,7 @@ import copy
 from dataclasses import replace
 
 from fanfold_orchestrator.core.model import Generation, Run, Visit
-from fanfold_orchestrator.core.rules import concurrency_keys, events, progress, visits
+from fanfold_orchestrator.core.rules import concurrency_keys, events, progress, visits, waits
 from fanfold_orchestrator.core.rules.children import SUPERSEDED
 from fanfold_orchestrator.core.rules.rerun_plans import nodes_to_run
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
@@ -83,6 +83,7 @@ def _supersede(unit: UnitOfWork, base: Generation, generation: Generation, by: s
     if base.parent_step == generation.parent_step:
         base.reported = SUPERSEDED
         unit.touch(base)
+    waits.hand_on_early_signals(base, generation)
     reused = {visit.data for visit in generation.visits}
     if base.ended_at is None and not base.ending:
         progress.end(unit, base, "cancelled", Stated(why), undo=False, reused=reused)

@@ -10,6 +10,7 @@ from fanfold_schemas import values
 from fanfold_schemas.errors import Cause, Refused
 from fanfold_schemas.limits import bounded
 from fanfold_schemas.states import ITEM, KEY_HOLDING_STATES, ItemEvent, ItemState
+from fanfold_schemas.tokens import without_tokens
 
 SET_ASIDE = "paused"
 """The `reason` of an item that is held only because its run is."""
@@ -101,9 +102,15 @@ def succeed(unit: UnitOfWork, visit: Visit, item: Item, output: bytes, event: It
 
 
 def add_to_digest(visit: Visit, item: Item, sign: int) -> None:
-    """A sum, so that the order in which items finish does not matter."""
-    share = values.content_digest(f"{item.key}\0{values.fingerprint(item.output or b'')}".encode())
-    visit.result.digest = f"{(int(visit.result.digest or '0', 16) + sign * int(share, 16)) % 2**128:032x}"
+    """Sums, so that the order in which items finish does not matter."""
+    result = visit.result
+    result.digest = _add(result.digest, sign, f"{item.key}\0{values.fingerprint(without_tokens(item.output or b''))}")
+    if result.ordering or visit.counts.succeeded == sign:  # not for a visit that release 0.1.0 began
+        result.ordering = _add(result.ordering, sign, f"{item.key}\0{item.position or item.index}")
+
+
+def _add(total: str, sign: int, share: str) -> str:
+    return f"{(int(total or '0', 16) + sign * int(values.content_digest(share.encode()), 16)) % 2**128:032x}"
 
 
 def note_failure(

@@ -2,15 +2,13 @@
 
 from collections.abc import Collection
 
-from fanfold_orchestrator.core.messages import Received
 from fanfold_orchestrator.core.model import Generation
-from fanfold_orchestrator.core.rules import children, events, letters, queues, status, visits
+from fanfold_orchestrator.core.rules import children, events, queues, status, visits, waits
 from fanfold_orchestrator.core.rules.arguments import pack
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import values
 from fanfold_schemas.errors import Cause, Stated
 from fanfold_schemas.graph import END, RECONCILE, UNDO
-from fanfold_schemas.ids import Ids
 from fanfold_schemas.statuses import Status
 
 
@@ -156,10 +154,8 @@ def _finish(unit: UnitOfWork, generation: Generation, outcome: Status) -> None:
     status.set_status(generation, outcome, None)
     generation.ended_at = unit.now
     for signal in generation.early:
-        ids = Ids(generation.run_id, f"signal-{next(unit.ids)}", generation.run.traceparent)
-        kept = Received(ids, ids.step_id, signal["payload"].encode())
-        error = f"The run ended without using the signal that {signal['by'] or 'someone'} sent to {signal['node']!r}."
-        letters.for_message(unit, kept, "stale", error, "cancelled" if outcome == "cancelled" else None)
+        closed_as = "cancelled" if outcome == "cancelled" else None
+        waits.dead_letter(unit, generation, signal, "The run ended without using", closed_as)
     generation.early = []
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from fanfold_orchestrator.core.model import Generation, Run, Visit
 from fanfold_orchestrator.core.rules.children import undone_generations
+from fanfold_orchestrator.core.rules.questions import with_waits_to_ask
 from fanfold_schemas.commands import RerunScope
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.graph import INPUT, GraphSpec, NodeSpec
@@ -45,7 +46,8 @@ def nodes_to_run(
         raise Refused(f"{min(clash)!r} cannot be reused: it follows the start, or has no output that still stands.")
     wanted = {node.name for node in graph.nodes if start is None or (input_changed and _reads_input(node))}
     again = required | (graph.downstream(wanted - reuse) - reuse)
-    return frozenset(again.union(*(head.loop for head in graph.loop_heads if again.intersection(head.loop))))
+    again = again.union(*(head.loop for head in graph.loop_heads if again.intersection(head.loop)))
+    return with_waits_to_ask(base, graph, frozenset(again), reuse, input_changed)
 
 
 def _check_scope(graph: GraphSpec, scope: RerunScope) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from fanfold_orchestrator.core.changes import LetterClosing
 from fanfold_orchestrator.core.messages import CommandMessage, interpret
 from fanfold_orchestrator.core.model import Item, Letter, Visit
-from fanfold_orchestrator.core.rules import concurrency_keys, items, routes, timers
+from fanfold_orchestrator.core.rules import concurrency_keys, items, questions, routes, timers
 from fanfold_orchestrator.core.rules.arguments import inline_bytes
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import values
@@ -62,6 +62,8 @@ def _act(unit: UnitOfWork, command: Command, triage: Triage, letter: Letter) -> 
     action, found = triage.action, item_of(unit, letter)
     if found and found[0].state == "open" and found[1].letter == letter.id:
         _act_on_item(unit, triage, *found)
+        if action in ("input", "output"):
+            found[0].result.corrected = questions.corrections_in(found[0].owner) + 1
         items.close_letter(unit, *found, action, command.by, command.why)
         return
     if found and action != "discard":
@@ -117,4 +119,7 @@ def _submit_again(unit: UnitOfWork, command: Command, letter: Letter) -> None:
         name = "input" if isinstance(body, Trigger) else "payload"
         value = unit.stow(body.run_id or letter.run_id, getattr(body, name).encode())
         body = body.model_copy(update={name: value.decode()})
+    if isinstance(body, Signal) and body.person is None and message.command.by:
+        # Or a wait would count the operator as a second person.
+        body = body.model_copy(update={"person": message.command.by})
     unit.send(f"letter:{letter.id}", body, ids, command.by)

@@ -1,57 +1,36 @@
-"""Waits, and the signals and timers that end them."""
+"""A wait's life: it opens, takes over what an earlier generation had heard, and ends on signals or its timer."""
 
-from typing import Any
-
+from fanfold_orchestrator.core.messages import Received
 from fanfold_orchestrator.core.model import Generation, Item, Visit
-from fanfold_orchestrator.core.rules import events, items, routes
+from fanfold_orchestrator.core.rules import answers, events, items, letters, questions, routes
+from fanfold_orchestrator.core.rules.answers import KeptSignal
 from fanfold_orchestrator.core.rules.arguments import pack
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
-from fanfold_schemas import limits, values
-from fanfold_schemas.causes.runs import UnknownRun
-from fanfold_schemas.commands import Command, Signal
+from fanfold_schemas import values
 from fanfold_schemas.durations import spoken
-from fanfold_schemas.errors import Refused
 from fanfold_schemas.graph import INPUT
-from fanfold_schemas.ids import digest
-from fanfold_schemas.tokens import Grant, read_token
-
-_SIGNAL_INLINE_BYTES = 4096
-
-
-class Stale(Refused):
-    """A signal for a wait that is over."""
-
-
-class Orphan(Refused):
-    """A signal for a run that does not exist."""
+from fanfold_schemas.ids import Ids
 
 
 def begin(unit: UnitOfWork, visit: Visit) -> None:
     generation, spec = visit.owner, visit.spec
-    outputs = {name: generation.current[name].result.output or values.NULL for name in spec.waits_for}
-    shown = generation.input if spec.show == INPUT else outputs.get(spec.show or "", values.NULL)
-    # With nothing to show, an answer is bound to everything that the wait came after.
-    bound = [shown] if spec.show else [generation.input, *outputs.values()]
-    visit.result.digest = digest(*map(values.fingerprint, bound))
+    source = generation.current.get(spec.show or "")
+    shown = generation.input if spec.show == INPUT else (source and source.result.output) or values.NULL
+    visit.result.timer = spec.is_timer
     item = items.add(unit, visit, "waiting", value=shown)
-    earlier = _answered_before(visit)
-    if earlier and _answer_again(unit, visit, item, earlier):
-        return
-    if generation.shadow:
+    earlier = questions.asked_before(visit)
+    if not generation.shadow:
+        ask(unit, visit, item)
+        if earlier and not earlier.counts.succeeded:
+            _carry_over(unit, visit, item, earlier)
+        # What was sent to this generation is newer than an answer that stands, so it goes first.
+        _receive_early(unit, visit, item)
+    if item.state == "waiting" and earlier and earlier.counts.succeeded:
+        _end_as_before(unit, visit, item, earlier)
+    if item.state == "waiting" and generation.shadow:
         items.move(unit, visit, item, "leave_unevaluated")
-        return
-    ask(unit, visit, item)
-    for signal in _kept_for(generation, visit.node, visit.number):
-        if item.state == "waiting":
-            generation.early.remove(signal)
-            _receive(unit, visit, item, signal)
-    if item.state == "waiting":
+    elif item.state == "waiting":
         events.node_event(unit, visit, "node.waiting", shown)
-
-
-def _kept_for(generation: Generation, node: str, number: int) -> list[dict[str, Any]]:
-    """The signals that came early for one visit. Those that an earlier lap left unused are not the next one's."""
-    return [signal for signal in generation.early if (signal["node"], signal["visit"]) == (node, number)]
 
 
 def ask(unit: UnitOfWork, visit: Visit, item: Item) -> None:
@@ -60,43 +39,73 @@ def ask(unit: UnitOfWork, visit: Visit, item: Item) -> None:
     item.queued_at = unit.now
     if visit.spec.timeout is not None:
         unit.set_timer(item, visit.spec.timeout)
+        visit.result.deadline = item.due_at
 
 
-def _answered_before(visit: Visit) -> Visit | None:
-    """The same visit in the generation that is being run again, if it showed the same."""
-    generation = visit.owner
-    if generation.base is None or ((generation.scope or {}).get("start") == visit.node and not generation.shadow):
-        return None
-    for earlier in generation.run.generations[generation.base].visits_to(visit.node):
-        if (earlier.number, earlier.result.digest) == (visit.number, visit.result.digest) and earlier.counts.succeeded:
-            return earlier
-    return None
+def _carry_over(unit: UnitOfWork, visit: Visit, item: Item, earlier: Visit) -> None:
+    """The same question was still open. Its deadline stays, or a run that is rerun daily would never time out."""
+    for signal in earlier.result.signals:
+        receive(unit, visit, item, signal)
+    deadline = earlier.result.deadline
+    if deadline and deadline > visit.owner.created_at and earlier.spec.timeout == visit.spec.timeout:
+        unit.set_timer(item, max(0.0, deadline - unit.now))
+        visit.result.deadline = item.due_at
 
 
-def _answer_again(unit: UnitOfWork, visit: Visit, item: Item, earlier: Visit) -> bool:
-    if earlier.result.output is None:
-        if visit.spec.on_timeout is None:
-            return False
+def _end_as_before(unit: UnitOfWork, visit: Visit, item: Item, earlier: Visit) -> None:
+    if earlier.result.output is not None:
+        visit.result.signals = earlier.result.signals
+        _end(unit, visit, item, earlier.result.label, earlier.result.output)
+    elif questions.would_time_out(earlier.spec, visit.spec):
         time_out(unit, visit, item)
-        return True
-    spec, signals = visit.spec, earlier.result.signals
-    asks_the_same = all(
-        getattr(earlier.spec, name) == getattr(spec, name) for name in ("output_schema", "count", "label")
-    )
-    label = signals[-1]["label"] if signals else None
-    if not asks_the_same or (label not in spec.edges if spec.edges else label is not None):
-        return False
-    visit.result.signals = signals
-    _end(unit, visit, item, label, earlier.result.output)
-    return True
 
 
-def _receive(unit: UnitOfWork, visit: Visit, item: Item, signal: dict[str, Any]) -> None:
-    visit.result.signals = [*visit.result.signals, signal]
+def kept_for(generation: Generation, node: str, number: int) -> list[KeptSignal]:
+    """The signals that came early for one visit. Those that an earlier lap left unused are not the next one's."""
+    return [signal for signal in generation.early if (signal["node"], signal["visit"]) == (node, number)]
+
+
+def _receive_early(unit: UnitOfWork, visit: Visit, item: Item) -> None:
+    generation = visit.owner
+    for signal in kept_for(generation, visit.node, visit.number):
+        generation.early.remove(signal)
+        seen, holder = signal.pop("seen", None), signal.get("holder", "")
+        if seen and not questions.follow(seen, generation, visit.node, visit.number, holder):
+            dead_letter(unit, generation, signal, "The question changed after", "superseded")
+        elif item.state != "waiting":
+            dead_letter(unit, generation, signal, "The wait ended without using", "answered")
+        else:
+            receive(unit, visit, item, signal)
+
+
+def hand_on_early_signals(base: Generation, generation: Generation) -> None:
+    """To a rerun that will visit their waits, each with what its sender can have seen."""
+    for signal in list(base.early):
+        node = signal["node"]
+        if node in generation.spec.by_name and node not in generation.current:
+            seen = signal.get("seen") or questions.sight_of(base, node, signal["visit"])
+            if seen := questions.follow(seen, base, node, signal["visit"], signal.get("holder", "")):
+                base.early.remove(signal)
+                generation.early.append(signal | {"seen": seen})
+
+
+def dead_letter(unit: UnitOfWork, generation: Generation, signal: KeptSignal, what: str, closed_as: str | None) -> None:
+    """Keep an early signal that will never be used. `what` begins the sentence that says why."""
+    ids = Ids(generation.run_id, f"signal-{next(unit.ids)}", generation.run.traceparent)
+    error = f"{what} the signal that {answers.sender_of(signal)} sent to {signal['node']!r}."
+    letters.for_message(unit, Received(ids, ids.step_id, signal["payload"].encode()), "stale", error, closed_as)
+
+
+def receive(unit: UnitOfWork, visit: Visit, item: Item, signal: KeptSignal) -> None:
+    spec, label, others = visit.spec, signal["label"], visit.result.signals
+    # One that came early has not been compared with those that an earlier generation had.
+    is_same_person = answers.counts_people(spec, label) and answers.common_person(signal, others)
+    if is_same_person or answers.used_token(signal, others) or answers.has_key(others, signal.get("key")):
+        return
+    visit.result.signals = signals = [*others, signal]
     unit.touch_visit(visit)
-    spec, label = visit.spec, signal["label"]
-    if len(visit.result.signals) >= spec.count or label != next(iter(spec.edges), None):
-        payloads = [received["payload"].encode() for received in visit.result.signals]
+    if answers.ends_wait(spec, signals):
+        payloads = [received["payload"].encode() for received in signals]
         output = payloads[0] if spec.count == 1 else values.array_of(pack(unit, visit.run_id, payloads))
         _end(unit, visit, item, label, output)
 
@@ -130,63 +139,7 @@ def time_out(unit: UnitOfWork, visit: Visit, item: Item) -> None:
         items.fail(unit, visit, item, "timeout", f"{error} Redrive it to wait again, or set on_timeout.")
 
 
-def grant_of(token_secret: bytes, signal: Signal) -> Grant:
-    """Which wait `signal` is for. Generation 0 stands for the current one."""
-    if signal.token is not None:
-        return read_token(token_secret, signal.token)
-    if signal.run_id is None or signal.node is None:
-        raise Refused("A signal needs a token, or a run_id and a node.")
-    return Grant(signal.run_id, signal.node, signal.generation or 0, signal.visit, "")
-
-
-def apply_signal(unit: UnitOfWork, command: Command, signal: Signal) -> dict[str, Any]:
-    grant = grant_of(unit.registry.token_secret, signal)
-    if grant.run_id in unit.deleted_runs:
-        return {}
-    run = unit.runs.get(grant.run_id)
-    if run is None:
-        raise Orphan(UnknownRun(grant.run_id))
-    generation = run.current
-    spec = generation.spec.by_name.get(grant.node)
-    if spec is None or spec.kind != "wait":
-        known = ", ".join(node.name for node in generation.spec.nodes if node.kind == "wait") or "none"
-        raise Refused(f"{run.workflow!r} has no wait named {grant.node!r}. Its waits: {known}.")
-    if grant.generation not in (0, generation.number):
-        raise Stale(f"The signal is for generation {grant.generation}, and the run is at {generation.number}.")
-    if generation.ending or generation.ended_at or generation.shadow:
-        raise Stale(f"The signal came after run {run.id!r} had ended.")
-    visits = generation.visits_to(grant.node)
-    visit = visits[grant.visit - 1] if grant.visit <= len(visits) else None
-    if visit and not (visit.state == "open" and visit.counts.waiting):
-        hint = f" To answer the open one, name visit {len(visits)}." if visits[-1].counts.waiting else ""
-        raise Stale(f"Visit {grant.visit} of {grant.node!r} is over.{hint}")
-    if visit is None and (grant.visit > len(visits) + 1 or _is_passed(generation, grant.node)):
-        raise Stale(f"The run is not on its way to visit {grant.visit} of {grant.node!r}.")
-
-    payload = signal.payload.encode()
-    received = {
-        "node": grant.node,
-        "visit": grant.visit,
-        "label": routes.label_of(spec, unit.check(generation.spec, spec.name, payload)),
-        "token": digest(signal.token) if signal.token else None,
-        "by": command.by,
-        "at": unit.now,
-    }
-    others = visit.result.signals if visit else _kept_for(generation, grant.node, grant.visit)
-    if signal.token and any(other["token"] == received["token"] for other in others):
-        raise Stale("This signal token has been used.")
-    if visit is None and len(others) >= min(spec.count, limits.EARLY_SIGNALS):
-        raise Stale(f"{grant.node!r} has not begun to wait, and already has the signals that it needs.")
-    received["payload"] = unit.stow(run.id, payload, _SIGNAL_INLINE_BYTES).decode()
-    if visit:
-        _receive(unit, visit, visit.items[0], received)
-    else:
-        generation.early.append(received)
-        unit.touch(generation)
-    return {"run_id": run.id, "early": visit is None}
-
-
-def _is_passed(generation: Generation, node: str) -> bool:
+def is_passed(generation: Generation, node: str) -> bool:
     """Whether the run has gone by `node` for good."""
     visit = generation.current.get(node)
     return visit is not None and not any(node in head.loop for head in generation.spec.nodes)
