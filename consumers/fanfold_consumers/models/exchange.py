@@ -3,15 +3,14 @@
 import datetime
 import logging
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 import httpx2
 
 from fanfold_consumers.concurrency.bridge import BLOCKING, run_blocking
 from fanfold_consumers.errors import Halted
 from fanfold_consumers.models.calls import NO_USAGE, MeteredCall, TooLarge
-from fanfold_consumers.models.pools import Pools, Upstream
+from fanfold_consumers.models.network.upstream import Upstream
 from fanfold_consumers.models.requests import ModelRequest, json_object
 from fanfold_consumers.models.responses import (
     EventReader,
@@ -39,7 +38,7 @@ class Exchange:
         self._refusals = 0
         self._first_refused_at = 0.0
 
-    async def respond(self, pools: Pools, stream: bool, options: Mapping[str, Any]) -> httpx2.Response:
+    async def respond(self, send: Callable[[], Awaitable[Upstream]], stream: bool) -> httpx2.Response:
         call = self.call
         # Fanfold retries the step. An SDK cannot be told not to retry a lost connection, so it gets the same error.
         failure = call.step.failures.get(call.request.digest)
@@ -50,7 +49,7 @@ class Exchange:
                 return self._whole(200, [("content-type", answer.content_type)], answer.response)
             while True:
                 await call.admit()
-                if response := await self._try(pools, stream, options):
+                if response := await self._try(send, stream):
                     return response
         except BaseException as error:
             call.give_up()
@@ -58,10 +57,10 @@ class Exchange:
                 call.step.failures[call.request.digest] = error
             raise
 
-    async def _try(self, pools: Pools, stream: bool, options: Mapping[str, Any]) -> httpx2.Response | None:
+    async def _try(self, send: Callable[[], Awaitable[Upstream]], stream: bool) -> httpx2.Response | None:
         """None if the provider said to wait."""
         try:
-            upstream = await pools.open(self.request, options)
+            upstream = await send()
             status, content_type = upstream.response.status_code, upstream.response.headers.get("content-type", "")
             headers = [pair for pair in upstream.response.headers.multi_items() if pair[0] not in _ENCODING_HEADERS]
             is_events = status < 300 and content_type.startswith("text/event-stream")

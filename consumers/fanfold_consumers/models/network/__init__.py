@@ -1,0 +1,1 @@
+"""Carries requests to servers. Nothing in here knows about steps or models."""
