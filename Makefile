@@ -35,7 +35,7 @@ soak: $(INSTALLED)
 
 fuzz: $(INSTALLED)
 	FUZZ_SCALE=20 FUZZ_SEED=$${FUZZ_SEED:-$$(date +%s)} $(BIN)/pytest -l --timeout 3600 \
-		tests/unit/test_fuzz_decoding.py tests/integration/test_fuzz.py
+		tests/unit/test_fuzz_decoding.py tests/unit/test_value_properties.py tests/integration/test_fuzz.py
 
 test-deployment: $(INSTALLED)
 	$(BIN)/pytest --timeout 900 tests/deployment/slow_*.py

@@ -1,4 +1,7 @@
-"""An item's key: a field of it, or else its content and which occurrence it is. Never its index."""
+"""An item's key: a field of it, or else its content and which occurrence it is. Never its index.
+
+Keys come from an item's plain JSON, so a mark never changes one.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -7,6 +10,7 @@ from typing import Any
 
 from fanfold_schemas import limits
 from fanfold_schemas.errors import Refused
+from fanfold_schemas.marks import is_marked, plain
 
 
 class ContentKeys:
@@ -17,7 +21,7 @@ class ContentKeys:
         self._occurrences: dict[int, int] = {}
 
     def of(self, elements: Iterable[bytes]) -> list[str]:
-        keys = [blake2b(element, digest_size=7).hexdigest() for element in elements]
+        keys = [blake2b(plain(element), digest_size=7).hexdigest() for element in elements]
         for place, key in enumerate(() if self._distinct else keys):
             # An int takes half the memory of its text, which counts at a million items.
             number = int(key, 16)
@@ -30,7 +34,7 @@ class ContentKeys:
 
 def field_key(element: Any, field: str) -> str:
     """The text of `element[field]`. Dots reach into nested objects."""
-    value = element
+    value = element["value"] if is_marked(element) else element
     for name in field.split("."):
         value = value.get(name) if isinstance(value, dict) else None
     if not isinstance(value, str | int | float):

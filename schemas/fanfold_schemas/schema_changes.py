@@ -1,7 +1,7 @@
 """Compares JSON Schemas by what they mean for values, whatever they say to people and however they are laid out."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,10 +12,13 @@ Schema = dict[str, Any]
 EACH = "*"
 """In a path: each element of a list, or each value of a mapping."""
 
+PYDANTIC = "x-pydantic"
+"""Says how to check values more exactly (see `schema_checks`). What a stored value means does not depend on it."""
+
 # A union's discriminator only repeats the constants of its members.
 _MEANINGLESS = frozenset(
     ["title", "description", "examples", "deprecated", "readOnly", "writeOnly", "$comment", "$defs", "discriminator"]
-)
+) | {PYDANTIC}
 _NESTED = ("items", "additionalProperties", "propertyNames", "contentSchema")
 _NESTED_BY_NAME = ("properties", "patternProperties")
 _NESTED_IN_ORDER = ("anyOf", "oneOf", "allOf", "prefixItems")
@@ -61,7 +64,27 @@ def meaning_of(schema: Schema, *, defaults: bool = True) -> bytes:
         return found
 
     # Each definition may add references, which the loop then reaches.
-    return to_json([plain(schema), *(plain(_definition(reference, schema)) for reference in references)])
+    meaning = to_json([plain(schema), *(plain(_definition(reference, schema)) for reference in references)])
+    if extra := schema.get(PYDANTIC):  # a stored graph must have it, for the orchestrator to check by it
+        return meaning + to_json(bool(extra.get("code"))) + meaning_of(extra.get("schema", {}), defaults=False)
+    return meaning
+
+
+def mapped(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
+    """A copy, with `change` applied to every schema within it, and then to itself."""
+
+    def inner(part: Any) -> Any:
+        return mapped(part, change) if isinstance(part, dict) else part
+
+    copy = dict(schema)
+    for word, value in schema.items():
+        if word in _NESTED:
+            copy[word] = inner(value)
+        elif word in (*_NESTED_BY_NAME, "$defs"):
+            copy[word] = {name: inner(member) for name, member in value.items()}
+        elif word in _NESTED_IN_ORDER:
+            copy[word] = list(map(inner, value))
+    return change(copy)
 
 
 def parts_of(schema: Schema) -> Iterator[Schema]:

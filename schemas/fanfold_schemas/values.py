@@ -6,6 +6,8 @@ A value is bytes: JSON, or `@` followed by a JSON reference to where the JSON is
     @{"chunks": ID, "run": RUN, "parts": N, "count": N, "digest": DIGEST}   a long list
     @{"outputs": VISIT, "flatten": BOOL, "chained": BOOL, "digest": DIGEST} a fan-out's outputs
     @{"object": {NAME: VALUE}} and @{"array": [VALUE]}         values that hold references
+
+Any JSON value may carry a mark, as `fanfold_schemas.marks` describes.
 """
 
 import hashlib
@@ -14,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 from pydantic_core import from_json, to_json
 
-from fanfold_schemas import limits
+from fanfold_schemas import limits, marks
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import new_id
 from fanfold_schemas.keys import ContentKeys, FieldKeys
@@ -211,12 +213,12 @@ def read_part(store: ValueStore, value: bytes, part: int) -> tuple[list[str], li
 
 def split_list(data: bytes) -> tuple[list[str], list[bytes]]:
     """The content keys and elements of a JSON list."""
-    members = [to_json(element) for element in parse(data)]
+    members = marks.elements(parse(data))
     return ContentKeys().of(members), members
 
 
-def checked_chunks(store: ValueStore, target: Mapping[str, Any]) -> Iterator[list[Any]]:
-    """The parsed parts of a chunked list. Raises `ValueError` if they are not what its reference says."""
+def checked_chunks(store: ValueStore, target: Mapping[str, Any]) -> Iterator[tuple[list[Any], bool]]:
+    """Each parsed part of a chunked list, and whether it has marks. Raises `ValueError` if the reference is wrong."""
     count = 0
     for part in range(target["parts"]):
         blob = store.get(target["run"], target["chunks"], part)
@@ -224,7 +226,7 @@ def checked_chunks(store: ValueStore, target: Mapping[str, Any]) -> Iterator[lis
         if not (blob.keys and isinstance(parsed, list)):
             raise ValueError("its reference names a value that is not a list's chunk")
         count += len(parsed)
-        yield parsed
+        yield parsed, marks.SIGN in blob.data
     if count != target["count"] or not count:
         raise ValueError(f"its reference counts {target['count']} items, and its chunks hold {count}")
 
@@ -268,6 +270,18 @@ def stream(store: ValueStore, value: bytes) -> Iterator[bytes]:
         for position, element in enumerate(elements(store, value)):
             yield b"," + element if position else element
         yield b"]"
+
+
+def stream_plain(store: ValueStore, value: bytes) -> Iterator[bytes]:
+    """As `stream`, without marks. Each piece is punctuation or a whole value, perhaps after a comma."""
+    for piece in stream(store, value):
+        comma = piece[:1] == b","
+        yield piece[:comma] + marks.plain(piece[comma:]) if marks.SIGN in piece else piece
+
+
+def parse_plain(data: bytes) -> Any:
+    """As `parse`, without marks: what people and other programs are shown."""
+    return marks.unmarked(parse(data)) if marks.SIGN in data else parse(data)
 
 
 def resolve(store: ValueStore, value: bytes) -> bytes:

@@ -13,7 +13,7 @@ from fanfold_schemas import commands, values
 from fanfold_schemas.envelopes import COMMAND, REFUSAL, RESULT, Undecodable
 from fanfold_schemas.errors import NotFound, Refused
 from fanfold_schemas.ids import Ids, complete, parse_step_id, read_ids
-from fanfold_schemas.validation import Check
+from fanfold_schemas.validation import check_of
 from fanfold_topics.names import Names
 
 ANY = Records()
@@ -74,5 +74,5 @@ GRAPH = app_of(flow).graphs["fuzzed"]
 @given(ANY.value)
 def test_any_value_fits_or_is_refused(value):
     with contextlib.suppress(Refused):
-        parsed = Check(GRAPH, "input").parse(value, partial(values.read_untrusted, NoValues()))
+        parsed = check_of(GRAPH, "input").parse(value, partial(values.read_untrusted, NoValues()))
         assert all(number == int(number) for number in parsed) and values.fingerprint(value)

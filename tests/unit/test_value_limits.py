@@ -16,7 +16,7 @@ from fanfold_schemas import limits, values
 from fanfold_schemas.commands import build, decode_plain
 from fanfold_schemas.envelopes import RESULT, Undecodable
 from fanfold_schemas.keys import field_key
-from fanfold_schemas.validation import Check
+from fanfold_schemas.validation import check_of
 
 MEMORY, CPU_SECONDS = 1 << 30, 30
 
@@ -39,7 +39,7 @@ class Blobs:
 
 
 def check(value):
-    return Check(app_of(flow).graphs["limited"], "input").parse(value, partial(values.read_untrusted, Blobs()))
+    return check_of(app_of(flow).graphs["limited"], "input").parse(value, partial(values.read_untrusted, Blobs()))
 
 
 def refuse_all():

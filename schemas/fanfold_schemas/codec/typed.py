@@ -1,0 +1,237 @@
+"""`Codec`: writes the values of one annotation, and reads back what it wrote."""
+
+import functools
+from collections import abc
+from functools import cached_property
+from typing import Annotated, Any, get_args, get_origin
+
+from pydantic import PydanticUserError, RootModel, TypeAdapter, ValidationError
+from pydantic.json_schema import JsonSchemaMode
+from pydantic_core import SchemaSerializer, SchemaValidator, from_json, to_json
+
+from fanfold_schemas import marks
+from fanfold_schemas.codec import forms, variants
+from fanfold_schemas.codec.classes import Classes
+from fanfold_schemas.codec.description import Describer, Restorer, identical
+from fanfold_schemas.codec.json_schemas import json_schema
+from fanfold_schemas.codec.kinds import Unwritable
+from fanfold_schemas.codec.traits import Traits
+from fanfold_schemas.fidelity import check_faithful, why_unwritable
+from fanfold_schemas.marks import DOLLAR, SIGN, Mark
+from fanfold_schemas.schema_changes import Schema
+from fanfold_schemas.schema_checks import SchemaCheck, stamp_of
+
+_BASE64 = to_json(marks.BASE64)
+_LISTINGS = (list, tuple, set, frozenset, abc.Sequence, abc.Iterable)
+
+
+class Misfit(ValueError):
+    """A value that cannot be written or read as its annotation says. Its `__cause__` is the error behind it."""
+
+    def __init__(self, where_and_why: str) -> None:
+        super().__init__(f"does not fit its annotation{where_and_why}")
+
+    @staticmethod
+    def of(error: Exception) -> "Misfit":
+        if not isinstance(error, ValidationError):
+            return Misfit(f": {why_unwritable(str(error) or type(error).__name__)}")
+        first = error.errors(include_url=False)[0]
+        where = f" at {'.'.join(map(str, first['loc']))}" if first["loc"] else ""
+        return Misfit(f"{where}: {first['msg']}\n{error}")
+
+
+class Codec:
+    """Its parts are made when they are first needed. Making it raises what `TypeAdapter` does."""
+
+    def __init__(self, annotation: Any, *, self_describing: bool = False, is_finite: bool = True) -> None:
+        """A `self_describing` codec writes for a reader that cannot know its annotation.
+
+        Unless it `is_finite`, it carries NaN and infinity, whose plain form is null.
+        """
+        self.annotation, self.self_describing = annotation, self_describing
+        self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+        self._adapter.rebuild()
+        self.core_schema: Any = self._adapter.core_schema
+        self.traits = traits = Traits(self.core_schema)
+        self._describer = Describer(_by_validators, forms.plain_form, is_finite)
+        self._always_marks = self_describing or traits.needs_its_code
+        self._has_iterators = traits.is_loose or "generator" in traits.types
+        self._readers: dict[tuple[Traits | None, bool], SchemaValidator] = {}
+        self._converters: dict[Traits | None, SchemaValidator] = {}
+
+    def json_schema(self, mode: JsonSchemaMode) -> Schema:
+        return json_schema(self._adapter, self.traits.code, mode)
+
+    @cached_property
+    def element(self) -> "Codec":
+        """For a list's elements. `ANY` if they have no one annotation."""
+        listing = get_args(self.annotation)[0] if get_origin(self.annotation) is Annotated else self.annotation
+        if isinstance(listing, type) and issubclass(listing, RootModel):
+            listing = listing.model_fields["root"].annotation
+        members = [each for each in get_args(listing) if each is not ...]
+        return Codec(members[0]) if get_origin(listing) in _LISTINGS and len(members) == 1 else ANY
+
+    @cached_property
+    def stamps(self) -> list[str]:
+        """Its own, and that of its elements if they hold code."""
+        try:
+            own = stamp_of(self.json_schema("validation"))
+        except PydanticUserError:
+            own = ""
+        return [own, *(self.element.stamps[:1] if self.element.traits.code else ())]
+
+    @cached_property
+    def _strict(self) -> SchemaSerializer:
+        return forms.strict_writer(self.core_schema)
+
+    @cached_property
+    def _lenient(self) -> SchemaSerializer:
+        return forms.lenient_writer(self.core_schema)
+
+    @cached_property
+    def _convert(self) -> Any:
+        return self.converter(None).validate_python
+
+    @cached_property
+    def _read_own(self) -> Any:
+        return self.reader(self.traits, False).validate_json
+
+    @cached_property
+    def _check(self) -> SchemaCheck:
+        try:
+            return SchemaCheck(self.json_schema("serialization"), is_output=True)
+        except PydanticUserError:
+            return SchemaCheck({}, is_output=True)
+
+    def reader(self, written: Traits | None, binary: bool) -> SchemaValidator:
+        """For plain JSON that was written under a type with those traits, or that came from outside."""
+        if (written, binary) not in self._readers:
+            make = variants.own_reader if written is self.traits else variants.json_reader
+            self._readers[written, binary] = make(self.core_schema, written, binary)  # type: ignore[arg-type]
+        return self._readers[written, binary]
+
+    def converter(self, written: Traits | None) -> SchemaValidator:
+        """As `reader`, for Python values."""
+        if written not in self._converters:
+            self._converters[written] = variants.python_reader(self.core_schema, written)
+        return self._converters[written]
+
+    def read_plain(self, data: bytes, written: Traits | None) -> Any:
+        return self.reader(written, DOLLAR in data and _BASE64 in data).validate_json(data, by_alias=True, by_name=True)
+
+    def encode(self, value: Any) -> bytes:
+        """Converts `value` to the annotation, and writes it. Raises `Misfit`."""
+        try:
+            if self._has_iterators:
+                value = _with_lists(value)
+            return self._write(self._convert(value, by_alias=True, by_name=True))
+        except Misfit:
+            raise
+        except Exception as error:
+            raise Misfit.of(error) from error
+
+    def _write(self, value: Any) -> bytes:
+        if self._always_marks:
+            return self.write_marked(value)
+        traits = self.traits
+        try:
+            data = self._strict.to_json(value, by_alias=True, warnings="error")
+            is_exact = traits.is_exact and not (traits.extensible and any(map(type.__subclasses__, traits.extensible)))
+            if is_exact or data.find(b"NaN") >= 0 or data.find(b"Infinity") >= 0:
+                check_faithful(data, lambda: self._strict.to_python(value))
+        except Exception as error:
+            try:
+                return self._write_doubtful(value, check=True)
+            except RecursionError:
+                raise error from None  # pydantic tells a cycle from a deep value
+        if (DOLLAR not in data or SIGN not in data) and (is_exact or self.is_read_from(value, data, traits)):
+            return data
+        return self._write_doubtful(value, check=False)
+
+    def is_read_from(self, value: Any, data: bytes, written: Traits | None = None) -> bool:
+        """Whether the plain JSON `data` gives just `value`."""
+        try:
+            return identical(value, self.read_plain(data, written))
+        except Exception:
+            return False
+
+    def _write_doubtful(self, value: Any, check: bool) -> bytes:
+        data = self._plain(value, check)
+        if check and SIGN not in data and self.is_read_from(value, data, self.traits):
+            return data
+        return marks.marked(self._mark(value, data), data)
+
+    def _plain(self, value: Any, check: bool) -> bytes:
+        data = forms.write_leniently(self._lenient, value)
+        if check and (misfit := self._check.misfit(from_json(data), is_marked=True)):
+            self._describer.mark(value, from_json(data))  # its reasons, such as NaN, come first
+            raise Misfit(misfit)
+        return data
+
+    def write_marked(self, value: Any, sent: bytes | None = None, stamped: bool = False) -> bytes:
+        """For a value that is already of the annotation. Its plain form is what was `sent`, if that is given."""
+        data = self._plain(_with_lists(value), check=sent is None)
+        shown = data if sent is None or (sent[:1] == b"[" and get_origin(self.annotation) is not list) else sent
+        try:
+            mark = self._mark(value, shown)
+        except Unwritable:
+            if not self.traits.code or not self.is_read_from(value, shown):
+                raise
+            mark = {"validate": True}
+        if sent is not None and shown != sent:  # a validator may have reordered the items of a fan-out
+            mark.setdefault("json", from_json(shown))
+        stamps = {"fits": self.stamps} if stamped or self.self_describing or sent is not None else {}
+        return marks.marked(mark | stamps, shown if sent is None else sent)
+
+    def write_unverified(self, value: Any) -> bytes:
+        """For a value that is meant to arrive with something added."""
+        data = self._plain(value, check=False)
+        return marks.marked(self._describer.mark(value, from_json(data)), data)
+
+    def _mark(self, value: Any, data: bytes) -> Mark:
+        mark = self._describer.mark(value, from_json(data))
+        restorer = restorer_of(self.traits.classes, is_trusted=True)
+        if not identical(value, restorer.value(from_json(to_json(mark)), from_json(data))):
+            raise Unwritable(
+                f"Some part of this {type(value).__name__} would not arrive as it is. "
+                "Use JSON types, a dataclass or a pydantic model."
+            )
+        return mark
+
+    def decode(self, data: bytes) -> Any:
+        """Reads what this same annotation wrote. Raises `Misfit`."""
+        try:
+            if DOLLAR not in data:
+                return self._read_own(data, by_alias=True, by_name=True)
+            if SIGN not in data:
+                return self.read_plain(data, self.traits)
+            parsed = from_json(data)
+            if not marks.is_marked(parsed) or (parsed[marks.KEY].get("validate") and "type" not in parsed[marks.KEY]):
+                return self.read_plain(marks.plain(data), None)
+            return restorer_of(self.traits.classes, is_trusted=True).value(parsed[marks.KEY], parsed["value"])
+        except Exception as error:
+            raise Misfit.of(error) from error
+
+
+def _with_lists(value: Any) -> Any:
+    try:
+        return forms.with_lists(value)
+    except RecursionError:
+        return value  # writing it gives the reason
+
+
+@functools.lru_cache(maxsize=4096)
+def restorer_of(classes: frozenset[type], is_trusted: bool) -> Restorer:
+    return Restorer(_by_validators, Classes(classes, is_trusted))
+
+
+@functools.lru_cache(maxsize=4096)
+def codec_of_class(cls: type) -> Codec:
+    return Codec(cls, self_describing=True)
+
+
+def _by_validators(cls: type, form: Any) -> Any:
+    return codec_of_class(cls).read_plain(to_json(form), None)
+
+
+ANY = Codec(Any)
