@@ -89,9 +89,20 @@ def _bind_value(parameter: inspect.Parameter, annotation: Any, source: Node | No
     return Binding(name, "value", type_schemas.adapter_for(annotation), optional)
 
 
+def yields(function: Callable[..., Any]) -> bool:
+    """Whether it is a generator, be it behind decorators, a `partial` or an object's `__call__`."""
+    inner = getattr(function, "__wrapped__", None) or getattr(function, "func", None)
+    return _is_generator(function) or _is_generator(type(function).__call__) or (callable(inner) and yields(inner))
+
+
+def _is_generator(function: Callable[..., Any]) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+
+
 def _output(node: Node, function: Callable[..., Any], returns: Any) -> tuple[Any, bool]:
-    yields = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
-    streams = yields or type_schemas.origin(returns) in type_schemas.STREAMS
+    # Behind a decorator, a task that yields gives a list either way, and an annotation says what the decorator gives.
+    is_hidden = returns is Any and node.kind == "fanout" and "batch" not in node.options and yields(function)
+    streams = is_hidden or _is_generator(function) or type_schemas.origin(returns) in type_schemas.STREAMS
     if "batch" in node.options:
         if streams:
             raise WorkflowError("With batch=, a handler cannot yield. Return a list with one output for each item.")

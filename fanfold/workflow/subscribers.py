@@ -13,6 +13,7 @@ from fanfold.workflow.consumer import Consumer, Subscriber
 from fanfold.workflow.contracts import read_schema
 from fanfold.workflow.declaration import CONTEXT, Node, Workflow
 from fanfold.workflow.refusals import errors_about
+from fanfold.workflow.signatures import yields
 from fanfold.workflow.sources import Events
 from fanfold_consumers.api.event import Event, event_of
 from fanfold_consumers.api.outputs import Outputs
@@ -64,7 +65,7 @@ def _handler(subscriber: Subscriber) -> Callable[..., Any]:
         raise WorkflowError("A subscriber's first parameter receives the event or the record. Add one.")
     if any(other.name == INPUT for other in others):
         raise WorkflowError("A subscriber has no `input` but its first parameter. Remove that one.")
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+    if yields(function):
         raise WorkflowError("A subscriber cannot yield. To pass values on, use ctx.emit or ctx.trigger.")
     annotation = subscriber.scope.resolve(first.annotation)
     convert: Callable[[Any], Any] = lambda record: record  # noqa: E731

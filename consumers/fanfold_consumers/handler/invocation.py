@@ -2,10 +2,9 @@
 
 import asyncio
 import contextvars
-import inspect
+import functools
 import time
-from collections.abc import Callable, Iterable
-from types import CoroutineType
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from fanfold_consumers.errors import Invalid
@@ -185,11 +184,11 @@ class Invocation:
             self.start_clock(execution)
             called = True
             returned = execution.handler.function(**arguments)
-            if type(returned) is CoroutineType:  # an `async def` behind a plain decorator
-                returned = self.invoker.event_loop.wait_for(returned)
-            produced: Produced | BaseException = store(
-                execution, outputs_of(execution, returned), self._outcome_bytes()
-            )
+            produced: Produced | BaseException
+            if _is_unfinished(returned.__class__):  # an `async def` behind a plain decorator
+                produced = self.invoker.event_loop.wait_for(self._produce(execution, returned))
+            else:
+                produced = store(execution, outputs_of(execution, returned), self._outcome_bytes())
         except BaseException as error:
             produced = error
         execution.deadline = None
@@ -221,14 +220,7 @@ class Invocation:
             self.start_clock(execution)
             called = True
             returned = execution.handler.function(**arguments)
-            if inspect.isasyncgen(returned):
-                produced: Produced | BaseException = await store_stream(execution, returned, self._outcome_bytes())
-            else:
-                outputs = outputs_of(execution, await returned)
-                if execution.handler.many or any_large(outputs, self._outcome_bytes()):
-                    produced = await asyncio.to_thread(store, execution, outputs, self._outcome_bytes())
-                else:
-                    produced = outputs
+            produced: Produced | BaseException = await self._produce(execution, returned)
         except BaseException as error:
             produced = error
         execution.deadline = None
@@ -236,6 +228,17 @@ class Invocation:
             blocks = execution.finishers_block or _first_error(produced) is not None
             produced = await asyncio.to_thread(_finish, execution, produced) if blocks else _finish(execution, produced)
         self._record_call(execution, produced, called)
+
+    async def _produce(self, execution: Execution, returned: Any) -> Produced:
+        """What a handler returns says how to go on, since a decorator may hide what kind of function it is."""
+        while _is_unfinished(returned.__class__):
+            if not isinstance(returned, Awaitable):
+                return await store_stream(execution, returned, self._outcome_bytes())
+            returned = await returned
+        outputs = outputs_of(execution, returned)
+        if execution.handler.many or any_large(outputs, self._outcome_bytes()):
+            return await asyncio.to_thread(store, execution, outputs, self._outcome_bytes())
+        return outputs
 
     def _enter(self, execution: Execution) -> Binder:
         current_execution.set(execution)
@@ -282,6 +285,12 @@ class Invocation:
                 self._outcomes[step_id] = {"step_id": step_id, "kind": "succeeded", "output": output, "error": ""}
             else:
                 self.fail([step], failure_of(output))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_unfinished(cls: Any) -> bool:
+    """An `Outputs` can be read either way, and must not be read on the loop."""
+    return issubclass(cls, Awaitable) or (issubclass(cls, AsyncIterable) and not issubclass(cls, Iterable))
 
 
 def _first_error(produced: Produced | BaseException) -> BaseException | None:

@@ -1,7 +1,7 @@
 """Turns what a handler returned into each step's output. One over `limit` bytes is stored, and goes by reference."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sequence
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
@@ -96,9 +96,9 @@ def _stow_list(execution: Execution, elements: Iterable[bytes], limit: int) -> b
         raise Invalid(str(error)) from None
 
 
-async def store_stream(execution: Execution, stream: AsyncIterator[Any], limit: int) -> Produced:
+async def store_stream(execution: Execution, stream: AsyncIterable[Any], limit: int) -> Produced:
     """The generator stays in its task, and what it yields waits in a spool for a thread to store it."""
-    if execution.handler.batch is not None:
+    if not execution.handler.many:
         outputs = outputs_of(execution, [output async for output in stream])
         return await asyncio.to_thread(store, execution, outputs, limit)
     with SpooledTemporaryFile(_SPOOL_BYTES) as spool:

@@ -49,14 +49,17 @@ class Resources:
             return self._begun[resource]
 
     def _make(self, resource: Resource, future: Future[BaseException | None]) -> None:
-        make = resource.make
+        # A decorator may hide what kind of function it is. A plain one that returns a generator gives that generator.
+        inner = inspect.unwrap(resource.make)
         try:
-            if inspect.isasyncgenfunction(make):
-                value = self._enter_on_loop(make)
-            elif inspect.isgeneratorfunction(make):
-                value = self._enter(make)
-            elif inspect.iscoroutine(value := make()):
+            value = resource.make()
+            while inspect.iscoroutine(value):
                 value = asyncio.run_coroutine_threadsafe(value, self._loop).result()
+            made = value
+            if inspect.isasyncgen(made) and any(map(inspect.isasyncgenfunction, (resource.make, inner))):
+                value = self._enter_on_loop(lambda: made)
+            elif inspect.isgenerator(made) and any(map(inspect.isgeneratorfunction, (resource.make, inner))):
+                value = self._enter(lambda: made)
         except BaseException as error:
             with self._lock:
                 del self._begun[resource]
