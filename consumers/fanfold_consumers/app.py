@@ -99,6 +99,21 @@ class Schedule:
     """JSON: the fields of a `Trigger` that all its runs share."""
 
 
+@dataclass(frozen=True)
+class Declaration:
+    """All that a version of a workflow declares besides its graph. It takes effect when that version is deployed."""
+
+    consumers: tuple[ConsumerSpec, ...]
+    retain: float | None
+    schedules: tuple[Schedule, ...]
+    subscription: Subscription | None
+    """Set if the workflow is a subscriber's."""
+    subscribers: tuple[str, ...]
+    """The names of all the subscriptions of its consumers."""
+    source_version: str | None
+    """For a subscriber, the version of the workflow whose events it was written for, if that is in the same app."""
+
+
 @dataclass
 class App:
     """Everything that one APP declares, with its child workflows."""
@@ -114,3 +129,5 @@ class App:
     """Seconds to keep ended runs, by workflow."""
     subscriptions: dict[str, Subscription] = field(default_factory=dict)
     schedules: list[Schedule] = field(default_factory=list)
+    declarations: dict[str, Declaration] = field(default_factory=dict)
+    """By workflow."""

@@ -17,6 +17,8 @@ COMMANDS = {
         ("worker", "services:worker", "Serve an app's consumers."),
         ("console", "console:console", "Serve the console and the HTTP API."),
         ("migrate", "services:migrate", "Create or update the tables and the orchestrator's topics."),
+        ("deploy", "versions:deploy", "Make an app's versions current, and say what changes."),
+        ("versions", "versions:versions", "List a workflow's versions, with their live runs and workers."),
         ("local start", "local:start", "Start whichever local server is down."),
         ("local stop", "local:stop", "Stop the local servers. Their data stays."),
         ("local status", "local:status", "Show the local servers' pids, addresses and home."),

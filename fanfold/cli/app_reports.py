@@ -36,9 +36,10 @@ def _graph_changes() -> dict[str, int] | None:
     settings = given if names_servers(given) else on_local_servers(given, start=False)
     if settings is None:
         return None
-    sql = """SELECT workflow, count(*) FROM (SELECT *, row_number() OVER (PARTITION BY workflow
-                                                    ORDER BY first_registered_at) AS version FROM ns.graphs) g
-             WHERE version > 1 AND first_registered_at > ns.now() - 30 * 86400 GROUP BY 1"""
+    sql = """SELECT workflow, count(*) FROM (
+                 SELECT *, row_number() OVER (PARTITION BY workflow ORDER BY created_at) AS n
+                 FROM ns.versions WHERE deployed_at IS NOT NULL) deployed
+             WHERE n > 1 AND created_at > ns.now() - 30 * 86400 GROUP BY 1"""
     try:
         with closing(Database(settings, "worker", size=1)) as database, database.session() as session:
             return None if pending(session) else dict(session.rows(sql))

@@ -12,6 +12,7 @@ from cyclopts import Parameter
 from fanfold.cli.options import AppName
 from fanfold.cli.services import production
 from fanfold.cli.terminal import say
+from fanfold.client.backend import OwnCode
 from fanfold.console.server import serving
 from fanfold.environment import names_servers, owned_locally, set_up, with_servers
 from fanfold.http_api.access import access_for
@@ -48,13 +49,14 @@ def dev(app: AppName, /, *, host: Host = "127.0.0.1", port: Port = 8321, allow_h
     # Cached bytecode would hide a save of the same size within the same second.
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), serving(settings, access, host, port) as url:
+    own_code = OwnCode()
+    with suppress(KeyboardInterrupt), serving(settings, access, host, port, own_code) as url:
         say(f"The console is at {url}")
-        _serve_and_reload(app, settings, folder)
+        _serve_and_reload(app, settings, folder, own_code)
     say("Stopped.")
 
 
-def _serve_and_reload(app: str, settings: Settings, folder: Path) -> None:
+def _serve_and_reload(app: str, settings: Settings, folder: Path, own_code: OwnCode) -> None:
     with ExitStack() as services:
         stack, is_serving = None, False
         for has_changed in _saves(folder):
@@ -64,7 +66,7 @@ def _serve_and_reload(app: str, settings: Settings, folder: Path) -> None:
                         stack.restart_workers()
                         say(f"Reloaded {app}.")
                     else:
-                        stack = services.enter_context(ServiceStack(app, settings))
+                        stack = services.enter_context(ServiceStack(app, settings, own_code))
                         say(f"Serving {app}, and watching {folder} for changes.")
                     is_serving = True
                 except FanfoldError as error:

@@ -27,6 +27,7 @@ from fanfold.cli.options import (
 from fanfold.cli.terminal import say, table, write, write_json
 from fanfold.client.clients import Client
 from fanfold.client.input_edits import TypedText
+from fanfold.client.operation import run_sync
 from fanfold.client.rerun_plans import RerunPlan
 from fanfold.client.reruns import RerunOptions
 from fanfold.presentation.commands import command
@@ -35,6 +36,7 @@ from fanfold.presentation.messages import cause_text, error_text
 from fanfold.queries.diff_views import Diff, FieldChange
 from fanfold.queries.runs import RunFilters
 from fanfold.queries.usage import total, usage_text
+from fanfold.queries.versions import LIVE, find_version
 from fanfold_schemas.errors import FanfoldError, NotFound, Refused
 from fanfold_schemas.sentences import counted
 
@@ -56,6 +58,9 @@ def rerun(
     keep_effects: KeepEffects = False,
     redo_effects: RedoEffects = False,
     workflow: str | None = None,
+    version: Annotated[
+        str | None, Parameter(help="Move runs from this version to the current one: by default, all its live runs.")
+    ] = None,
     status: list[str] | None = None,
     since: Since = None,
     label: Labels = (),
@@ -68,19 +73,34 @@ def rerun(
     filters = RunFilters(workflow=workflow, status=status, since=since, labels=pairs(label, "--label"))
     if bool(runs) == (all or any(filters.values())):
         raise Refused("Say which runs: either their ids, or filters such as --workflow, or --all.")
+    if version:
+        filters.update({"version": version, "status": status or LIVE})
     changes = {path: TypedText(read_text(v[1:]) if v.startswith("@") else v) for path, v in pairs(set, "--set").items()}
     effects = effect_policy(keep_effects, redo_effects)
     options = RerunOptions(
-        start=start, items=item, set=changes, reuse=reuse, shadow=shadow, effects=effects, by=by, why=why
+        start=start,
+        items=item,
+        set=changes,
+        reuse=reuse,
+        version=version,
+        shadow=shadow,
+        effects=effects,
+        by=by,
+        why=why,
     )
     with command_client(not dry_run) as client:
+        if workflow and version:
+            run_sync(client.backend.read(lambda session: find_version(session, workflow, version)))
         chosen = list(runs) or client.run_ids(**filters)
         if dry_run:
             refused = _plan(client, chosen, options, json)
         else:
             report = client.rerun_many(chosen, **options)
             refused = {run_id: cause_text(cause) for run_id, cause in report.causes.items()}
-            write_json(report) if json else _write_started(report.started, shadow)
+            if json:
+                write_json(report)
+            elif report.started or not refused:
+                _write_started(report.started, shadow)
             client.say_how_to_continue(list(report.started))
     if refused:
         lines = [reason if len(chosen) == 1 else f"{run_id}: {reason}" for run_id, reason in refused.items()]
@@ -92,7 +112,7 @@ def _write_started(started: dict[str, int], shadow: bool) -> None:
         write(f"{run_id}: started generation {generation}{' in shadow' * shadow}.")
     if len(started) == 1:
         say(f"When it has ended, compare with: {command('diff', *started)}")
-    elif started:
+    else:
         say(f"{counted(len(started), 'run')} started again.")
 
 
@@ -108,8 +128,10 @@ def _plan(client: Client, run_ids: list[str], options: RerunOptions, json: bool)
     if json:
         write_json({"plans": plans, "usage": usage, "refused": refused})
     elif plans or not refused:
-        rows = [(p.run_id, n.node, n.items, n.usage.tokens, dollars(n.usage.cost)) for p in plans for n in p.nodes]
-        write(table(("run", "would run", "items", "tokens last time", "cost last time"), rows))
+        rows = [
+            (p.run_id, n.node, n.items, n.usage.tokens, dollars(n.usage.cost), n.reason) for p in plans for n in p.nodes
+        ]
+        write(table(("run", "would run", "items", "tokens last time", "cost last time", "because"), rows))
         write(f"{counted(len(plans), 'run')}. Last time: {usage_text(usage)}. Requests that have not changed are free.")
     return refused
 

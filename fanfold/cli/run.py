@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -16,21 +17,28 @@ from fanfold.cli.progress import progress
 from fanfold.cli.runs import write_output
 from fanfold.cli.terminal import say, write_json
 from fanfold.client import completion, triggers
+from fanfold.client.backend import Backend
 from fanfold.client.clients import Client
 from fanfold.client.completion import RunFailed
 from fanfold.client.operation import Operation, run_sync
 from fanfold.environment import is_local, names_servers, owned_locally, set_up, with_servers
 from fanfold.presentation.commands import as_command, command
 from fanfold.presentation.formats import duration_text
-from fanfold.presentation.messages import error_text
+from fanfold.presentation.messages import cause_text, error_text
+from fanfold.presentation.views import CauseView
 from fanfold.queries.runs import RunView
 from fanfold.queries.usage import usage_text
+from fanfold.queries.versions import find_version
 from fanfold.services.stack import ServiceStack
 from fanfold.workflow.loader import load_workflow
+from fanfold_foundation.postgres import Session
 from fanfold_foundation.settings import Settings, load_settings
 from fanfold_schemas.budgets import budget_of
-from fanfold_schemas.errors import FanfoldError, NotFound, Refused, Unavailable
+from fanfold_schemas.causes.versions import NoWorkerForVersion
+from fanfold_schemas.contracts import unservable_nodes
+from fanfold_schemas.errors import Blank, FanfoldError, NotFound, Refused, Unavailable
 from fanfold_schemas.ids import check_run_id, new_id
+from fanfold_schemas.routing import TRIAL_LABEL
 from fanfold_schemas.sentences import counted
 from fanfold_schemas.statuses import ENDED
 
@@ -63,7 +71,8 @@ def run(
     try:
         with Client(settings) as client:
             existing = _existing(client, run_id, workflow)
-            with ServiceStack(app, owned_locally(settings, client.backend.database)) as stack:
+            backend, as_trial = client.backend, existing is None or TRIAL_LABEL in existing.labels
+            with ServiceStack(app, owned_locally(settings, backend.database), backend.own_code, as_trial) as stack:
                 if existing is None or input is not None:
                     _start(client, workflow, run_id, value, input is not None, options)
                 started = True
@@ -133,14 +142,34 @@ def _watch(client: Client, stack: ServiceStack, app: str, run_id: str, generatio
         def redraw() -> None:
             stack.check()
             with suppress(NotFound, Unavailable):
-                show(_with_app_named(app, client.get(run_id, generation)))
+                view = client.get(run_id, generation)
+                show(_with_app_named(app, view))
+                _stop_if_unserved(client.backend, view, app)
 
         return run_sync(_with_redraws(completion.wait(client.backend, run_id, generation=generation), redraw))
 
 
+def _stop_if_unserved(backend: Backend, view: RunView, app: str) -> None:
+    """The run would wait for ever for a worker that has its version, when this command's own code does not fit it."""
+    for cause in view.causes:
+        if cause.code == NoWorkerForVersion.code and run_sync(backend.read(partial(_is_beyond, backend, cause))):
+            then = command("run", app, id=view.id)
+            raise FanfoldError(f"{cause_text(cause)}\nAfter a move, continue with: {then}")
+
+
+def _is_beyond(backend: Backend, cause: CauseView, session: Session) -> bool:
+    workflow, version, node = (cause.fields[name] for name in ("workflow", "version", "node"))
+    if (own := backend.own_code.versions.get(workflow)) is None:
+        return True
+    return node in unservable_nodes(*(find_version(session, workflow, each) for each in (version, own)))
+
+
 def _with_app_named(app: str, view: RunView) -> RunView:
     """A query cannot know which app a worker should serve, so its remedies leave that blank."""
-    remedies = [replace(r, arguments=r.arguments | {"app": app}) if "app" in r.arguments else r for r in view.remedies]
+    remedies = [
+        replace(each, arguments=each.arguments | {"app": app}) if isinstance(each.arguments.get("app"), Blank) else each
+        for each in view.remedies
+    ]
     return replace(view, next_commands=[as_command(remedy.remedy()) for remedy in remedies])
 
 

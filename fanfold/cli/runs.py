@@ -21,6 +21,7 @@ from fanfold_schemas import values
 def list_runs(
     *,
     workflow: str | None = None,
+    version: Annotated[str | None, Parameter(help="Only runs on this version of their workflow.")] = None,
     status: Annotated[list[str] | None, Parameter(help="May be repeated.")] = None,
     since: Since = None,
     label: Labels = (),
@@ -30,7 +31,9 @@ def list_runs(
     limit: Limit = 50,
     json: Json = False,
 ) -> None:
-    filters = RunFilters(workflow=workflow, status=status, since=since, labels=pairs(label, "--label"), parent=parent)
+    filters = RunFilters(
+        workflow=workflow, version=version, status=status, since=since, labels=pairs(label, "--label"), parent=parent
+    )
     with Client() as client:
         if counts:
             found = client.run_counts(**filters)
@@ -62,6 +65,7 @@ def show(run: str, /, *, generation: Generation = None, json: Json = False) -> N
         {
             "run": view.id,
             "workflow": view.workflow,
+            "version": next(each.version for each in view.generations if each.number == view.generation),
             "status": view.status,
             "generation": f"{view.generation}{' (shadow)' * view.shadow}",
             "others": ", ".join(others),

@@ -33,18 +33,24 @@ def production() -> Settings:
 
 
 def migrate(app: str | None = None, /, *, json: Json = False) -> None:
-    """With an APP, also make its topics and register its workflows."""
+    """With an APP, also deploy it."""
     given, loaded = load_settings(), None if app is None else load(app)
     is_local = not names_servers(given)
     settings = (is_local and on_local_servers(given)) or given
     applied = set_up(settings)
+    report = None
     if loaded:
-        from fanfold_consumers.registration import register
+        from fanfold.cli.versions import write_deploy
+        from fanfold.client.deploys import deploy_app
 
         with closing(Database(settings, "owner", size=1)) as database:
-            register(loaded, settings, database, local_user() if is_local else None)
-    registered = list(loaded.graphs) if loaded else []
+            report = deploy_app(loaded, settings, database, local_user() if is_local else None, False, None)
     if json:
-        return write_json({"namespace": settings.namespace, "applied": applied, "registered": registered})
-    lines = [*(f"Applied {name}" for name in applied), *(f"Registered {name}" for name in registered)]
-    return write("\n".join([*lines, f"The namespace {settings.namespace} is up to date."]))
+        registered = list(loaded.graphs) if loaded else []
+        done = {"namespace": settings.namespace, "applied": applied, "registered": registered, "deploy": report}
+        return write_json(done)
+    for name in applied:
+        write(f"Applied {name}")
+    if report:
+        write_deploy(report)
+    return write(f"The namespace {settings.namespace} is up to date.")

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import psycopg
@@ -12,12 +12,12 @@ from confluent_kafka import KafkaError
 from pydantic_core import PydanticSerializationError, to_json
 
 from fanfold.client.operation import Operation, poll_intervals
-from fanfold.environment import local_user, with_servers
+from fanfold.environment import local_user, names_servers, with_servers
 from fanfold.queries.stored_values import value_store
 from fanfold_foundation.logs import current_ids
 from fanfold_foundation.migrator import require_current
 from fanfold_foundation.postgres import Database, Session, is_outage
-from fanfold_foundation.settings import Settings
+from fanfold_foundation.settings import Settings, load_settings
 from fanfold_foundation.telemetry import traced_send
 from fanfold_schemas import limits, values
 from fanfold_schemas.causes import decode_cause
@@ -44,6 +44,16 @@ class CommandAnswer(NamedTuple):
 
 
 @dataclass
+class OwnCode:
+    """What `run` or `dev` is serving. The runs that it starts get these versions, whichever are current."""
+
+    versions: dict[str, str] = field(default_factory=dict)
+    """By workflow."""
+    labels: dict[str, str] = field(default_factory=dict)
+    """Those that keep a run to its worker."""
+
+
+@dataclass
 class _OpenedParts:
     """Each is None until it is first needed."""
 
@@ -60,6 +70,7 @@ class Backend:
         self.patience = patience
         self.waiting: set[object] = set()
         """A token for each call that is waiting for a run. The more there are, the less often each one polls."""
+        self.own_code = OwnCode()
         self._given = settings
         self._open = _OpenedParts()
         self._lock = threading.RLock()
@@ -72,6 +83,11 @@ class Backend:
         with self._lock:
             self._open.settings = self._open.settings or with_servers(self._given)
             return self._open.settings
+
+    @property
+    def uses_local_servers(self) -> bool:
+        """Whether it falls back to them because its settings name none."""
+        return not names_servers(self._given or load_settings())
 
     @property
     def names(self) -> Names:

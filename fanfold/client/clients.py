@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
 from typing import Any, Self
 
-from fanfold.client import completion, control, deletion, replays, rerun_plans, reruns, triage, triggers
+from fanfold.client import completion, control, deletion, deploys, replays, rerun_plans, reruns, triage, triggers
 from fanfold.client.backend import CONNECTIONS, Backend
 from fanfold.client.operation import Operation, run_async, run_sync
 from fanfold.presentation.calls import as_async_call, as_call
 from fanfold.presentation.messages import errors_worded
-from fanfold.queries import diffs, effects, items, letters, runs, stats, waits
+from fanfold.queries import diffs, effects, items, letters, runs, stats, versions, waits
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.durations import Duration, seconds
 
@@ -37,6 +37,7 @@ _OPERATIONS = (
     reruns.rerun_many,
     replays.replay,
     deletion.delete,
+    deploys.deploy,
 )
 """Each takes a `Backend`, and returns an `Operation`."""
 
@@ -59,6 +60,7 @@ _QUERIES = (
     diffs.diff,
     diffs.export_diff,
     stats.stats,
+    versions.versions,
 )
 """Each takes a Postgres `Session`."""
 

@@ -6,6 +6,7 @@ from typing import IO, Any, Literal, Self
 from fanfold.client.backend import Backend
 from fanfold.client.completion import SETTLED
 from fanfold.client.deletion import DeletionReport
+from fanfold.client.deploys import AppLike, DeployReport
 from fanfold.client.replays import ReplayReport, Target
 from fanfold.client.rerun_plans import RerunPlan
 from fanfold.client.reruns import RerunReport
@@ -18,6 +19,7 @@ from fanfold.queries.items import ItemDetail, ItemView
 from fanfold.queries.letters import DlqStatus, LetterDetail, LetterGroup, LetterView
 from fanfold.queries.runs import RunSummary, RunView
 from fanfold.queries.stats import Stats
+from fanfold.queries.versions import VersionView
 from fanfold.queries.waits import WaitView
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.budgets import BudgetLike
@@ -58,9 +60,9 @@ class Client:
     ) -> str:
         """Start a run, and return its id once Kafka has the trigger.
 
-        `workflow` is a name, or a `Workflow`, which is registered if its graph is new. Without a `run_id`, one is made up.
-        The same id and input again start nothing. Raises `Refused` if the input does not fit, or if the id was used for
-        something else.
+        `workflow` is a name, or a `Workflow`, which gives the run its own version and changes nothing that is
+        deployed. Without a `run_id`, one is made up. The same id and input again start nothing. Raises `Refused` if the
+        input does not fit, or if the id was used for something else.
 
         Keyword Args:
             priority: Runs with a higher priority are dispatched first. By default, 0.
@@ -324,6 +326,7 @@ class Client:
         items: Sequence[str] = ...,
         set: Mapping[str, Any] | None = ...,
         reuse: Sequence[str] = ...,
+        version: str | None = ...,
         shadow: bool = ...,
         effects: EffectPolicy | None = ...,
         by: str | None = ...,
@@ -337,7 +340,10 @@ class Client:
             start: The node to run from; by default, all. `NODE.CHILD_NODE` reaches into child runs.
             items: Run only the items of `start` that have these keys.
             set: Changes to the input, by dotted path.
-            reuse: Nodes that keep their outputs although the input has changed.
+            reuse: Nodes that keep their outputs although the input has changed. `"input"` takes an older input as it
+                is.
+            version: Move the run from this version to the current one. With no `start`, only what cannot be reused runs
+                again.
             shadow: Make no effects, and leave the run's outcome alone.
             effects: For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes
                 the new.
@@ -347,12 +353,14 @@ class Client:
 
     def rerun_many(
         self,
-        run_ids: Sequence[str],
+        run_ids: Sequence[str] | None = None,
         *,
+        workflow: str | None = None,
         start: str | None = ...,
         items: Sequence[str] = ...,
         set: Mapping[str, Any] | None = ...,
         reuse: Sequence[str] = ...,
+        version: str | None = ...,
         shadow: bool = ...,
         effects: EffectPolicy | None = ...,
         by: str | None = ...,
@@ -360,11 +368,16 @@ class Client:
     ) -> RerunReport:
         """Rerun each of these runs. One that is refused does not stop the others.
 
+        With `workflow` and `version` in place of ids, it moves all the live runs of that version to the current one.
+
         Keyword Args:
             start: The node to run from; by default, all. `NODE.CHILD_NODE` reaches into child runs.
             items: Run only the items of `start` that have these keys.
             set: Changes to the input, by dotted path.
-            reuse: Nodes that keep their outputs although the input has changed.
+            reuse: Nodes that keep their outputs although the input has changed. `"input"` takes an older input as it
+                is.
+            version: Move the run from this version to the current one. With no `start`, only what cannot be reused runs
+                again.
             shadow: Make no effects, and leave the run's outcome alone.
             effects: For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes
                 the new.
@@ -392,6 +405,7 @@ class Client:
         workflow: str | None = ...,
         status: str | Iterable[str] | None = ...,
         since: Moment | None = ...,
+        version: str | None = ...,
         labels: Mapping[str, str] | None = ...,
         parent: str | None = ...,
     ) -> DeletionReport:
@@ -405,8 +419,18 @@ class Client:
             status: Only runs with this status, or one of these.
             since: Only runs that started at or after this time: a `datetime`, ISO 8601 text, or how long ago, such as
                 `"2h"`.
+            version: Only runs whose current generation is on this version of its workflow.
             labels: Only runs that have all of these labels.
             parent: Only the children of this run. Without it, only top-level runs match.
+        """
+
+    def deploy(
+        self, app: AppLike, *, version: str | None = None, dry_run: bool = False, by: str | None = None
+    ) -> DeployReport:
+        """Make an app's versions current, with their retention, schedules, subscriptions and consumers' policies.
+
+        `app` is a `Workflow`, a `Consumer` with subscribers, several of them, or a file or module as the command takes it.
+        With `version`, it is a workflow's name, and that version must have been seen before. `dry_run` only reports.
         """
 
     def get(self, run_id: str, generation: int | None = None) -> RunView:
@@ -420,6 +444,7 @@ class Client:
         workflow: str | None = ...,
         status: str | Iterable[str] | None = ...,
         since: Moment | None = ...,
+        version: str | None = ...,
         labels: Mapping[str, str] | None = ...,
         parent: str | None = ...,
     ) -> list[RunSummary]:
@@ -430,6 +455,7 @@ class Client:
             status: Only runs with this status, or one of these.
             since: Only runs that started at or after this time: a `datetime`, ISO 8601 text, or how long ago, such as
                 `"2h"`.
+            version: Only runs whose current generation is on this version of its workflow.
             labels: Only runs that have all of these labels.
             parent: Only the children of this run. Without it, only top-level runs match.
         """
@@ -440,6 +466,7 @@ class Client:
         workflow: str | None = ...,
         status: str | Iterable[str] | None = ...,
         since: Moment | None = ...,
+        version: str | None = ...,
         labels: Mapping[str, str] | None = ...,
         parent: str | None = ...,
     ) -> dict[str, int]:
@@ -450,6 +477,7 @@ class Client:
             status: Only runs with this status, or one of these.
             since: Only runs that started at or after this time: a `datetime`, ISO 8601 text, or how long ago, such as
                 `"2h"`.
+            version: Only runs whose current generation is on this version of its workflow.
             labels: Only runs that have all of these labels.
             parent: Only the children of this run. Without it, only top-level runs match.
         """
@@ -460,6 +488,7 @@ class Client:
         workflow: str | None = ...,
         status: str | Iterable[str] | None = ...,
         since: Moment | None = ...,
+        version: str | None = ...,
         labels: Mapping[str, str] | None = ...,
         parent: str | None = ...,
     ) -> list[str]:
@@ -470,6 +499,7 @@ class Client:
             status: Only runs with this status, or one of these.
             since: Only runs that started at or after this time: a `datetime`, ISO 8601 text, or how long ago, such as
                 `"2h"`.
+            version: Only runs whose current generation is on this version of its workflow.
             labels: Only runs that have all of these labels.
             parent: Only the children of this run. Without it, only top-level runs match.
         """
@@ -611,6 +641,7 @@ class Client:
         items: Sequence[str] = ...,
         set: Mapping[str, Any] | None = ...,
         reuse: Sequence[str] = ...,
+        version: str | None = ...,
         shadow: bool = ...,
         effects: EffectPolicy | None = ...,
         by: str | None = ...,
@@ -622,7 +653,10 @@ class Client:
             start: The node to run from; by default, all. `NODE.CHILD_NODE` reaches into child runs.
             items: Run only the items of `start` that have these keys.
             set: Changes to the input, by dotted path.
-            reuse: Nodes that keep their outputs although the input has changed.
+            reuse: Nodes that keep their outputs although the input has changed. `"input"` takes an older input as it
+                is.
+            version: Move the run from this version to the current one. With no `start`, only what cannot be reused runs
+                again.
             shadow: Make no effects, and leave the run's outcome alone.
             effects: For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes
                 the new.
@@ -653,6 +687,9 @@ class Client:
 
     def stats(self, *, workflow: str | None = None, since: Moment | None = None) -> Stats:
         """Each node's figures, for all time or `since` a time, and the state of each consumer now."""
+
+    def versions(self, workflow: str) -> list[VersionView]:
+        """List a workflow's versions, newest first, with their live runs and workers. Raises `NotFound`."""
 
 class AsyncClient:
     """`Client`, with coroutines for methods. A call that is waiting holds neither a thread nor a connection.
@@ -686,9 +723,9 @@ class AsyncClient:
     ) -> str:
         """Start a run, and return its id once Kafka has the trigger.
 
-        `workflow` is a name, or a `Workflow`, which is registered if its graph is new. Without a `run_id`, one is made up.
-        The same id and input again start nothing. Raises `Refused` if the input does not fit, or if the id was used for
-        something else.
+        `workflow` is a name, or a `Workflow`, which gives the run its own version and changes nothing that is
+        deployed. Without a `run_id`, one is made up. The same id and input again start nothing. Raises `Refused` if the
+        input does not fit, or if the id was used for something else.
 
         Keyword Args:
             priority: Runs with a higher priority are dispatched first. By default, 0.
@@ -952,6 +989,7 @@ class AsyncClient:
         items: Sequence[str] = ...,
         set: Mapping[str, Any] | None = ...,
         reuse: Sequence[str] = ...,
+        version: str | None = ...,
         shadow: bool = ...,
         effects: EffectPolicy | None = ...,
         by: str | None = ...,
@@ -965,7 +1003,10 @@ class AsyncClient:
             start: The node to run from; by default, all. `NODE.CHILD_NODE` reaches into child runs.
             items: Run only the items of `start` that have these keys.
             set: Changes to the input, by dotted path.
-            reuse: Nodes that keep their outputs although the input has changed.
+            reuse: Nodes that keep their outputs although the input has changed. `"input"` takes an older input as it
+                is.
+            version: Move the run from this version to the current one. With no `start`, only what cannot be reused runs
+                again.
             shadow: Make no effects, and leave the run's outcome alone.
             effects: For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes
                 the new.
@@ -975,12 +1016,14 @@ class AsyncClient:
 
     async def rerun_many(
         self,
-        run_ids: Sequence[str],
+        run_ids: Sequence[str] | None = None,
         *,
+        workflow: str | None = None,
         start: str | None = ...,
         items: Sequence[str] = ...,
         set: Mapping[str, Any] | None = ...,
         reuse: Sequence[str] = ...,
+        version: str | None = ...,
         shadow: bool = ...,
         effects: EffectPolicy | None = ...,
         by: str | None = ...,
@@ -988,11 +1031,16 @@ class AsyncClient:
     ) -> RerunReport:
         """Rerun each of these runs. One that is refused does not stop the others.
 
+        With `workflow` and `version` in place of ids, it moves all the live runs of that version to the current one.
+
         Keyword Args:
             start: The node to run from; by default, all. `NODE.CHILD_NODE` reaches into child runs.
             items: Run only the items of `start` that have these keys.
             set: Changes to the input, by dotted path.
-            reuse: Nodes that keep their outputs although the input has changed.
+            reuse: Nodes that keep their outputs although the input has changed. `"input"` takes an older input as it
+                is.
+            version: Move the run from this version to the current one. With no `start`, only what cannot be reused runs
+                again.
             shadow: Make no effects, and leave the run's outcome alone.
             effects: For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes
                 the new.
@@ -1020,6 +1068,7 @@ class AsyncClient:
         workflow: str | None = ...,
         status: str | Iterable[str] | None = ...,
         since: Moment | None = ...,
+        version: str | None = ...,
         labels: Mapping[str, str] | None = ...,
         parent: str | None = ...,
     ) -> DeletionReport:
@@ -1033,8 +1082,18 @@ class AsyncClient:
             status: Only runs with this status, or one of these.
             since: Only runs that started at or after this time: a `datetime`, ISO 8601 text, or how long ago, such as
                 `"2h"`.
+            version: Only runs whose current generation is on this version of its workflow.
             labels: Only runs that have all of these labels.
             parent: Only the children of this run. Without it, only top-level runs match.
+        """
+
+    async def deploy(
+        self, app: AppLike, *, version: str | None = None, dry_run: bool = False, by: str | None = None
+    ) -> DeployReport:
+        """Make an app's versions current, with their retention, schedules, subscriptions and consumers' policies.
+
+        `app` is a `Workflow`, a `Consumer` with subscribers, several of them, or a file or module as the command takes it.
+        With `version`, it is a workflow's name, and that version must have been seen before. `dry_run` only reports.
         """
 
     async def get(self, run_id: str, generation: int | None = None) -> RunView:
@@ -1048,6 +1107,7 @@ class AsyncClient:
         workflow: str | None = ...,
         status: str | Iterable[str] | None = ...,
         since: Moment | None = ...,
+        version: str | None = ...,
         labels: Mapping[str, str] | None = ...,
         parent: str | None = ...,
     ) -> list[RunSummary]:
@@ -1058,6 +1118,7 @@ class AsyncClient:
             status: Only runs with this status, or one of these.
             since: Only runs that started at or after this time: a `datetime`, ISO 8601 text, or how long ago, such as
                 `"2h"`.
+            version: Only runs whose current generation is on this version of its workflow.
             labels: Only runs that have all of these labels.
             parent: Only the children of this run. Without it, only top-level runs match.
         """
@@ -1068,6 +1129,7 @@ class AsyncClient:
         workflow: str | None = ...,
         status: str | Iterable[str] | None = ...,
         since: Moment | None = ...,
+        version: str | None = ...,
         labels: Mapping[str, str] | None = ...,
         parent: str | None = ...,
     ) -> dict[str, int]:
@@ -1078,6 +1140,7 @@ class AsyncClient:
             status: Only runs with this status, or one of these.
             since: Only runs that started at or after this time: a `datetime`, ISO 8601 text, or how long ago, such as
                 `"2h"`.
+            version: Only runs whose current generation is on this version of its workflow.
             labels: Only runs that have all of these labels.
             parent: Only the children of this run. Without it, only top-level runs match.
         """
@@ -1088,6 +1151,7 @@ class AsyncClient:
         workflow: str | None = ...,
         status: str | Iterable[str] | None = ...,
         since: Moment | None = ...,
+        version: str | None = ...,
         labels: Mapping[str, str] | None = ...,
         parent: str | None = ...,
     ) -> list[str]:
@@ -1098,6 +1162,7 @@ class AsyncClient:
             status: Only runs with this status, or one of these.
             since: Only runs that started at or after this time: a `datetime`, ISO 8601 text, or how long ago, such as
                 `"2h"`.
+            version: Only runs whose current generation is on this version of its workflow.
             labels: Only runs that have all of these labels.
             parent: Only the children of this run. Without it, only top-level runs match.
         """
@@ -1239,6 +1304,7 @@ class AsyncClient:
         items: Sequence[str] = ...,
         set: Mapping[str, Any] | None = ...,
         reuse: Sequence[str] = ...,
+        version: str | None = ...,
         shadow: bool = ...,
         effects: EffectPolicy | None = ...,
         by: str | None = ...,
@@ -1250,7 +1316,10 @@ class AsyncClient:
             start: The node to run from; by default, all. `NODE.CHILD_NODE` reaches into child runs.
             items: Run only the items of `start` that have these keys.
             set: Changes to the input, by dotted path.
-            reuse: Nodes that keep their outputs although the input has changed.
+            reuse: Nodes that keep their outputs although the input has changed. `"input"` takes an older input as it
+                is.
+            version: Move the run from this version to the current one. With no `start`, only what cannot be reused runs
+                again.
             shadow: Make no effects, and leave the run's outcome alone.
             effects: For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes
                 the new.
@@ -1281,3 +1350,6 @@ class AsyncClient:
 
     async def stats(self, *, workflow: str | None = None, since: Moment | None = None) -> Stats:
         """Each node's figures, for all time or `since` a time, and the state of each consumer now."""
+
+    async def versions(self, workflow: str) -> list[VersionView]:
+        """List a workflow's versions, newest first, with their live runs and workers. Raises `NotFound`."""

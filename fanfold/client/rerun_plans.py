@@ -8,6 +8,7 @@ from fanfold.queries.usage import Usage, generation_usage, last_paid, total
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.core.model import Visit
 from fanfold_orchestrator.core.rules.children import child_id
+from fanfold_schemas.commands import RerunScope
 
 
 @dataclass(frozen=True)
@@ -17,9 +18,11 @@ class PlannedNode:
     node: str
     """Its name."""
     items: int | None
-    """How many items it had last time, or how many were named. None if it did not run."""
+    """How many of the items that it had last time would run, at most. None if it did not run."""
     usage: Usage
     """What those items cost last time. A request that has not changed costs nothing now."""
+    reason: str
+    """Why it would run."""
 
 
 @dataclass(frozen=True)
@@ -43,23 +46,34 @@ class RerunPlan:
 def plan_rerun(session: Session, run_id: str, **options: Unpack[RerunOptions]) -> RerunPlan:
     """Say which nodes and items a rerun would run, and what they cost last time. Nothing is started."""
     checked = check_rerun(session, run_id, options)
-    base, scope, names = checked.run.current, checked.scope, [node.name for node in checked.graph.nodes]
+    base, decision = checked.run.current, checked.decision
     first = generation_usage(session, run_id, 1) if base.number == 1 else None
     planned = []
-    for name in filter(checked.decision.nodes.__contains__, names):
+    for name, reason in decision.reasons.items():
         visit = base.current.get(name)
         if visit is None or visit.state == "skipped":
-            planned.append(PlannedNode(name, None, Usage()))
-        elif scope.items and name == scope.start_node:
-            keys = list(dict.fromkeys(scope.items))
-            planned.append(PlannedNode(name, len(keys), _paid(session, visit, keys)))
+            planned.append(PlannedNode(name, None, Usage(), reason))
+            continue
+        count = visit.source.total or visit.counts.made
+        if name in decision.by_item:
+            keys = _keys_to_run(session, visit, checked.asked.scope, decision.awaiting is None)
+            unmade = 0 if decision.awaiting else count - visit.counts.made
+            count, usage = len(keys) + unmade, _paid(session, visit, keys)
         elif first is not None:
             usage = total(used for path, used in first.items() if path.partition(".")[0] == name)
-            planned.append(PlannedNode(name, visit.source.total or visit.counts.made, usage))
         else:
-            planned.append(PlannedNode(name, visit.source.total or visit.counts.made, _paid(session, visit, None)))
-    reused = [name for name in names if name not in checked.decision.nodes]
+            usage = _paid(session, visit, None)
+        planned.append(PlannedNode(name, count, usage, reason))
+    reused = [node.name for node in checked.graph.nodes if node.name not in decision.reasons]
     return RerunPlan(run_id, base.number, checked.input is not None, planned, reused, total(n.usage for n in planned))
+
+
+def _keys_to_run(session: Session, visit: Visit, scope: RerunScope, with_unfinished: bool) -> list[str]:
+    """In a later fan-out, the key of an item begins with that of the item which it derives from."""
+    prefixes = [] if visit.node == scope.start_node else [f"{key}/" for key in scope.items]
+    sql = """SELECT key FROM ns.all_items WHERE visit = %s AND (key = ANY (%s) OR key ^@ ANY (%s::text[])
+             OR %s AND state NOT IN ('succeeded', 'failed', 'discarded'))"""
+    return [key for (key,) in session.rows(sql, [visit.data, list(scope.items), prefixes, with_unfinished])]
 
 
 def _paid(session: Session, visit: Visit, keys: list[str] | None) -> Usage:

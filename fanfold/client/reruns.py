@@ -9,13 +9,15 @@ from fanfold.client.backend import Backend, encode, new_command
 from fanfold.client.input_edits import edited
 from fanfold.client.operation import Operation
 from fanfold.presentation.views import CauseView, error_view
+from fanfold.queries import runs
 from fanfold.queries.generations import run_not_found
-from fanfold.queries.stored_values import load_value
+from fanfold.queries.stored_values import load_value, value_store
+from fanfold.queries.versions import LIVE, find_version
 from fanfold_foundation import catalog
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.core.model import Run
-from fanfold_orchestrator.core.rules.rerun_plans import RerunDecision, plan_rerun
-from fanfold_orchestrator.store.reader import read_runs
+from fanfold_orchestrator.core.rules.rerun_plans import RerunDecision, check_input, may_reuse_children, plan_rerun
+from fanfold_orchestrator.store.reader import read_outdated_nodes, read_runs
 from fanfold_schemas import values
 from fanfold_schemas.causes.runs import AncestorCompensated
 from fanfold_schemas.commands import Body, EffectPolicy, Rerun, RerunScope, build
@@ -34,7 +36,9 @@ class RerunOptions(TypedDict, total=False):
     set: Mapping[str, Any] | None
     """Changes to the input, by dotted path."""
     reuse: Sequence[str]
-    """Nodes that keep their outputs although the input has changed."""
+    """Nodes that keep their outputs although the input has changed. `"input"` takes an older input as it is."""
+    version: str | None
+    """Move the run from this version to the current one. With no `start`, only what cannot be reused runs again."""
     shadow: bool
     """Make no effects, and leave the run's outcome alone."""
     effects: EffectPolicy | None
@@ -49,7 +53,8 @@ class RerunOptions(TypedDict, total=False):
 class CheckedRerun:
     run: Run
     graph: GraphSpec
-    scope: RerunScope
+    asked: Rerun
+    """Without its input."""
     input: bytes | None
     """The new input, or None if it is unchanged."""
     decision: RerunDecision
@@ -79,8 +84,22 @@ def rerun(backend: Backend, run_id: str, **options: Unpack[RerunOptions]) -> Ope
     return outcome
 
 
-def rerun_many(backend: Backend, run_ids: Sequence[str], **options: Unpack[RerunOptions]) -> Operation[RerunReport]:
-    """Rerun each of these runs. One that is refused does not stop the others."""
+def rerun_many(
+    backend: Backend,
+    run_ids: Sequence[str] | None = None,
+    *,
+    workflow: str | None = None,
+    **options: Unpack[RerunOptions],
+) -> Operation[RerunReport]:
+    """Rerun each of these runs. One that is refused does not stop the others.
+
+    With `workflow` and `version` in place of ids, it moves all the live runs of that version to the current one.
+    """
+    version = options.get("version")
+    if run_ids is None and workflow and version:
+        run_ids = yield from backend.read(lambda session: runs_to_move(session, workflow, version))
+    elif run_ids is None or workflow:
+        raise Refused("Say which runs: either their ids, or a workflow and a version.")
     bodies: dict[str, Body] = {}
     outcomes: dict[str, int | FanfoldError] = {}
     for run_id in dict.fromkeys(run_ids):
@@ -93,6 +112,12 @@ def rerun_many(backend: Backend, run_ids: Sequence[str], **options: Unpack[Rerun
     started = {run_id: outcome for run_id, outcome in outcomes.items() if isinstance(outcome, int)}
     causes = {run_id: error_view(outcome) for run_id, outcome in outcomes.items() if isinstance(outcome, FanfoldError)}
     return RerunReport(started, {run_id: cause.message for run_id, cause in causes.items()}, causes)
+
+
+def runs_to_move(session: Session, workflow: str, version: str) -> list[str]:
+    """The version's live runs, oldest first. A child moves with the run at the top of its tree."""
+    find_version(session, workflow, version)
+    return runs.run_ids(session, workflow=workflow, version=version, status=LIVE)
 
 
 def _start(
@@ -116,25 +141,29 @@ def _start(
 def _body(backend: Backend, run_id: str, options: RerunOptions) -> Operation[Body]:
     checked = yield from backend.read(lambda session: check_rerun(session, run_id, options))
     value = None if checked.input is None else (yield from backend.stow(run_id, checked.input))
-    shadow, effects = options.get("shadow", False), options.get("effects")
-    return build("rerun", run_id=run_id, scope=checked.scope, input=value, shadow=shadow, effects=effects)
+    return checked.asked.model_copy(update={"input": value})
 
 
 def check_rerun(session: Session, run_id: str, options: RerunOptions) -> CheckedRerun:
     """Ask the orchestrator's own rule what this rerun would do now. Raises `Refused` or `NotFound`."""
     if unknown := options.keys() - RerunOptions.__annotations__.keys():
         raise TypeError(f"{min(unknown)!r} is not an option of a rerun")
-    asked = {"start": options.get("start"), "items": options.get("items", ()), "reuse": options.get("reuse", ())}
-    body = build("rerun", run_id=run_id, scope=asked)
-    assert isinstance(body, Rerun)
-    run, shadow = _snapshot(session, run_id), options.get("shadow", False)
+    start, version, shadow = options.get("start"), options.get("version"), options.get("shadow", False)
+    scope: dict[str, object] = {"start": start, "items": options.get("items", ()), "reuse": options.get("reuse", ())}
+    scope["moving"] = bool(version) and start is None
+    asked = build("rerun", run_id=run_id, scope=scope, shadow=shadow, effects=options.get("effects"), version=version)
+    assert isinstance(asked, Rerun)
+    run = _snapshot(session, run_id)
     graph = catalog.current_graph(session, run.workflow) or run.current.spec
     data = _changed_input(session, run, graph, options.get("set"))
     if not shadow:
         _check_ancestors(session, run)
-    decision = plan_rerun(run, graph, body.scope, data is not None, shadow)
-    _check_items(session, run, body.scope, decision)
-    return CheckedRerun(run, graph, body.scope, data, decision)
+    outdated = read_outdated_nodes(session, run_id) if may_reuse_children(run, asked.scope) else ()
+    decision = plan_rerun(run, graph, asked, data is not None, outdated)
+    if graph.version != run.current.spec.version and not decision.awaiting:
+        check_input(run.current, graph, asked.scope, data or values.resolve(value_store(session), run.current.input))
+    _check_items(session, run, asked.scope, decision)
+    return CheckedRerun(run, graph, asked, data, decision)
 
 
 def _snapshot(session: Session, run_id: str) -> Run:

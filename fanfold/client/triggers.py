@@ -7,6 +7,7 @@ from fanfold.client.backend import Backend, encode, new_command
 from fanfold.client.operation import Operation
 from fanfold.environment import local_user
 from fanfold.queries.stored_values import load_value
+from fanfold.queries.versions import find_version
 from fanfold.queries.workflows import find_workflow
 from fanfold_foundation.catalog import graph_by_hash, is_deleted
 from fanfold_foundation.postgres import Session
@@ -50,9 +51,9 @@ def trigger(
 ) -> Operation[str]:
     """Start a run, and return its id once Kafka has the trigger.
 
-    `workflow` is a name, or a `Workflow`, which is registered if its graph is new. Without a `run_id`, one is made up.
-    The same id and input again start nothing. Raises `Refused` if the input does not fit, or if the id was used for
-    something else.
+    `workflow` is a name, or a `Workflow`, which gives the run its own version and changes nothing that is
+    deployed. Without a `run_id`, one is made up. The same id and input again start nothing. Raises `Refused` if the
+    input does not fit, or if the id was used for something else.
     """
     return (yield from start(backend, workflow, [input], None if run_id is None else [run_id], options, False))[0]
 
@@ -94,11 +95,12 @@ def start(
         return graph
 
     graph = yield from backend.read(check)
+    own_labels = backend.own_code.labels if graph.workflow in backend.own_code.versions else {}
     shared: dict[str, Any] = {
         "workflow": graph.workflow,
         "graph": graph.hash,
         "priority": options.get("priority", 0),
-        "labels": dict(options.get("labels") or {}),
+        "labels": {**(options.get("labels") or {}), **own_labels},
         "budget": budget_of(options.get("budget")),
     }
     commands = []
@@ -112,14 +114,15 @@ def start(
 
 def _registered(backend: Backend, session: Session, workflow: WorkflowLike) -> GraphSpec:
     if isinstance(workflow, str):
-        return find_workflow(session, workflow)
+        own = backend.own_code.versions.get(workflow)
+        return find_version(session, workflow, own) if own else find_workflow(session, workflow)
     from fanfold.workflow.loader import app_of
     from fanfold_consumers.registration import register
 
     app = app_of(workflow)
     graph = app.graphs[workflow.name]
     if not graph_by_hash(session, graph.hash):
-        register(app, backend.settings, backend.database, local_user())
+        register(app, backend.settings, backend.database, local_user(), "guest", local_user())
     return graph
 
 

@@ -135,6 +135,18 @@ def control_consumer(ctx: RequestContext, form: Form) -> FormResult:
     return FormResult(message=f"{it.action.capitalize()}d {it.name}.")
 
 
+class _DeployForm(BaseModel):
+    workflow: str
+    version: str
+
+
+@router.post("/deploy")
+def deploy(ctx: RequestContext, form: Form) -> FormResult:
+    it = _fields(_DeployForm, form)
+    ctx.client.deploy(it.workflow, version=it.version, by=_actor(ctx, form)["by"])
+    return FormResult(message=f"Version {it.version} of {it.workflow} is now current.")
+
+
 class _RerunForm(BaseModel):
     run_id: str
     base: Number
@@ -165,5 +177,6 @@ def rerun(ctx: RequestContext, form: Form) -> FormResult:
         return FormResult(message=f"Started generation {number}.", go=link("/run", id=it.run_id, generation=number))
     plan = ctx.client.plan_rerun(it.run_id, **options)
     again = (f"{n.node} ({counted(n.items, 'item')})" if n.items else n.node for n in plan.nodes)
-    lines = f"Runs again: {', '.join(again)}", f"Reused: {', '.join(plan.reused) or 'nothing'}"
+    lines = [f"Runs again: {', '.join(again)}", f"Reused: {', '.join(plan.reused) or 'nothing'}"]
+    lines += (f"{each.node}: {each.reason}" for each in plan.nodes)
     return FormResult(message="\n".join([*lines, f"Last time that took: {usage_text(plan.usage)}"]), stay=True)

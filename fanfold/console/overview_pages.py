@@ -104,3 +104,9 @@ def consumers(ctx: RequestContext) -> Response:
         with_letters={each.consumer for each in ctx.client.dlq_status() if each.letter_class in CLASSES},
         owners=ctx.read(fleet.owners),
     )
+
+
+@router.get("/versions")
+def versions(ctx: RequestContext, workflow: Text = None) -> Response:
+    names = [workflow] if workflow else ctx.read(workflow_names)
+    return page(ctx, "versions", workflows={name: ctx.client.versions(name) for name in names})

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import uvicorn
 
+from fanfold.client.backend import OwnCode
 from fanfold.client.clients import Client
 from fanfold.console.app import build_app
 from fanfold.http_api.access import Access
@@ -17,7 +18,7 @@ _PATIENCE_SECONDS = 20
 
 
 @contextmanager
-def serving(settings: Settings, access: Access, host: str, port: int) -> Iterator[str]:
+def serving(settings: Settings, access: Access, host: str, port: int, own_code: OwnCode | None = None) -> Iterator[str]:
     """Gives the console's URL. Port 0 is any free one."""
     is_six = ":" in host
     try:
@@ -25,6 +26,7 @@ def serving(settings: Settings, access: Access, host: str, port: int) -> Iterato
     except (OSError, OverflowError) as error:
         raise FanfoldError(f"Cannot listen on {host}, port {port}: {error}. Choose another host or port.") from None
     with listener, Client(settings, patience=_PATIENCE_SECONDS) as client:
+        client.backend.own_code = own_code or OwnCode()
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         client.backend.database  # noqa: B018 (a wrong URL or an unmigrated namespace stops it here)
         config = uvicorn.Config(

@@ -8,6 +8,7 @@ import psycopg
 from fanfold.doctor.grant_checks import check_grants, check_orchestrator_login
 from fanfold.doctor.kafka_checks import check_topics, reach_kafka
 from fanfold.doctor.results import CheckResult, failure, good, problem, warning
+from fanfold.doctor.version_checks import check_versions
 from fanfold.environment import names_servers, on_local_servers
 from fanfold.queries.stats import ConsumerStatsView, consumer_stats
 from fanfold_foundation.migrator import pending
@@ -53,6 +54,7 @@ def examine(settings: Settings | None = None, patience: float = 5) -> list[Check
             ("topics", admin and check_topics(served, admin, session)),
             ("orchestrator", admin and _check_orchestrator(served, admin)),
             ("workers", session and _check_consumers(served, session, admin)),
+            ("versions", session and check_versions(session)),
         ):
             try:
                 found += findings or ()

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Depends, HTTPException, Request
 from pydantic import BaseModel, ConfigDict, Field
 
 from fanfold.client.deletion import DeletionReport
+from fanfold.client.deploys import DeployReport
 from fanfold.client.replays import ReplayReport
 from fanfold.client.rerun_plans import RerunPlan
 from fanfold.client.reruns import RerunReport
@@ -87,6 +88,8 @@ class RerunFields(ActionRequest):
     set: dict[str, Any] = {}
     """Changes to the input, by dotted path."""
     reuse: list[str] = []
+    version: Text = None
+    """Move the run from this version to the current one."""
     shadow: bool = False
     effects: EffectPolicy | None = None
 
@@ -96,7 +99,18 @@ class RerunRequest(RerunFields, RunRequest):
 
 
 class RerunManyRequest(RerunFields):
-    run_ids: Annotated[list[str], Field(min_length=1, max_length=1000)]
+    """Runs by `run_ids`, or all the live runs of a `workflow` and a `version`."""
+
+    run_ids: Annotated[list[str], Field(min_length=1, max_length=1000)] | None = None
+    workflow: Text = None
+
+
+class DeployRequest(_Strict):
+    workflow: str
+    version: str
+    """One that has been seen before. The server never loads an app's code."""
+    dry_run: bool = False
+    by: str | None = None
 
 
 class DeleteRequest(ActionRequest):
@@ -252,6 +266,13 @@ def plan_rerun(ctx: RequestContext, body: RerunRequest) -> RerunPlan:
 @router.post("/api/runs/rerun", tags=["run again"])
 def rerun_many(ctx: RequestContext, body: RerunManyRequest) -> RerunReport:
     return ctx.client.rerun_many(**body.options(ctx))
+
+
+@router.post("/api/deploy", tags=["versions"])
+def deploy(ctx: RequestContext, body: DeployRequest) -> DeployReport:
+    """Make a version current."""
+    by = ActionRequest(by=body.by).options(ctx)["by"]
+    return ctx.client.deploy(body.workflow, version=body.version, dry_run=body.dry_run, by=by)
 
 
 @router.post("/api/letters/redrive", tags=["triage"])

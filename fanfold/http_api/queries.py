@@ -22,6 +22,7 @@ from fanfold.queries.items import ItemDetail, ItemView
 from fanfold.queries.letters import DlqStatus, LetterDetail, LetterFilters, LetterGroup, LetterView
 from fanfold.queries.runs import RunFilters, RunSummary, RunView
 from fanfold.queries.stats import Stats
+from fanfold.queries.versions import VersionView
 from fanfold.queries.waits import WaitView
 from fanfold.queries.workflows import workflow_names
 from fanfold_foundation.blobs import PostgresValues
@@ -34,10 +35,17 @@ Several = Annotated[list[str] | None, Query()]
 
 
 async def _run_filters(
-    workflow: Text = None, status: Several = None, since: Text = None, label: Several = None, parent: Text = None
+    workflow: Text = None,
+    version: Text = None,
+    status: Several = None,
+    since: Text = None,
+    label: Several = None,
+    parent: Text = None,
 ) -> RunFilters:
     statuses = [each for each in status or () if each] or None
-    return RunFilters(workflow=workflow, status=statuses, since=since, labels=labels_of(label or ()), parent=parent)
+    return RunFilters(
+        workflow=workflow, version=version, status=statuses, since=since, labels=labels_of(label or ()), parent=parent
+    )
 
 
 async def _letter_filters(
@@ -250,6 +258,12 @@ def list_effects(
         limit=limit + 1,
     )
     return paged(found, limit)
+
+
+@router.get("/versions", tags=["versions"])
+def list_versions(ctx: RequestContext, workflow: str) -> list[VersionView]:
+    """Newest first, each with its live runs and workers."""
+    return ctx.client.versions(workflow)
 
 
 @router.get("/stats", tags=["health"])

@@ -26,6 +26,8 @@ class RunFilters(TypedDict, total=False):
     """Only runs with this status, or one of these."""
     since: Moment | None
     """Only runs that started at or after this time: a `datetime`, ISO 8601 text, or how long ago, such as `"2h"`."""
+    version: str | None
+    """Only runs whose current generation is on this version of its workflow."""
     labels: Mapping[str, str] | None
     """Only runs that have all of these labels."""
     parent: str | None
@@ -76,6 +78,8 @@ class GenerationView:
     """The generation that it ran again, if it is a rerun."""
     graph: str
     """The hash of the graph that it follows."""
+    version: str
+    """The version of its workflow that it follows."""
     started_by: str
     """Who started it."""
     created_at: float
@@ -121,7 +125,8 @@ class RunView(RunSummary):
 
 
 _SUMMARY = ", ".join(field.name for field in fields(RunSummary))
-_GENERATION = ", ".join(field.name for field in fields(GenerationView))
+_VERSION = "(SELECT version FROM ns.graphs WHERE hash = graph)"
+_GENERATION = ", ".join(_VERSION if field.name == "version" else field.name for field in fields(GenerationView))
 
 
 def _matching(filters: RunFilters) -> Where:
@@ -134,6 +139,10 @@ def _matching(filters: RunFilters) -> Where:
         .given("parent = %s", parent)
         .given("workflow = %s", filters.get("workflow"))
         .given("status = ANY(%s)", one_of(filters.get("status"), STATUSES, "status"))
+        .given(
+            f"(SELECT {_VERSION} FROM ns.generations WHERE run_id = id AND number = generation) = %s",
+            filters.get("version"),
+        )
         .given("created_at >= %s", epoch(filters.get("since")))
         .given("labels <> '{}' AND labels @> %s", Jsonb(dict(labels)) if labels else None)
     )

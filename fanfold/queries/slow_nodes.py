@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 
 from fanfold.queries.generations import StoredGeneration
+from fanfold.queries.unserved import version_mismatch
+from fanfold.queries.workflows import find_graph
+from fanfold_foundation.catalog import worker_shares
 from fanfold_foundation.postgres import Session
 from fanfold_schemas.causes.health import ConsumerPaused
 from fanfold_schemas.causes.stalls import (
@@ -14,6 +17,7 @@ from fanfold_schemas.causes.stalls import (
     SlowStep,
 )
 from fanfold_schemas.errors import Cause
+from fanfold_schemas.routing import takers, trial_of
 
 _SLOW_SECONDS = 10
 _SAMPLED_CHILDREN = 20
@@ -21,17 +25,15 @@ _QUOTA_WAIT_SECONDS = 2
 """A consumer still counts as waiting for a quota this long after it last asked for it."""
 
 _OPEN_VISITS = """
-    SELECT DISTINCT ON (r.workflow, v.node) v.id, v.node, v.consumer, v.running, v.delayed, v.parked, v.ready,
-           coalesce(k.paused, false) AS paused, c.external_slots IS NOT NULL AS external, w.live, w.able
+    SELECT DISTINCT ON (g.graph, v.node) v.id, v.run_id, v.node, v.consumer, v.running, v.delayed, v.parked, v.ready,
+           coalesce(k.paused, false) AS paused, c.external_slots IS NOT NULL AS external, g.graph, r.labels
     FROM ns.visits v JOIN ns.runs r ON r.id = v.run_id
+    JOIN ns.generations g ON g.run_id = v.run_id AND g.number = v.generation
     LEFT JOIN ns.consumers c ON c.name = v.consumer
-    LEFT JOIN ns.consumer_controls k ON k.name = v.consumer,
-    LATERAL (SELECT count(*) AS live,
-                    count(*) FILTER (WHERE serving -> v.consumer -> 'nodes' ? (r.workflow || '/' || v.node)) AS able
-             FROM ns.live_workers WHERE serving ? v.consumer) w
+    LEFT JOIN ns.consumer_controls k ON k.name = v.consumer
     WHERE v.run_id = ANY(%s) AND (v.run_id <> %s OR v.generation = %s)
       AND v.state = 'open' AND v.kind NOT IN ('wait', 'children')
-    ORDER BY r.workflow, v.node, v.started_at"""
+    ORDER BY g.graph, v.node, v.started_at"""
 
 
 def slow_nodes(session: Session, generation: StoredGeneration, has_children: bool) -> Iterator[Cause]:
@@ -40,10 +42,13 @@ def slow_nodes(session: Session, generation: StoredGeneration, has_children: boo
     children = [row[0] for row in session.rows(sql, [generation.run_id])] if has_children else []
     for visit in session.dicts(_OPEN_VISITS, [[generation.run_id, *children], generation.run_id, generation.number]):
         node, consumer = visit["node"], visit["consumer"]
+        graph, trial = find_graph(session, visit["graph"]), trial_of(visit["labels"])
+        shares = worker_shares(session, consumer)
         if visit["paused"]:
             yield ConsumerPaused(consumer, node)
-        elif not visit["able"] and not visit["external"]:
-            yield NoWorkerForNode(node, consumer, visit["live"])
+        elif not (visit["external"] or takers(shares, graph, node, trial)):
+            mismatch = version_mismatch(session, visit["run_id"], graph, node, trial, shares)
+            yield mismatch or NoWorkerForNode(node, consumer, len(shares))
         elif visit["running"]:
             yield from _model_limits(session, node, consumer)
             # Items are dispatched in order, so the oldest is among the first.

@@ -38,11 +38,16 @@ def _worker(spec: dict[str, Any], settings: Settings, report: Report) -> None:
     from fanfold_consumers.worker.service import Recycle, Worker
 
     app = load_app(spec["locator"])
-    worker = Worker(app, settings, spec["consumers"], spec["default_owner"])
+    is_command = spec["registrant"] != "worker"
+    worker = Worker(
+        app, settings, spec["consumers"], spec["default_owner"], registrant=spec["registrant"], trier=spec["trier"]
+    )
     telemetry.configure_tracing("fanfold-worker")
 
     def report_liveness() -> None:
         worker.ready.wait()
+        versions = {workflow: graph.version for workflow, graph in app.graphs.items()}
+        report("serving", json.dumps({"versions": versions, "labels": worker.labels}))
         report("ready", worker.id)
         while True:
             time.sleep(1)
@@ -50,8 +55,7 @@ def _worker(spec: dict[str, Any], settings: Settings, report: Report) -> None:
 
     threading.Thread(target=report_liveness, name="fanfold liveness", daemon=True).start()
     try:
-        # Only `run` and `dev` give a default owner.
-        with hold_version(app, settings) if spec["default_owner"] else nullcontext():
+        with hold_version(app, settings) if is_command else nullcontext():
             serve(worker, settings)
     except Recycle as reason:
         raise FanfoldError(f"It recycles itself: {reason}") from None

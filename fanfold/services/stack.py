@@ -1,13 +1,15 @@
 """An orchestrator and a supervised worker beside the current process, for local work."""
 
 import signal
+import socket
 import threading
 from collections.abc import Callable
 from typing import Self
 
-from fanfold.environment import local_user
+from fanfold.client.backend import OwnCode
+from fanfold.environment import is_local, local_user
 from fanfold.services.supervisor import ServiceProcess, Supervisor
-from fanfold_consumers.registration import DEFAULT_RESPOND_WITHIN
+from fanfold_consumers.registration import DEFAULT_RESPOND_WITHIN, Registrant
 from fanfold_consumers.worker.processes import environment
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.errors import FanfoldError
@@ -41,9 +43,14 @@ class _ProcessThread:
 class ServiceStack:
     """Entering it returns once the worker has registered the app. The schema must be migrated first."""
 
-    def __init__(self, locator: str, settings: Settings) -> None:
-        self._locator = locator
+    def __init__(
+        self, locator: str, settings: Settings, own_code: OwnCode | None = None, as_trial: bool = True
+    ) -> None:
+        """It keeps `own_code` up to date. Beside a deployment, a trial serves only the runs that it starts itself."""
+        self._locator, self._own_code = locator, own_code or OwnCode()
         self._user = local_user()
+        self._registrant: Registrant = "local" if is_local(settings) else "guest"
+        self._trier = f"{self._user}@{socket.gethostname()}" if as_trial and self._registrant == "guest" else None
         self._settings = settings.model_copy(
             update={
                 "owner": settings.owner or self._user,
@@ -69,10 +76,11 @@ class ServiceStack:
         return self
 
     def _start_worker(self) -> None:
-        supervisor = Supervisor(self._locator, self._settings, None, self._user, quiet=True)
+        supervisor = Supervisor(self._locator, self._settings, None, self._user, True, self._registrant, self._trier)
         self._worker = _ProcessThread(supervisor.child, supervisor.run)
         while not supervisor.child.ready.wait(0.05):
             self.check()
+        vars(self._own_code).update(supervisor.child.serving)
 
     def check(self) -> None:
         """Raises if the orchestrator has ended, or the worker has for good."""

@@ -16,6 +16,7 @@ from typing import Any
 
 import psycopg
 
+from fanfold_consumers.registration import Registrant
 from fanfold_consumers.worker.processes import ending, handler_environment
 from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import Settings
@@ -47,6 +48,8 @@ class ServiceProcess:
 
     def __init__(self, spec: dict[str, Any], environment: dict[str, str], quiet: bool) -> None:
         self.ready = threading.Event()
+        self.serving: dict[str, dict[str, str]] = {}
+        """Once a worker is ready: its `versions` by workflow, and the `labels` of the runs that it serves."""
         self._spec = {
             **spec,
             "parent": os.getpid(),
@@ -93,6 +96,8 @@ class ServiceProcess:
         if kind == "ready":
             end.worker_id = text
             self.ready.set()
+        elif kind == "serving":
+            self.serving = json.loads(text)
         elif kind == "error":
             end.error = text
         elif kind == "stopped":
@@ -112,10 +117,14 @@ class Supervisor:
         consumers: Sequence[str] | None,
         default_owner: str | None,
         quiet: bool = False,
+        registrant: Registrant = "worker",
+        trier: str | None = None,
     ) -> None:
         self._settings = settings
         spec = {"service": "worker", "locator": locator, "consumers": consumers, "default_owner": default_owner}
-        self.child = ServiceProcess(spec, handler_environment(settings), quiet)
+        self.child = ServiceProcess(
+            spec | {"registrant": registrant, "trier": trier}, handler_environment(settings), quiet
+        )
 
     def run(self) -> int:
         """Restart the worker until `child.stop` is called. Raises `FanfoldError` if the worker cannot start at all."""

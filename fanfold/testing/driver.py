@@ -13,7 +13,7 @@ from fanfold.testing.stubs import Stubs
 from fanfold_consumers.concurrency.pools import start_thread
 from fanfold_consumers.handler.invocation import Invocation, Invoker
 from fanfold_orchestrator.core.messages import LateEffects, Message, TimerDue, interpret
-from fanfold_orchestrator.core.registry import ConsumerPolicy, Pacing, Registry, WorkerShare
+from fanfold_orchestrator.core.registry import ConsumerPolicy, Pacing, Registry
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_orchestrator.engine import transaction
 from fanfold_orchestrator.store.memory import MemoryStore
@@ -21,6 +21,7 @@ from fanfold_schemas.commands import Body, Command
 from fanfold_schemas.envelopes import RESULT, WORK, Result
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import Ids, StepRef, complete
+from fanfold_schemas.routing import Offer, WorkerShare
 from fanfold_topics.names import Names
 from fanfold_topics.records import Record, command_record
 
@@ -39,17 +40,23 @@ class SimulationDriver:
         self._ids = itertools.count(1)
         self._inbox: list[Message] = []
         self._secret = os.urandom(16)
-        share = WorkerShare(_SLOTS, [0], frozenset(f"{workflow}/{node}" for workflow, node in app.handlers))
-        registry = Registry(
-            self._secret,
-            {name: ConsumerPolicy(1, spec.redrive_limit, spec.redrive_after) for name, spec in app.consumers.items()},
-            {name: [share] for name in app.consumers},
-        )
-        self.store = MemoryStore(app.graphs, registry)
+        self.store = MemoryStore(app.graphs, self._registry())
         self.ledger = self.store.effects = MemoryLedger(self.store.runs, self.store.visits)
         self.values = self.store.stored_values
         self._pacing = Pacing(packs=False)
         self._worker: tuple[Invoker, weakref.finalize[[], SimulationDriver]] | None = None
+
+    def _registry(self) -> Registry:
+        consumers, share = self.app.consumers, WorkerShare(_SLOTS, [0], Offer(self.app.graphs))
+        policies = {name: ConsumerPolicy(1, spec.redrive_limit, spec.redrive_after) for name, spec in consumers.items()}
+        return Registry(self._secret, policies, {name: [share] for name in consumers})
+
+    def deploy(self, stubs: Stubs) -> None:
+        """Replace the worker with one that has other code, and make its versions current."""
+        self.close()
+        self.app, self._stubs = stubs.app, stubs
+        self.store.deploy(self.app.graphs, self._registry())
+        self._drain_inbox(more_to_do=True)
 
     def lineage(self, run_id: str | None) -> Iterator[str]:
         """`run_id`, and then its ancestors."""
@@ -95,8 +102,7 @@ class SimulationDriver:
         ]  # as the sweeper does
         self._drain_inbox()
 
-    def _drain_inbox(self) -> None:
-        more_to_do = False
+    def _drain_inbox(self, more_to_do: bool = False) -> None:
         while self._inbox or more_to_do:
             messages, self._inbox = self._inbox, []
             unit = UnitOfWork(self.now, self._ids, _NAMES, self.store.registry(), self._pacing)

@@ -10,6 +10,7 @@ from fanfold.workflow.schedules import check_input
 from fanfold.workflow.sources import Events
 from fanfold.workflow.subscribers import compile_subscriber
 from fanfold.workflow.value_checks import checked, duration, positive_duration
+from fanfold.workflow.versions import add_versions
 from fanfold_consumers.app import App, ConsumerSpec
 from fanfold_schemas.errors import WorkflowError
 from fanfold_topics.names import Names
@@ -37,6 +38,7 @@ def assemble(locator: str, declared: Iterable[Workflow | Consumer]) -> App:
     _check_topics(app.graphs, "workflows")
     _check_topics(app.consumers, "consumers")
     _check_groups(app.consumers)
+    add_versions(app)
     return app
 
 

@@ -1,9 +1,14 @@
 """Look-ups that the orchestrator, the workers and the clients all make."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from fanfold_foundation.postgres import Session
 from fanfold_schemas.graph import GraphSpec, parse_graph
+from fanfold_schemas.routing import Offer, WorkerShare
 
 _graphs: dict[tuple[str, str], GraphSpec] = {}
+_versions: dict[tuple[str, str], GraphSpec] = {}
 
 
 def graph_by_hash(session: Session, graph_hash: str) -> GraphSpec | None:
@@ -20,6 +25,29 @@ def graph_by_hash(session: Session, graph_hash: str) -> GraphSpec | None:
                 graph.children[node.name] = child
         _graphs[place] = graph
     return _graphs[place]
+
+
+def graph_of_version(session: Session, version: str) -> GraphSpec | None:
+    """One of the version's graphs. They all mean the same."""
+    place = session.namespace, version
+    if place not in _versions:
+        graph = graph_by_hash(session, session.value("SELECT graph FROM ns.versions WHERE id = %s", [version]) or "")
+        if graph is None:
+            return None
+        _versions[place] = graph
+    return _versions[place]
+
+
+def share_of(session: Session, served: Mapping[str, Any]) -> WorkerShare:
+    """`served` is what a heartbeat says of one consumer."""
+    graphs = (graph_of_version(session, version) for version in served.get("versions", {}).values())
+    offer = Offer({graph.workflow: graph for graph in graphs if graph}, served.get("trial", ""))
+    return WorkerShare(served["slots"], served["partitions"], offer)
+
+
+def worker_shares(session: Session, consumer: str) -> list[WorkerShare]:
+    sql = "SELECT serving -> %(name)s::text FROM ns.live_workers WHERE serving ? %(name)s::text ORDER BY id"
+    return [share_of(session, served) for (served,) in session.rows(sql, {"name": consumer})]
 
 
 def current_graph(session: Session, workflow: str) -> GraphSpec | None:

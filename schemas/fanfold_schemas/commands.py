@@ -50,7 +50,7 @@ class Trigger(_Body):
     run_id: RunId
     input: Value = "null"
     graph: Text | None = None
-    """A graph's hash. By default, the one registered last."""
+    """A graph's hash. By default, the current one."""
     priority: Annotated[int, Field(gt=-(2**31), lt=2**31)] = 0
     labels: Labels = {}
     budget: Budget | None = None
@@ -113,6 +113,8 @@ class RerunScope(_Body):
     """A node; `NODE.CHILD_NODE` reaches into child runs. By default, everything."""
     items: tuple[Text, ...] = ()
     reuse: tuple[Text, ...] = ()
+    moving: bool = False
+    """With no `start`: only what cannot be reused runs again, in place of everything."""
     undone: tuple[Count, ...] = ()
     """For a child run: the generations of its parent whose effects were undone, and its own with them."""
 
@@ -131,6 +133,8 @@ class Rerun(_Body):
     input: Value | None = None
     shadow: bool = False
     effects: EffectPolicy | None = None
+    version: Text | None = None
+    """Refuses the rerun unless the run is on this version, and another is current."""
 
 
 class Triage(_Body):

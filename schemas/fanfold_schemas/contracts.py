@@ -4,9 +4,8 @@ A worker may take a step of another version if nothing differs but new optional 
 if nothing differs at all, in its contract or in its wiring.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from functools import cached_property
 from typing import Any, Literal
 
 from fanfold_schemas.graph import INPUT, RECONCILE, UNDO, GraphSpec, NodeSpec
@@ -26,28 +25,6 @@ class Difference:
     text: str
     kind: Literal["extension", "new_effect", "breaking"] = "breaking"
     """An extension adds an optional field, which steps of the older version can do without."""
-
-
-@dataclass(frozen=True)
-class Offer:
-    """The code that one worker has for one consumer."""
-
-    graphs: Mapping[str, GraphSpec]
-    """By workflow."""
-    only: frozenset[str] | None = None
-    """If set, it is a trial, and takes steps of no other versions than these."""
-
-    def obstacle(self, graph: GraphSpec, node: str, replay: bool = False) -> str | None:
-        """Why it cannot take the steps of `node` in a run of `graph`. None if it can."""
-        if (own := self.graphs.get(graph.workflow)) is None:
-            return "the worker does not have this workflow"
-        if self.only is not None and graph.version not in self.only:
-            return "the worker serves only its own trial"
-        return obstacle(graph, own, node, replay)
-
-    @cached_property
-    def versions(self) -> dict[str, str]:
-        return {workflow: graph.version for workflow, graph in self.graphs.items()}
 
 
 _obstacles: dict[tuple[str, str, str, bool], str | None] = {}
@@ -112,6 +89,14 @@ def tuning_differences(before: NodeSpec, after: NodeSpec) -> Iterator[Difference
 def output_obstacle(old: GraphSpec, new: GraphSpec) -> str | None:
     """Why a parent that expects the output of a child run of `old` cannot take that of `new`. None if it can."""
     return next((each.text for each in _of_run_output(old, new) if each.kind == "breaking"), None)
+
+
+def payload_obstacle(old: GraphSpec, new: GraphSpec) -> str | None:
+    """Why the subscriber `new` may misread the events that `old` was written for. None if it cannot."""
+    if not (before := old.nodes[0].item_schema):
+        return None
+    found = _of_schemas("its event's payload", before, new.nodes[0].item_schema or before)
+    return next((each.text for each in found if each.kind == "breaking"), None)
 
 
 def contract_differences(old: GraphSpec, new: GraphSpec, name: str) -> Iterator[Difference]:

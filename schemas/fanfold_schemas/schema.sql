@@ -20,12 +20,26 @@ CREATE TABLE ns.graphs (
     hash text PRIMARY KEY,
     workflow text NOT NULL,
     spec bytea NOT NULL,
-    first_registered_at float8 NOT NULL DEFAULT ns.now()
+    first_registered_at float8 NOT NULL DEFAULT ns.now(),
+    version text NOT NULL  -- graphs that differ only in their descriptions share one
 );
+
+CREATE TABLE ns.versions (
+    id text PRIMARY KEY,
+    workflow text NOT NULL,
+    graph text NOT NULL,
+    declaration bytea,  -- JSON: its retention, schedules, subscription and consumers. Null for a graph of 0.1.0.
+    created_at float8 NOT NULL DEFAULT ns.now(),
+    rolled_out boolean NOT NULL DEFAULT false,  -- by a deploy or a worker, so no worker makes it current again
+    deployed_at float8,  -- when it last became current
+    deployed_by text
+);
+CREATE INDEX ON ns.versions (workflow);
+GRANT INSERT, UPDATE ON ns.versions TO fanfold_worker;
 
 CREATE TABLE ns.workflows (
     name text PRIMARY KEY,
-    graph text NOT NULL,  -- registered last
+    graph text NOT NULL,  -- of the current version
     retain float8,        -- seconds to keep an ended run; null keeps it
     registered_at float8 NOT NULL DEFAULT ns.now()
 );
@@ -63,7 +77,8 @@ CREATE TABLE ns.workers (
     started_at float8 NOT NULL DEFAULT ns.now(),
     expires_at float8 NOT NULL,  -- each heartbeat moves it
     stopped boolean NOT NULL DEFAULT false,
-    -- By consumer: {"slots": calls at a time, "partitions": [owned now], "nodes": ["workflow/node"]}.
+    -- By consumer: {"slots": calls at a time, "partitions": [owned now], "versions": {workflow: version},
+    -- "trial": the only one that it serves, if any, "needed_at": when it last saw work, if it must take turns}.
     serving jsonb NOT NULL DEFAULT '{}'
 );
 
@@ -137,7 +152,7 @@ CREATE TABLE ns.generations (
     standing_cause text,       -- why it is not moving
     shadow boolean NOT NULL,
     base int,                  -- the generation that it runs again
-    scope jsonb,               -- of that rerun: start, items, reuse
+    scope jsonb,               -- of that rerun: what was asked for, and what its plan says of items and children
     effects text,              -- 'keep' or 'redo': what to do about effects that differ from an earlier generation's
     paused boolean NOT NULL,
     halt text,                 -- the cause for which nothing is dispatched until a resume, such as a spent budget
@@ -207,7 +222,8 @@ CREATE TABLE ns.visits (
     child_halted boolean NOT NULL,        -- so no more children are started until a resume
     bulk_action text,          -- cancel, pause or resume: what is being done to all its items, a page at a time
     bulk_cursor int NOT NULL,
-    queue text COLLATE "C",    -- 'consumer/workflow/node' while it has work to dispatch; '' for work that needs no worker
+    stands_aside boolean NOT NULL DEFAULT false,  -- no worker fits its version, so it holds no concurrency key
+    queue text COLLATE "C",    -- 'consumer/workflow/node/version' while it has work to dispatch; '' if that needs no worker
     priority int NOT NULL,
     turn float8 NOT NULL,      -- when it was last served
     started_at float8 NOT NULL,

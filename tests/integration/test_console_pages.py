@@ -8,6 +8,7 @@ from apps.console_claims import DOWN, FLOWS, batch, console
 from apps.effects_harness import job, open_shop
 from apps.effects_shop import shop
 from harness import until
+from version_flows import quotes, version_of
 
 
 @pytest.fixture(scope="module")
@@ -116,3 +117,22 @@ def test_a_live_diff_follows_the_run(served, http):
     client.resume_consumer("extractors")
     client.wait(run, until="waiting", timeout=60)
     until(lambda: complete(http, run, node="extract")["changed"] == 2)
+
+
+def test_versions_are_listed_and_made_current_on_their_page_and_in_the_api(served, http):
+    old, new, client = quotes("total"), quotes("amount"), served.client
+    served.cluster.worker(old)
+    reach(client, "quotes", [1], "waiting")
+    client.deploy(new)
+    page = http.get("/versions", params={"workflow": "quotes"})
+    assert f"{version_of(old)} still needed The current code cannot serve 1 live run" in text_of(page)
+    form = {"workflow": "quotes", "version": re.search(r'name="version" value="(\w+)"', page.text)[1]}
+    http.post("/do/deploy", data=form).raise_for_status()
+    listed = http.get("/api/versions", params={"workflow": "quotes"}).json()
+    assert [(it["version"], it["current"]) for it in listed] == [(version_of(new), False), (version_of(old), True)]
+
+    report = http.post("/api/deploy", json={"workflow": "quotes", "version": version_of(new)}).json()
+    [cause] = report["workflows"][0]["stranded"]
+    moved = http.post("/api/runs/rerun", json=cause["remedies"][1]["arguments"]).json()
+    assert moved["started"] == dict.fromkeys(cause["fields"]["examples"], 2) != {}
+    assert http.post("/api/deploy", json={"workflow": "app.py"}).status_code == 400

@@ -56,7 +56,7 @@ def test_it_follows_the_services_from_none_to_too_many(cluster):
     done = cluster.cli("doctor", "--json")
     report = json.loads(done.stdout)
     assert (done.returncode, report["healthy"], {it["status"] for it in report["findings"]}) == (0, True, {"ok"})
-    checks = {"settings", "postgres", "migrations", "grants", "kafka", "topics", "orchestrator", "workers"}
+    checks = {"settings", "postgres", "migrations", "grants", "kafka", "topics", "orchestrator", "workers", "versions"}
     assert {it["check"] for it in report["findings"]} == checks
 
     cluster.worker(flow)

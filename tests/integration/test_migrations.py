@@ -67,6 +67,9 @@ def test_each_migration_keeps_the_rows_of_those_before_it(empty, monkeypatch):
             assert any(row.items() <= found.items() for found in session.dicts(f"SELECT * FROM ns.{table}")), table
         for table, columns, types in session.rows(REQUIRED_COLUMNS, [settings.namespace]):
             if table not in rows and table != "migrations":
+                if filled := session.dicts(f"SELECT * FROM ns.{table}"):  # by the migration that made it
+                    rows[table] = filled[0]
+                    continue
                 given = [
                     CHOICES.get(column) or SAMPLES.get(kind, "1") for column, kind in zip(columns, types, strict=True)
                 ]

@@ -1,9 +1,11 @@
-"""A rerun of single items is refused when it could change nothing."""
+"""What a rerun of single items, or of one child run, is said to do and does."""
+
+from collections.abc import Iterator
 
 import pytest
 from harness import until
 
-from fanfold import Refused, Workflow
+from fanfold import Outputs, Refused, Workflow
 
 child = Workflow("asked", input=dict)
 child.wait("answer", payload=str)
@@ -31,3 +33,46 @@ def test_an_unknown_key_or_an_output_that_was_passed_on_is_refused(cluster):
     with pytest.raises(Refused, match="'shout' has no item 'c'"):
         client.rerun("r", start="shout", items=["a", "c"])
     assert client.rerun("r", start="shout", items=["a"]) == 2
+
+
+def test_a_dry_run_counts_only_what_derives_from_the_named_item_and_says_why_each_node_runs(cluster):
+    flow = Workflow("pages", input=list[dict], owner="tests", respond_within="1h")
+
+    @flow.fanout(over="input", key="id")
+    def split(document: dict) -> Iterator[str]:
+        yield from (f"{document['id']}{page}" for page in range(3))
+
+    @flow.fanout(over=split)
+    def read(page: str) -> str:
+        return page
+
+    @flow.task()
+    def count(read: Outputs[str]) -> int:
+        return len(read)
+
+    client = cluster.serve(flow)
+    client.run(flow, [{"id": name} for name in ("a", "ab", "c")], run_id="r", timeout=60)
+    plan = client.plan_rerun("r", start="split", items=["a"])
+    assert [(each.node, each.items, each.reason) for each in plan.nodes] == [
+        ("split", 1, "the rerun starts here"),
+        ("read", 3, "it follows split"),
+        ("count", 1, "it follows read"),
+    ]
+
+
+def test_a_parents_rerun_takes_the_output_that_a_child_has_now(cluster):
+    child = Workflow("inner", input=dict)
+    child.task(name="value")(lambda input: input["n"])
+    flow = Workflow("outer", input=list[dict], owner="tests", respond_within="1h")
+    flow.fanout("each", over="input", key="id", run=child)
+    flow.task(name="total")(lambda each: sum(output["value"] for output in each))
+
+    client = cluster.serve(flow)
+    client.run(flow, [{"id": "a", "n": 1}, {"id": "b", "n": 2}], run_id="r", timeout=60)
+    assert client.plan_rerun("r", start="total").reused == ["each"]
+    client.wait("r/each/b", generation=client.rerun("r/each/b", set={"n": 200}), timeout=60)
+    assert (
+        client.plan_rerun("r", start="total").nodes[0].reason == "a child run has been rerun since it gave its output"
+    )
+    client.wait("r", generation=client.rerun("r", start="total"), timeout=60)
+    assert (client.output("r"), client.plan_rerun("r", start="total").reused) == ({"total": 201}, ["each"])

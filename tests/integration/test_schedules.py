@@ -9,7 +9,7 @@ from harness import until
 
 from fanfold import Workflow
 from fanfold.workflow.loader import app_of
-from fanfold_consumers.registration import register, register_schedules
+from fanfold_consumers.registration import register
 from fanfold_orchestrator.recovery.schedules import fire_schedules
 
 EVERY_SECOND = "* * * * * *"
@@ -27,7 +27,6 @@ def report(handler=lambda input: input):
 
 def install(cluster, flow):
     register(app_of(flow), cluster.settings, cluster.database)
-    register_schedules(app_of(flow), cluster.database)
 
 
 def sweep(cluster):

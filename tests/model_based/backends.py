@@ -91,8 +91,11 @@ class OnPostgres(ExitStack):
             self._owner.execute(f"DELETE FROM ns.{table}")
         self._owner.execute("ALTER SEQUENCE ns.ids RESTART")  # ids seed the jitter of retries
         for name, graph in graphs.items():
-            row = [graph.hash, name, graph.json]
-            self._owner.execute("INSERT INTO ns.graphs VALUES (%s, %s, %b) ON CONFLICT DO NOTHING", row)
+            row = [graph.hash, name, graph.json, graph.version]
+            sql = "INSERT INTO ns.graphs (hash, workflow, spec, version) VALUES (%s, %s, %b, %s) ON CONFLICT DO NOTHING"
+            self._owner.execute(sql, row)
+            sql = "INSERT INTO ns.versions (id, workflow, graph) VALUES (%s, %s, %s) ON CONFLICT DO NOTHING"
+            self._owner.execute(sql, [graph.version, name, graph.hash])
             self._owner.execute("INSERT INTO ns.workflows VALUES (%s, %s)", [name, graph.hash])
         self._graphs = {graph.hash: graph for graph in graphs.values()}
         self._stores = [PostgresStore(session) for session in self._sessions]

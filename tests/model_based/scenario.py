@@ -6,13 +6,14 @@ from contextlib import ExitStack
 from unittest.mock import patch
 
 from fanfold_orchestrator.core.messages import StepLost, TimerDue, interpret
-from fanfold_orchestrator.core.registry import ConsumerPolicy, Registry, WorkerShare
+from fanfold_orchestrator.core.registry import ConsumerPolicy, Registry
 from fanfold_orchestrator.core.rules import breaker, queues, windows
 from fanfold_orchestrator.engine import dispatcher
 from fanfold_orchestrator.store import leases
 from fanfold_schemas import commands
 from fanfold_schemas.envelopes import RESULT, WORK
 from fanfold_schemas.ids import Ids, complete, parse_step_id
+from fanfold_schemas.routing import Offer, WorkerShare
 from fanfold_topics.records import Record, command_record
 from model_based import actors, rules
 from model_based.backends import NAMES
@@ -62,13 +63,13 @@ class Scenario:
         self.log = []
         self._swept = []
         self._command_ids = itertools.count()
-        nodes = frozenset(f"{name}/{node}" for name, graph in self.graphs.items() for node in graph.by_name)
+        offer = Offer(self.graphs)
         registry = Registry(
             b"secret",
             {"plain": ConsumerPolicy(3), "redriving": ConsumerPolicy(2, 1, 30), "unserved": ConsumerPolicy(2)},
             {
-                "plain": [WorkerShare(1, [0], nodes), WorkerShare(2, [1, 2], nodes)],
-                "redriving": [WorkerShare(1, [0, 1], nodes)],
+                "plain": [WorkerShare(1, [0], offer), WorkerShare(2, [1, 2], offer)],
+                "redriving": [WorkerShare(1, [0, 1], offer)],
             },
         )
         backend.reset(self.graphs, registry)

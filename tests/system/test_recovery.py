@@ -148,7 +148,17 @@ def test_one_message_that_makes_the_sql_fail_leaves_the_other_999(cluster):
     assert (letter.run_id, letter.letter_class, letter.reason) == ("run-500", "invalid", "unprocessable")
 
 
-WORKERS_OWN = {"blobs", "claims", "consumers", "graphs", "schedules", "subscriptions", "workers", "workflows"}
+WORKERS_OWN = {
+    "blobs",
+    "claims",
+    "consumers",
+    "graphs",
+    "schedules",
+    "subscriptions",
+    "workers",
+    "versions",
+    "workflows",
+}
 
 
 @pytest.mark.parametrize("credential", ["worker_database_url", "database_url"])

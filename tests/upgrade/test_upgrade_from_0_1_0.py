@@ -71,6 +71,8 @@ def test_todays_code_finishes_what_0_1_0_began(servers, tmp_path):
 
         migration = cluster.cli("migrate", APP)
         assert migration.returncode == 0, migration.stderr
+        stranded = re.findall(r"cannot serve .*: (.*)", migration.stdout)
+        assert stranded == ["quote-renamed"], migration.stdout
         client = cluster.client
         check_readings(client, fixture["readings"])
         check_explanations(client)
@@ -142,7 +144,11 @@ def do_what_people_must(client, outside):
     client.rerun("campaign-tolerated", start="greet", items=["bo"])
 
     client.signal("quote-extended", "accept", "yes")
-    until_waiting(client, "quote-renamed", "accept", generation := client.rerun("quote-renamed"))
+    # Its estimate was stored with a field that today's code has renamed, and would read as 0.
+    client.signal("quote-renamed", "accept", "yes")
+    until(lambda: "bill waits for a worker" in (why := client.get("quote-renamed").why) and "total is removed" in why)
+    [move] = [remedy for remedy in client.get("quote-renamed").remedies if remedy.operation == "rerun"]
+    until_waiting(client, "quote-renamed", "accept", generation := client.rerun(**move.arguments))
     client.signal("quote-renamed", "accept", "yes", generation=generation)
 
     [token] = [entry.note for entry in outside.log if entry.run == "approval-token" and entry.note]

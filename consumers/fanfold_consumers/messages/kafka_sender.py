@@ -1,7 +1,7 @@
 """The `Sender` of a worker."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from fanfold_consumers.errors import Invalid
 from fanfold_consumers.ports.sender import StepMessages
@@ -12,9 +12,10 @@ from fanfold_schemas import limits, values
 from fanfold_schemas.causes.setup import UnknownWorkflow
 from fanfold_schemas.commands import Command, Signal, Trigger
 from fanfold_schemas.errors import FanfoldError, Refused, Unavailable
-from fanfold_schemas.graph import INPUT
+from fanfold_schemas.graph import INPUT, GraphSpec
+from fanfold_schemas.schema_changes import schema_changes
 from fanfold_schemas.tokens import read_token
-from fanfold_schemas.validation import Check, check_of
+from fanfold_schemas.validation import check_of
 from fanfold_schemas.values import ValueStore
 from fanfold_topics.admin import Admin, Topic
 from fanfold_topics.names import Names
@@ -23,7 +24,16 @@ from fanfold_topics.records import Record, command_record
 
 
 class KafkaSender:
-    def __init__(self, settings: Settings, database: Database, producer: Producer, store: ValueStore) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        database: Database,
+        producer: Producer,
+        store: ValueStore,
+        graphs: Mapping[str, GraphSpec],
+    ) -> None:
+        """`graphs` holds those of the worker's own app."""
+        self._graphs = graphs
         self._settings = settings
         self._names = Names(settings.namespace)
         self._database = database
@@ -33,18 +43,21 @@ class KafkaSender:
 
     def send(self, messages: StepMessages, give_up: Callable[[], bool]) -> None:
         workflows = {body.workflow for body in messages.commands.values() if isinstance(body, Trigger)}
-        checks = {workflow: self._input_check(workflow) for workflow in sorted(workflows)}
-        commands = [self._record(messages, command_id, checks) for command_id in messages.commands]
+        graphs = {workflow: self._graph_for(workflow) for workflow in sorted(workflows)}
+        commands = [self._record(messages, command_id, graphs) for command_id in messages.commands]
         self._make_topics((record.topic for record in messages.records), give_up)
         self._producer.deliver([*messages.records, *filter(None, commands)], give_up=give_up)
 
-    def _input_check(self, workflow: str) -> Check:
+    def _graph_for(self, workflow: str) -> GraphSpec:
+        """The current one, unless that would misread an input which this worker's code wrote for its own."""
         graph = self._database.patiently(lambda session: catalog.current_graph(session, workflow))
         if graph is None:
             raise FanfoldError(UnknownWorkflow(workflow))
-        return check_of(graph, INPUT)
+        own = self._graphs.get(workflow, graph)
+        changes = schema_changes(own.input_schema, graph.input_schema) if own.version != graph.version else ()
+        return own if any(change.kind != "extended" for change in changes) else graph
 
-    def _record(self, messages: StepMessages, command_id: str, checks: dict[str, Check]) -> Record | None:
+    def _record(self, messages: StepMessages, command_id: str, graphs: dict[str, GraphSpec]) -> Record | None:
         """The command is checked here, so that a mistake is this consumer's dead letter and not the orchestrator's."""
         body = messages.commands[command_id]
         field, data = (
@@ -53,7 +66,8 @@ class KafkaSender:
         try:
             run_id = self._run_of(body)
             if isinstance(body, Trigger):
-                checks[body.workflow].parse(data)
+                check_of(graphs[body.workflow], INPUT).parse(data)
+                body = body.model_copy(update={"graph": graphs[body.workflow].hash})
             if len(data) > limits.INLINE_BYTES:
                 if self._database.patiently(lambda session: catalog.is_deleted(session, run_id)):
                     return None  # nothing would ever delete the stored value

@@ -10,7 +10,9 @@ from confluent_kafka import KafkaException, Message
 from fanfold_consumers.app import Subscription
 from fanfold_consumers.connections import Connections
 from fanfold_consumers.subscribers.deliveries import Arrival, arrival_of, command_for
+from fanfold_consumers.subscribers.versions import DeliveryVersions
 from fanfold_foundation.blobs import PostgresValues
+from fanfold_foundation.postgres import Session
 from fanfold_schemas import values
 from fanfold_schemas.errors import Unavailable
 from fanfold_topics.names import ORCHESTRATOR, Names
@@ -36,19 +38,17 @@ _IS_CROWDED = """
     )
     SELECT NOT (%(command)s = '' OR EXISTS (SELECT FROM ns.commands WHERE id = %(command)s)
                 OR EXISTS (SELECT FROM ns.letters WHERE run_id = %(run)s) OR ns.is_deleted(%(run)s))
-        OR EXISTS (SELECT FROM ns.runs WHERE workflow = %(name)s AND status = 'running'
+        OR EXISTS (SELECT FROM ns.runs r JOIN ns.generations g ON g.run_id = r.id AND g.number = r.generation
+                   WHERE r.workflow = %(name)s AND r.status = 'running' AND g.graph = ANY (%(graphs)s::text[])
                    OFFSET (SELECT size FROM room))"""
 _UNANSWERED_SECONDS = 60.0
 
 
 class Feed:
-    def __init__(
-        self, subscription: Subscription, graph: str, connections: Connections, is_paused: Callable[[], bool]
-    ) -> None:
-        """`graph` is the hash of the subscription's one-node workflow."""
+    def __init__(self, subscription: Subscription, connections: Connections, is_paused: Callable[[], bool]) -> None:
         self.name = subscription.name
         self._subscription = subscription
-        self._graph = graph
+        self._versions = DeliveryVersions(subscription, connections)
         self._connections = connections
         self._query = connections.query
         self._is_paused = is_paused
@@ -65,7 +65,7 @@ class Feed:
         self._last_sent = {"command": "", "run": ""}
 
     def _may_read(self) -> bool:
-        return not self._connections.stopping.is_set() and not self._is_paused()
+        return not self._connections.stopping.is_set() and not self._is_paused() and self._versions.is_deployed()
 
     def run(self) -> None:
         while not self._connections.stopping.is_set():
@@ -97,7 +97,8 @@ class Feed:
         messages = reader.read(BATCH, timeout)
         with suppress(Unavailable):
             self._report_expired(messages)
-        if messages:
+        # Without a commit, whoever has the deployed subscription reads these again.
+        if messages and self._versions.is_deployed(afresh=True):
             arrivals = [arrival for message in messages if (arrival := arrival_of(self._subscription, message))]
             if arrivals:
                 self._connections.deliver(self._records(arrivals))
@@ -108,7 +109,7 @@ class Feed:
         asked = [[arrival.ids.run_id for arrival in arrivals], [arrival.cause for arrival in arrivals]]
         deleted = {run_id for (run_id,) in self._query(lambda session: session.rows(_DELETED, asked))}
         records = []
-        for arrival in arrivals:
+        for arrival, graph in zip(arrivals, self._versions.graphs_for(arrivals), strict=True):
             message, ids = arrival.message, arrival.ids
             if arrival.error:
                 where = f"{origin(message)}#{self.name}"
@@ -116,7 +117,7 @@ class Feed:
                 records.append(self._connections.refusal(consumer, message, ids, where, "undecodable", arrival.error))
             elif ids.run_id not in deleted:
                 value = values.stow(self._values, ids.run_id, arrival.input)
-                command = command_for(self._subscription, self._graph, arrival, value)
+                command = command_for(self._subscription, graph, arrival, value)
                 record_key = message.key()
                 key = ids.run_id if record_key is None else f"{self.name}:{values.content_digest(record_key)}"
                 records.append(command_record(self._names, command, ids, key))
@@ -128,7 +129,13 @@ class Feed:
         """Backpressure: wait until the orchestrator has taken the last trigger, and the workers nearly keep up."""
         params = {"spare": SPARE_DELIVERIES, "consumer": self._subscription.consumer, "name": self.name}
         began = time.monotonic()
-        while self._may_read() and self._query(lambda session: session.value(_IS_CROWDED, params | self._last_sent)):
+
+        def is_crowded(session: Session) -> bool:
+            # Deliveries that no worker can serve must not keep out those that one can.
+            graphs = {"graphs": self._versions.served_graphs(session)}
+            return bool(session.value(_IS_CROWDED, params | graphs | self._last_sent))
+
+        while self._may_read() and self._query(is_crowded):
             # Pausing drops what was fetched ahead, so a short wait does without it.
             if time.monotonic() - began < 0.5:
                 self._connections.stopping.wait(0.02)

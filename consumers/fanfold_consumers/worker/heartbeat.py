@@ -14,7 +14,9 @@ from fanfold_consumers.worker import claims
 from fanfold_consumers.worker.claims import RecordClaim, StepRange
 from fanfold_consumers.worker.intake import Intake
 from fanfold_consumers.worker.scheduler import Scheduler
+from fanfold_consumers.worker.seats import Seating
 from fanfold_foundation.postgres import Database, Session
+from fanfold_schemas.routing import Offer
 
 _BEAT = """
     WITH beat AS (
@@ -33,8 +35,14 @@ def mark_stopped(session: Session, worker_id: str) -> None:
 
 class Heartbeat:
     def __init__(
-        self, services: Services, database: Database, scheduler: Scheduler, released: deque[list[RecordClaim]]
+        self,
+        services: Services,
+        database: Database,
+        scheduler: Scheduler,
+        released: deque[list[RecordClaim]],
+        offers: dict[str, Offer],
     ) -> None:
+        """`offers` is by consumer."""
         self.intakes: Sequence[Intake] = ()
         self.beaten_at = 0.0
         self.soon = threading.Event()
@@ -47,12 +55,8 @@ class Heartbeat:
         self._ending = False
         self._give_up_at = float("inf")
         self._recommit_at = time.monotonic() + _RECOMMIT_SECONDS
-        app = services.app
-        self._nodes: dict[str, list[str]] = {}
-        for consumer in app.consumers:
-            # Whole workflows, because an older graph may have one of their nodes on this consumer.
-            workflows = {handler.workflow for handler in app.handlers.values() if handler.consumer == consumer}
-            self._nodes[consumer] = [f"{workflow}/{node}" for workflow, node in app.handlers if workflow in workflows]
+        self._seating = Seating(services.worker_id, offers)
+        self._offers = offers
 
     def run(self) -> None:
         while not self._ending:
@@ -79,8 +83,9 @@ class Heartbeat:
         row = [services.worker_id, socket.gethostname(), os.getpid(), services.settings.worker_timeout, serving]
         paused = {name for (name,) in session.rows(_BEAT, row)}
         self.beaten_at = now = time.monotonic()
+        unseated = self._seating.without_seat(session)
         for intake in self.intakes:
-            intake.paused = intake.consumer in paused
+            intake.paused, intake.unseated = intake.consumer in paused, intake.consumer in unseated
         self._fence(session)
         self._release(session)
         if now > self._recommit_at:
@@ -93,7 +98,9 @@ class Heartbeat:
             intake.consumer: {
                 "slots": intake.slots.count,
                 "partitions": intake.partitions,
-                "nodes": self._nodes[intake.consumer],
+                "versions": {name: graph.version for name, graph in self._offers[intake.consumer].graphs.items()},
+                "trial": self._offers[intake.consumer].trial,
+                "needed_at": self._seating.needed_at[intake.consumer],
             }
             for intake in self.intakes
             if not intake.slots.closed

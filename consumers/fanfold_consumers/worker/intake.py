@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -14,10 +15,12 @@ from fanfold_consumers.handler.invocation import Invoker
 from fanfold_consumers.worker import claims
 from fanfold_consumers.worker.claims import RecordClaim, StepRange, Verdict
 from fanfold_consumers.worker.scheduler import ConsumerSlots, ScheduledCall, Scheduler
+from fanfold_consumers.worker.version_check import VersionCheck
 from fanfold_schemas import limits, values
 from fanfold_schemas.envelopes import FACTS, WORK, Step, Undecodable, Work
 from fanfold_schemas.errors import Unavailable
-from fanfold_schemas.ids import PACKED, Ids, StepRef, complete, parse_step_id, read_ids, step_traceparent
+from fanfold_schemas.ids import PACKED, Headers, Ids, StepRef, complete, parse_step_id, read_ids, step_traceparent
+from fanfold_schemas.routing import Offer
 from fanfold_topics.headers import headers_of
 from fanfold_topics.names import Names
 from fanfold_topics.reader import Reader, origin
@@ -44,12 +47,14 @@ class _DecodedWork(NamedTuple):
     work: Work
     steps: list[StepRef]
     claim: RecordClaim
+    headers: Headers
 
 
 class Intake:
     def __init__(
         self,
         slots: ConsumerSlots,
+        offer: Offer,
         connections: Connections,
         invoker: Invoker,
         scheduler: Scheduler,
@@ -61,9 +66,12 @@ class Intake:
         self.partitions: list[int] = []
         self.paused = False
         """Set while the consumer is paused, or has left its group so that its offsets can be moved."""
+        self.unseated = False
+        """Set while it leaves its place in the group to a worker with other code."""
         self.recommit = False
         """Set it to commit the offsets again, so that Kafka does not forget those of an idle group."""
         self._connections = connections
+        self._check = VersionCheck(consumer, offer, connections, scheduler)
         self._invoker = invoker
         self._scheduler = scheduler
         self._on_assignment = on_assignment
@@ -81,13 +89,14 @@ class Intake:
     def run(self) -> None:
         stopping, siblings = self._connections.stopping, self._intake_count
         while not stopping.is_set():
-            if self.paused:
+            if self.paused or self.unseated:
                 stopping.wait(_POLL_SECONDS)
                 continue
             with closing(Reader(self._settings, self._group, [self._topic], self._assign, siblings=siblings)) as reader:
                 try:
-                    while not stopping.is_set() and not self.paused:
+                    while not (stopping.is_set() or self.paused or self.unseated):
                         self._read(reader)
+                    self._check.pass_on_replays(at_once=True)
                 except Unavailable:
                     if not stopping.is_set():  # else we gave up on an outage, before committing anything
                         raise
@@ -96,10 +105,12 @@ class Intake:
     def _assign(self, partitions: list[int]) -> None:
         self.partitions = sorted(partitions)
         self._newly_assigned = bool(partitions)
+        self._check.assigned_at = time.monotonic()
         self._on_assignment()
 
     def _read(self, reader: Reader) -> None:
-        full = self._is_full()
+        self._check.pass_on_replays()
+        full = self._is_full() or bool(self._check.replays)
         reader.pause(full)
         limit = min(_READ_LIMIT, _PACKED_READ_LIMIT) if self._meets_packs else _READ_LIMIT
         messages = reader.read(limit, 0.02 if full else _POLL_SECONDS)
@@ -152,15 +163,15 @@ class Intake:
             if (ids[0], ranges[0]) not in asked:  # or else it was published twice
                 asked.update(dict.fromkeys((ids[0], each) for each in ranges))
                 claim = RecordClaim(ranges, packed=PACKED in headers)
-                received.append(
-                    _DecodedWork(message, ids if ids[2] else complete(ids, origin(message)), work, steps, claim)
-                )
+                ids = ids if ids[2] else complete(ids, origin(message))
+                received.append(_DecodedWork(message, ids, work, steps, claim, headers))
         calls = []
         if received:
             worker_id = self._invoker.services.worker_id
             verdicts = self._connections.query(lambda session: claims.claim(session, worker_id, list(asked)))
             for record in received:
-                calls += self._judged_calls(record, verdicts, refusals) if verdicts else self._claimed_calls(record)
+                found = self._judged_calls(record, verdicts, refusals) if verdicts else self._claimed_calls(record)
+                calls += self._check.admitted(record.message, record.headers, found)
         if refusals:
             self._connections.deliver(refusals)
         return calls

@@ -26,9 +26,11 @@ from fanfold_consumers.step.execution import Execution
 from fanfold_consumers.step.failures import StepFailure, failure_of
 from fanfold_consumers.step.services import Services
 from fanfold_consumers.worker.processes import die_with, ending, handler_environment, services_on
+from fanfold_foundation import catalog
 from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import load_settings
-from fanfold_schemas.envelopes import RESULT, WORK
+from fanfold_schemas.contracts import obstacle
+from fanfold_schemas.envelopes import RESULT, WORK, Work
 from fanfold_schemas.graph import RECONCILE, UNDO
 from fanfold_schemas.ids import Ids
 from fanfold_topics.producer import Producer
@@ -40,6 +42,8 @@ POOL_SIZE = max(4, os.cpu_count() or 1)
 _TICK = 0.05
 _FENCE_SECONDS = 0.2
 """How long a fenced child has to report that it is in the middle of an effect, before it is killed."""
+_OTHER_CODE = b"other code"
+"""A child's answer if the app that it has just loaded does not fit the version that its worker serves."""
 
 
 class _ChildClock(NamedTuple):
@@ -63,6 +67,9 @@ class ProcessPool:
     def __init__(self, services: Services, command: Sequence[str]) -> None:
         level = str(logging.getLogger().level)
         self._command = [*command, level, services.app.locator, services.worker_id, str(os.getpid())]
+        self.has_other_code = False
+        """Set once the app's files have changed so much that only a new worker can use them."""
+        self._graphs = services.app.graphs
         self._settings = services.settings
         # Handlers that ask for isolation are bounded by their consumers' slots. Steps that are isolated only
         # because they may have crashed a worker need a bound of their own.
@@ -91,11 +98,16 @@ class ProcessPool:
             invocation.fail(steps, failure_of(error))
             return
         with suppress(EOFError, OSError):
-            header = json.dumps([execution.ids, execution.replay]).encode()
+            version = self._graphs[execution.handler.workflow].version
+            header = json.dumps([execution.ids, execution.replay, version]).encode()
             child.connection.send_bytes(b"%b\n%b" % (header, WORK.encode(execution.work)))
             if (answer := self._follow(child, invocation, execution)) is not None:
                 self._idle.append(child)
-                invocation.record(RESULT.decode(answer)["outcomes"])
+                if answer == _OTHER_CODE:
+                    self.has_other_code = True
+                    invocation.fail(steps, StepFailure("returned", "The app's files have changed under its worker."))
+                else:
+                    invocation.record(RESULT.decode(answer)["outcomes"])
                 return
         if not execution.fenced:
             with suppress(subprocess.TimeoutExpired):
@@ -116,7 +128,7 @@ class ProcessPool:
         while True:
             if connection.poll(_TICK):
                 message = connection.recv_bytes()
-                if RESULT.holds(message):
+                if RESULT.holds(message) or message == _OTHER_CODE:
                     execution.deadline = None
                     return message
                 deadline, protected = json.loads(message)
@@ -173,7 +185,8 @@ class ProcessPool:
 class _ChildServer:
     """The child's side."""
 
-    def __init__(self, invoker: Invoker, connection: Connection) -> None:
+    def __init__(self, invoker: Invoker, database: Database, connection: Connection) -> None:
+        self._database = database
         self._invoker = invoker
         self._connection = connection
         self._lock = threading.Lock()
@@ -198,13 +211,23 @@ class _ChildServer:
                     self._report()
                 elif message := self._connection.recv_bytes():
                     header, _, work = message.partition(b"\n")
-                    ids, replay = json.loads(header)
-                    self._current = Invocation(self._invoker, Ids(*ids), WORK.decode(work), replay)
-                    self._invocations.put(self._current)
+                    ids, replay, version = json.loads(header)
+                    if self._fits(version, decoded := WORK.decode(work)):
+                        self._current = Invocation(self._invoker, Ids(*ids), decoded, replay)
+                        self._invocations.put(self._current)
+                    else:
+                        self._connection.send_bytes(_OTHER_CODE)
                 elif invocation := self._current:
                     invocation.fence()
                     self._report()
         self._invocations.put(None)
+
+    def _fits(self, version: str, work: Work) -> bool:
+        own = self._invoker.services.app.graphs.get(work["workflow"])
+        if own is None or own.version == version:
+            return own is not None
+        served = self._database.patiently(lambda session: catalog.graph_of_version(session, version))
+        return served is not None and obstacle(served, own, work["node"]) is None
 
     def _report(self) -> None:
         with self._lock:
@@ -219,5 +242,6 @@ def serve(load: Callable[[str], App], arguments: Sequence[str]) -> None:
     os.set_inheritable(int(descriptor), False)
     signal.signal(signal.SIGTERM, lambda *_: None)  # systemd sends it to all; the worker decides when this one ends
     app, settings = load(locator), load_settings()
-    services = services_on(app, settings, worker_id, Database(settings, "worker", size=4), Producer(settings))
-    _ChildServer(Invoker(services), Connection(int(descriptor))).run()
+    database = Database(settings, "worker", size=4)
+    services = services_on(app, settings, worker_id, database, Producer(settings))
+    _ChildServer(Invoker(services), database, Connection(int(descriptor))).run()

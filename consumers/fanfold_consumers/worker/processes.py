@@ -41,7 +41,7 @@ def services_on(app: App, settings: Settings, worker_id: str, database: Database
         store,
         PostgresLedger(database),
         PostgresModelLog(database),
-        KafkaSender(settings, database, producer, store),
+        KafkaSender(settings, database, producer, store, app.graphs),
         PostgresRunDirectory(database),
     )
 

@@ -186,6 +186,11 @@ class Scheduler:
         """For one of its calls that will send no result."""
         self._released.append([claim])
 
+    def refuse(self, call: ScheduledCall, failure: StepFailure) -> None:
+        """Answer for a call that was never submitted."""
+        call.fail(call.work["steps"], failure)
+        self._send((call.ids, call.finish(), call.claim))
+
     def take_back(self, call: ScheduledCall) -> Result | None:
         """The result that hands `call` back, unless it has ended."""
         return call.finish() if self._abandon(call, _CANCELLED_GRACE_SECONDS) else None

@@ -14,7 +14,7 @@ from fanfold_consumers.concurrency.pools import start_thread
 from fanfold_consumers.connections import Connections
 from fanfold_consumers.handler.arguments import is_async
 from fanfold_consumers.handler.invocation import Invoker
-from fanfold_consumers.registration import register, register_schedules
+from fanfold_consumers.registration import Registrant, has_deployment, register
 from fanfold_consumers.subscribers.feed import Feed
 from fanfold_consumers.worker import isolation
 from fanfold_consumers.worker.claims import RecordClaim
@@ -29,6 +29,7 @@ from fanfold_foundation.settings import Settings
 from fanfold_schemas.envelopes import WORK
 from fanfold_schemas.errors import FanfoldError, Unavailable
 from fanfold_schemas.ids import new_id
+from fanfold_schemas.routing import TRIAL_LABEL, Offer, trial_of
 from fanfold_topics.admin import Admin
 from fanfold_topics.names import Names
 from fanfold_topics.producer import Producer
@@ -42,7 +43,7 @@ _PATIENCE = 10.0
 
 
 class Recycle(Exception):
-    """The worker has stopped because only a new process can get rid of what its handlers left running."""
+    """The worker has stopped because only a new process can go on, as when handlers cannot be stopped."""
 
 
 class Worker:
@@ -53,11 +54,17 @@ class Worker:
         consumers: Sequence[str] | None = None,
         default_owner: str | None = None,
         isolation_command: Sequence[str] = isolation.COMMAND,
+        registrant: Registrant = "worker",
+        trier: str | None = None,
     ) -> None:
+        """With a `trier`, a worker that finds its app deployed keeps to that person's trial."""
         self.id = f"{socket.gethostname()[:40]}-{os.getpid()}-{new_id()[:6]}"
         self.ready = threading.Event()
         """Set once it has registered and is heartbeating."""
+        self.labels: dict[str, str] = {}
+        """Once it is ready: the labels that a run must have for this worker to serve it."""
         self._app = app
+        self._registrant, self._trier = registrant, trier
         self._settings = settings
         self._consumers = _chosen(app, consumers)
         self._default_owner = default_owner
@@ -102,32 +109,37 @@ class Worker:
         # Claims and heartbeats have a pool of their own, which no handler can exhaust.
         database = stack.enter_context(closing(Database(settings, "worker", size=4)))
         require_current(database)
-        register(app, settings, database, self._default_owner)
-        if settings.schedules:
-            register_schedules(app, database)
+        register(app, settings, database, self._default_owner, self._registrant, f"worker {self.id}")
+        if self._trier and database.patiently(lambda session: has_deployment(session, app)):
+            self.labels = {TRIAL_LABEL: self._trier}
+        offers = {consumer: _offer(app, consumer, trial_of(self.labels)) for consumer in self._consumers}
         # The handlers' effects, model calls and values share another.
         handlers_database = stack.enter_context(closing(Database(settings, "worker", size=12)))
         self._producer = Producer(settings)
         services = services_on(app, settings, self.id, handlers_database, self._producer)
         invoker = stack.enter_context(closing(Invoker(services)))
-        processes = stack.enter_context(closing(isolation.ProcessPool(services, self._isolation_command)))
+        self._processes = processes = stack.enter_context(
+            closing(isolation.ProcessPool(services, self._isolation_command))
+        )
         released: deque[list[RecordClaim]] = deque()
         self._results = ResultSender(settings, released)
         self._scheduler = scheduler = stack.enter_context(
             closing(Scheduler(invoker, processes, self._results, released))
         )
-        self._heartbeat = Heartbeat(services, database, scheduler, released)
+        self._heartbeat = Heartbeat(services, database, scheduler, released, offers)
         connections = Connections(settings, database, self._producer, Admin(settings, timeout=2), self._stopping)
         all_slots = [ConsumerSlots(name, _slot_count(app, name)) for name in self._consumers]
         self._heartbeat.intakes = self._intakes = [
-            Intake(slots, connections, invoker, scheduler, self._heartbeat.soon.set, len(all_slots))
+            Intake(
+                slots, offers[slots.consumer], connections, invoker, scheduler, self._heartbeat.soon.set, len(all_slots)
+            )
             for slots in all_slots
         ]
         self._feeds = [
-            Feed(subscription, app.graphs[subscription.name].hash, connections, intake.is_paused)
+            Feed(subscription, connections, intake.is_paused)
             for intake in self._intakes
             for subscription in app.subscriptions.values()
-            if subscription.consumer == intake.consumer
+            if subscription.consumer == intake.consumer and not self.labels
         ]
 
     def _start(self, name: str, part: Callable[[], None]) -> threading.Thread:
@@ -150,6 +162,8 @@ class Worker:
         time.sleep(seconds)
         if reason := self._scheduler.watch():
             self._fail(Recycle(reason))
+        elif self._processes.has_other_code:
+            self._fail(Recycle("its isolated processes load another version of the app than the one that it has."))
 
     def _wait(self, done: Callable[[], bool], deadline: float) -> None:
         while not done() and time.monotonic() < deadline:
@@ -193,6 +207,12 @@ def _chosen(app: App, names: Sequence[str] | None) -> list[str]:
             problem = "is external, so no worker serves it" if name in app.consumers else "is not in this app"
             raise FanfoldError(f"The consumer {name!r} {problem}. Choose from: {', '.join(served)}.")
     return list(dict.fromkeys(names)) if names else served
+
+
+def _offer(app: App, consumer: str, trial: str) -> Offer:
+    """Whole workflows, because an older version may have one of their nodes on this consumer."""
+    workflows = {handler.workflow for handler in app.handlers.values() if handler.consumer == consumer}
+    return Offer({workflow: app.graphs[workflow] for workflow in sorted(workflows)}, trial)
 
 
 def _slot_count(app: App, consumer: str) -> int:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fanfold_schemas.routing import WorkerShare
+
 
 class ConsumerPolicy(NamedTuple):
     partitions: int = 1
@@ -11,14 +13,6 @@ class ConsumerPolicy(NamedTuple):
     redrive_after: float | None = None
     external_slots: int | None = None
     paused: bool = False
-
-
-class WorkerShare(NamedTuple):
-    """What one live worker serves of one consumer."""
-
-    slots: int
-    partitions: list[int]
-    nodes: frozenset[str]
 
 
 @dataclass(frozen=True)

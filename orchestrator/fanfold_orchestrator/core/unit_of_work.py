@@ -38,6 +38,8 @@ class Prefetched:
     """Why a run cannot be deleted, which depends on rows outside it."""
     effect: LockedEffect | None = None
     """The one that a verdict is for."""
+    outdated: frozenset[str] = frozenset()
+    """For a run that is to run again: its nodes with a child run whose output is no longer the one that was taken."""
 
 
 @dataclass

@@ -101,3 +101,5 @@ class QueueEntry:
     bulk_action: BulkAction | None = None
     """What is being done to all its items, a page of them in each transaction."""
     bulk_cursor: int = -1
+    stands_aside: bool = False
+    """No worker fits its version, so it has given up its concurrency keys."""

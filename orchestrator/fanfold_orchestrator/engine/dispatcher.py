@@ -2,15 +2,18 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from itertools import groupby
 
 from fanfold_orchestrator.core.model import Item, Visit
-from fanfold_orchestrator.core.rules import bulk_actions, dispatch, items, progress, queues
+from fanfold_orchestrator.core.rules import bulk_actions, dispatch, items, progress, queues, stranded
 from fanfold_orchestrator.core.rules.windows import Window
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_orchestrator.engine.loader import lock_runs
 from fanfold_orchestrator.engine.sources import make_items
 from fanfold_orchestrator.store.protocol import Store
+from fanfold_schemas.graph import GraphSpec
+from fanfold_schemas.routing import queue_parts
 
 # These bound a transaction, and with it how long any other message waits.
 _ITEMS_AT_A_TIME = 2048
@@ -76,6 +79,8 @@ class _Refill:
         if not (waiting or self._stored_queues):
             return False
         self._open_windows({*self._stored_queues, *(visit.dispatch.queue or "" for visit in waiting)})
+        if any(window.strands_keys for window in self._windows.values()):
+            self._release_stranded_keys(waiting)
         # About as many visits are locked as the last refill had use for: a few wide ones, or many tasks.
         used = unit.pacing.visits_served
         counts = {
@@ -100,10 +105,18 @@ class _Refill:
             unit.more_to_do |= served[queue] >= count and self._free(queue) > 0
         return bool(served)
 
+    def _release_stranded_keys(self, waiting: Iterable[Visit]) -> None:
+        unserved = {queue for window in self._windows.values() for queue in window.strands_keys}
+        for visit in dict.fromkeys([*waiting, *self._first_in_line(dict.fromkeys(unserved, _VISITS_AT_A_TIME))]):
+            if visit.dispatch.queue in unserved and not visit.dispatch.stands_aside:
+                stranded.step_aside(self._unit, visit)
+
     def _open_windows(self, all_queues: set[str]) -> None:
-        by_consumer: defaultdict[str, list[str]] = defaultdict(list)
+        by_consumer: defaultdict[str, dict[str, GraphSpec]] = defaultdict(dict)
         for queue in filter(None, all_queues):
-            by_consumer[queue.partition("/")[0]].append(queue)
+            own = by_consumer[queue.partition("/")[0]]
+            if graph := self._store.graph_of_version(queue_parts(queue)[0]):
+                own[queue] = graph
         loads = dict(self._stored_loads)
         for partition, change in self._unit.changes.loads.items():
             loads[partition] = loads.get(partition, 0) + change
@@ -146,6 +159,9 @@ class _Refill:
     def _serve(self, visit: Visit, share: int) -> int:
         """Returns how many calls it sent."""
         unit, queue, free_calls = self._unit, visit.dispatch.queue or "", queues.free_calls(visit)
+        if visit.dispatch.stands_aside:
+            stranded.step_back_in(unit, visit)
+            return 0
         limit = share if free_calls is None else min(share, free_calls)
         wanted = limit * visit.spec.batch
         ready = self._ready_items(visit, wanted)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fanfold_orchestrator.core.messages import CommandMessage, Message, RefusalMessage, ResultMessage
-from fanfold_orchestrator.core.rules import letters, results, triage
+from fanfold_orchestrator.core.rules import letters, rerun_plans, results, triage
 from fanfold_orchestrator.core.unit_of_work import Prefetched, UnitOfWork
 from fanfold_orchestrator.store.protocol import Store
 from fanfold_schemas import commands, values
@@ -33,6 +33,9 @@ def prefetch(store: Store, unit: UnitOfWork, message: Message) -> Prefetched:
             found.objection = store.obstacle_to_deletion(body.run_id)
         elif isinstance(body, commands.ResolveEffect) and body.run_id in unit.runs:
             found.effect = store.lock_effect(unit, body.effect)
+        elif isinstance(body, commands.Rerun | commands.StartChild) and (run := unit.runs.get(body.run_id)):
+            matters = rerun_plans.may_reuse_children(run, body.scope)
+            found.outdated = store.outdated_nodes(run.id) if matters else frozenset()
     return found
 
 
@@ -52,6 +55,8 @@ def _values_for(unit: UnitOfWork, body: commands.Body) -> Iterator[bytes]:
                 yield from (run.generations[1].input, run.current.input)
         case commands.StartChild():
             yield body.input.encode()
+            if body.scope.moving and (run := unit.runs.get(body.run_id)):
+                yield run.current.input
         case commands.Rerun() if body.run_id in unit.runs:
             yield unit.runs[body.run_id].current.input if body.input is None else body.input.encode()
         case commands.Signal():

@@ -11,6 +11,7 @@ from fanfold_orchestrator.store.protocol import Admission
 from fanfold_schemas.effects.rows import EffectRow, EffectSnapshot, GenerationRef
 from fanfold_schemas.errors import Cause, NotFound, Stated
 from fanfold_schemas.graph import GraphSpec
+from fanfold_schemas.ids import parse_step_id
 from fanfold_schemas.states import KEY_HOLDING_STATES, ItemState
 from fanfold_schemas.values import Blob, FailedItem
 
@@ -75,6 +76,15 @@ class MemoryStore:
     def graph(self, graph_hash: str) -> GraphSpec | None:
         return self._by_hash.get(graph_hash)
 
+    def graph_of_version(self, version: str) -> GraphSpec | None:
+        self._by_hash |= {graph.hash: graph for graph in self._graphs.values()}
+        return next((graph for graph in self._by_hash.values() if graph.version == version), None)
+
+    def deploy(self, graphs: Mapping[str, GraphSpec], registry: Registry) -> None:
+        """Make these the current graphs, and `registry` the workers that there are."""
+        self._graphs, self._registry = graphs, registry
+        self._by_hash |= {graph.hash: graph for graph in graphs.values()}
+
     def current_graphs(self, workflows: Collection[str]) -> dict[str, GraphSpec]:
         return dict(self._graphs)
 
@@ -82,6 +92,18 @@ class MemoryStore:
         while unit.changes.blobs:
             self.stored_values.put(unit.changes.blobs.pop())
         return self.stored_values
+
+    def outdated_nodes(self, run_id: str) -> frozenset[str]:
+        nodes = set()
+        for child in [run for run in self.runs.values() if run.parent == run_id and run.generation]:
+            current = child.current
+            step = parse_step_id(current.parent_step or "")
+            assert step
+            visit, base = self.visits[step.visit], child.generations.get(current.base or 0)
+            was_rerun = base is not None and base.parent_step == current.parent_step
+            if (was_rerun and visit.items[step.item].output != current.output) or self.outdated_nodes(child.id):
+                nodes.add(visit.node)
+        return frozenset(nodes)
 
     def obstacle_to_deletion(self, run_id: str) -> Cause | None:
         return Stated("A simulation cannot delete. Test that in a real run.")

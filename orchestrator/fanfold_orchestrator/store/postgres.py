@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 import psycopg
 
+from fanfold_foundation import catalog
 from fanfold_foundation.blobs import PostgresValues
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.core.model import Item, Letter, Run, Visit
@@ -16,7 +17,7 @@ from fanfold_orchestrator.core.registry import Registry
 from fanfold_orchestrator.core.unit_of_work import LockedEffect, UnitOfWork
 from fanfold_orchestrator.store import deletion, effects, leases, outbox, writer
 from fanfold_orchestrator.store.protocol import Admission
-from fanfold_orchestrator.store.reader import read_letters, read_runs, rows_among
+from fanfold_orchestrator.store.reader import read_letters, read_outdated_nodes, read_runs, rows_among
 from fanfold_orchestrator.store.registry import RegistryReader
 from fanfold_orchestrator.store.tables import ITEMS, VISITS, as_json, selecting
 from fanfold_schemas.errors import Cause
@@ -186,6 +187,9 @@ class PostgresStore:
     def graph(self, graph_hash: str) -> GraphSpec | None:
         return self.registry_reader.graph(graph_hash)
 
+    def graph_of_version(self, version: str) -> GraphSpec | None:
+        return catalog.graph_of_version(self.session, version)
+
     def current_graphs(self, workflows: Collection[str]) -> dict[str, GraphSpec]:
         rows = rows_among(self.session, "SELECT name, graph FROM ns.workflows WHERE name = ANY ({})", workflows)
         return {name: graph for name, graph_hash in rows if (graph := self.graph(graph_hash))}
@@ -203,6 +207,9 @@ class PostgresStore:
                 [as_json((letter.consumer, letter.origin) for letter in letters)],
             )
         )
+
+    def outdated_nodes(self, run_id: str) -> frozenset[str]:
+        return read_outdated_nodes(self.session, run_id)
 
     def obstacle_to_deletion(self, run_id: str) -> Cause | None:
         return deletion.obstacles(self.session, [run_id]).get(run_id)

@@ -9,6 +9,21 @@ from fanfold_orchestrator.store.tables import GENERATIONS, LETTERS, RUNS, VISITS
 from fanfold_schemas.errors import NotFound
 from fanfold_schemas.graph import GraphSpec
 
+_OUTDATED = """
+    WITH RECURSIVE tree (id, generation, child) AS (
+        SELECT id, generation, id FROM ns.runs WHERE parent = %s
+        UNION ALL
+        SELECT r.id, r.generation, tree.child FROM tree JOIN ns.runs r ON r.parent = tree.id
+    )
+    SELECT DISTINCT v.node FROM tree
+    JOIN ns.generations g ON g.run_id = tree.id AND g.number = tree.generation AND tree.generation > 1
+    JOIN ns.generations base ON base.run_id = g.run_id AND base.number = g.base AND base.parent_step = g.parent_step
+    JOIN ns.items i ON i.visit = ns.step_visit(g.parent_step) AND i.index = ns.step_index(g.parent_step)
+    JOIN ns.runs c ON c.id = tree.child
+    JOIN ns.generations own ON own.run_id = c.id AND own.number = c.generation
+    JOIN ns.visits v ON v.id = ns.step_visit(own.parent_step)
+    WHERE i.output IS DISTINCT FROM g.output"""
+
 
 def rows_among(session: Session, sql: str, names: Collection[str]) -> list[tuple[Any, ...]]:
     """`{}` in `sql` stands for the array of `names`."""
@@ -29,6 +44,10 @@ def read_runs(session: Session, run_ids: Collection[str], graph: Callable[[str],
     for visit in map(VISITS.read, rows_among(session, sql, run_ids)):
         runs[visit.run_id].generations[visit.generation].add(visit)
     return runs
+
+
+def read_outdated_nodes(session: Session, run_id: str) -> frozenset[str]:
+    return frozenset(node for (node,) in session.rows(_OUTDATED, [run_id]))
 
 
 def read_letters(session: Session, ids: Collection[int], lock: bool = False) -> dict[int, Letter]:

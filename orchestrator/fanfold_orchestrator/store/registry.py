@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from fanfold_foundation import catalog
 from fanfold_foundation.postgres import Session
-from fanfold_orchestrator.core.registry import ConsumerPolicy, Registry, WorkerShare
+from fanfold_orchestrator.core.registry import ConsumerPolicy, Registry
 from fanfold_schemas.graph import GraphSpec
 from fanfold_topics.names import ORCHESTRATOR
 
@@ -63,7 +63,7 @@ class RegistryReader:
         shares = defaultdict(list)
         for serving in workers or ():
             for consumer, share in serving.items():
-                shares[consumer].append(WorkerShare(share["slots"], share["partitions"], frozenset(share["nodes"])))
+                shares[consumer].append(catalog.share_of(self._session, share))
         self.current = Registry(
             self.current.token_secret,
             {name: ConsumerPolicy(*policy) for name, policy in (consumers or {}).items()},

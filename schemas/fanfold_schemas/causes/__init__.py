@@ -6,7 +6,19 @@ from functools import cache
 from pydantic import TypeAdapter
 from pydantic_core import from_json
 
-from fanfold_schemas.causes import effects, health, letters, lookups, models, runs, setup, stalls, standing, waits
+from fanfold_schemas.causes import (
+    effects,
+    health,
+    letters,
+    lookups,
+    models,
+    runs,
+    setup,
+    stalls,
+    standing,
+    versions,
+    waits,
+)
 from fanfold_schemas.errors import Cause, Stated
 
 __all__ = [
@@ -20,6 +32,7 @@ __all__ = [
     "setup",
     "stalls",
     "standing",
+    "versions",
     "waits",
 ]
 

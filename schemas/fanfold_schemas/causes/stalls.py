@@ -184,10 +184,10 @@ class NoWorkerForNode(Cause, code="no_worker_for_node"):
     node: str
     consumer: str
     live_workers: int
-    """Those of its consumer. None of them serves the node."""
+    """Those of its consumer. None of them has the workflow."""
 
     def __str__(self) -> str:
-        lack = "no compatible worker: those that are live lack this node" if self.live_workers else "no live worker"
+        lack = "no live worker with this workflow" if self.live_workers else "no live worker"
         return f"{self.node}: the consumer {self.consumer} has {lack}."
 
     def remedies(self) -> Iterator[Remedy]:

@@ -31,6 +31,15 @@ def scope_within(visit: Visit, start: str | None) -> RerunScope:
     return RerunScope(start=inner if inner and node == visit.node else None, undone=undone_generations(visit.owner.run))
 
 
+def _scope_for(visit: Visit, item: Item) -> RerunScope:
+    scope = visit.owner.scope or {}
+    within = scope_within(visit, scope.get("start"))
+    is_named = item.key in scope.get("items", ()) and scope["start"].partition(".")[0] == visit.node
+    if visit.node in scope.get("continuing", ()) and not is_named:
+        return within.model_copy(update={"start": None, "moving": True})
+    return within
+
+
 def undone_generations(run: Run) -> tuple[int, ...]:
     """Those whose effects were undone, by themselves or by an ancestor."""
     generations = run.generations.values()
@@ -52,7 +61,7 @@ def start(unit: UnitOfWork, visit: Visit, item: Item) -> None:
         priority=run.priority,
         labels=run.labels,
         shadow=generation.shadow,
-        scope=scope_within(visit, (generation.scope or {}).get("start")),
+        scope=_scope_for(visit, item),
         effects=generation.effects,
     )
     unit.send(start_command_id(ids.step_id), body, ids)

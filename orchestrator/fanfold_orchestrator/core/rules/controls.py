@@ -3,7 +3,7 @@
 from fanfold_orchestrator.core.changes import ConsumerControl
 from fanfold_orchestrator.core.messages import CommandMessage
 from fanfold_orchestrator.core.model import Answer, Generation, Run
-from fanfold_orchestrator.core.rules import bulk_actions, children, progress, visits
+from fanfold_orchestrator.core.rules import bulk_actions, children, progress, stranded, visits
 from fanfold_orchestrator.core.rules.runs import run_named
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas.causes.runs import EffectsAtStake
@@ -112,6 +112,8 @@ def cancel(unit: UnitOfWork, command: Command, body: Cancel) -> None:
     if body.undo is None and run.id in unit.undoable_runs and not all(one.shadow or one.ending for one in generations):
         raise Refused(EffectsAtStake(run.id))
     for generation in generations:
+        if generation.ending and body.undo is False:
+            stranded.give_up_undo(unit, generation)
         _cancel(unit, generation, command.by, command.why, bool(body.undo))
 
 

@@ -8,7 +8,8 @@ from fanfold_orchestrator.core.rules.windows import Window
 from fanfold_orchestrator.core.rules.work import LOSSES_BEFORE_ISOLATION, empty_work, step_ids, work_for
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import limits
-from fanfold_schemas.ids import PACKED
+from fanfold_schemas.ids import PACKED, Headers
+from fanfold_schemas.routing import TRIAL_HEADER, VERSION_HEADER, queue_parts
 from fanfold_topics.records import Record
 
 _STEP_BYTES = 48
@@ -41,9 +42,11 @@ def send_work(unit: UnitOfWork, visit: Visit, calls: Sequence[Sequence[Item]], w
     topic, shared, queue = unit.names.work(visit.consumer), empty_work(visit, False), visit.dispatch.queue or ""
     for call, partition in zip(calls, window.take(queue, len(calls)), strict=True):
         _issue(unit, visit, call, partition)
+    version, _, trial = queue_parts(queue)
+    route: Headers = [(VERSION_HEADER, version), (TRIAL_HEADER, trial)] if trial else [(VERSION_HEADER, version)]
     packs = visit.spec.batch == 1 and len(calls) > 1
     for steps in _packs([call[0] for call in calls], window.pack_size(queue)) if packs else calls:
-        headers = step_ids(visit, steps[0]).headers()
+        headers = step_ids(visit, steps[0]).headers() + route
         if packs and len(steps) > 1:
             headers.append(PACKED)
         unit.work.append(Record(topic, visit.run_id, work_for(visit, steps, shared), headers, steps[0].partition))

@@ -114,7 +114,7 @@ def _carry_over(unit: UnitOfWork, visit: Visit, item: Item, earlier: Item | None
     if earlier.state == "succeeded":
         items.succeed(unit, visit, item, earlier.output or values.NULL, "carry_over")
         return True
-    if earlier.state == "discarded" or (earlier.state == "failed" and earlier.letter is not None):
+    if earlier.state == "discarded" or (earlier.state == "failed" and earlier.letter is not None and scope["items"]):
         item.reason, item.error, item.cause = earlier.reason, earlier.error, earlier.cause
         item.redrives, item.concurrency_key = earlier.redrives, earlier.concurrency_key  # for a retry
         if earlier.state == "discarded":

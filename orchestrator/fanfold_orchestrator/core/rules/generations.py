@@ -1,12 +1,13 @@
 """Starts generations: a run's first, and those that run it again."""
 
 import copy
+from collections.abc import Collection
 from dataclasses import replace
 
 from fanfold_orchestrator.core.model import Generation, Run, Visit
 from fanfold_orchestrator.core.rules import concurrency_keys, events, progress, visits, waits
 from fanfold_orchestrator.core.rules.children import SUPERSEDED
-from fanfold_orchestrator.core.rules.rerun_plans import nodes_to_run
+from fanfold_orchestrator.core.rules.rerun_plans import plan_generation
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import values
 from fanfold_schemas.commands import EffectPolicy, RerunScope
@@ -34,15 +35,18 @@ def start_generation(
     generation.reported = "running" if base is None or base.parent_step != parent[0] else None
     if concurrency_keys.needs_input(graph):
         generation.input_keys = concurrency_keys.keys_in_input(graph, unit.content(value))
-    again: frozenset[str] = frozenset()
+    again: Collection[str] = ()
     if base:
         scope = scope or RerunScope()
-        again = nodes_to_run(base, graph, scope, values.fingerprint(value) != values.fingerprint(base.input), shadow)
-        generation.base, generation.scope = base.number, scope.model_dump(mode="json")
+        input_changed = values.fingerprint(value) != values.fingerprint(base.input)
+        plan = plan_generation(base, graph, scope, input_changed, shadow, unit.prefetched.outdated)
+        again, generation.base = plan.reasons, base.number
+        planned = {"afresh": sorted(plan.afresh), "continuing": sorted(plan.continuing)}
+        generation.scope = scope.model_dump(mode="json") | planned
         generation.concurrency = dict(base.concurrency)
     run.add(generation, graph)
     if base:
-        kept = {node.name for node in graph.nodes} - again
+        kept = {node.name for node in graph.nodes if node.name not in again}
         for earlier in base.visits:
             if earlier.node in kept:
                 _reuse(unit, generation, earlier)

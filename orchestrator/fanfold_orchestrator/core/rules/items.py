@@ -13,7 +13,7 @@ from fanfold_schemas.states import ITEM, KEY_HOLDING_STATES, ItemEvent, ItemStat
 from fanfold_schemas.tokens import without_tokens
 
 SET_ASIDE = "paused"
-"""The `reason` of an item that is held only because its run is."""
+"""The `reason` of an item that is held only because its run cannot go on."""
 
 
 def add(unit: UnitOfWork, visit: Visit, state: ItemState, key: str = "", value: bytes = b"") -> Item:
@@ -54,8 +54,9 @@ def requeue(unit: UnitOfWork, visit: Visit, item: Item) -> None:
 
 
 def must_release_keys(visit: Visit) -> bool:
-    """A run that waits for a resume must not keep its concurrency keys from other runs."""
-    return visit.spec.per_key is not None and bool(visit.owner.paused or visit.owner.halt)
+    """A run that waits for a resume, or for a worker of its version, must not keep its concurrency keys from others."""
+    waits = visit.owner.paused or visit.owner.halt or visit.dispatch.stands_aside
+    return visit.spec.per_key is not None and bool(waits)
 
 
 def set_aside(unit: UnitOfWork, visit: Visit, item: Item) -> None:

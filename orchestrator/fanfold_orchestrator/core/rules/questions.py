@@ -12,6 +12,7 @@ from fanfold_schemas import values
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.graph import INPUT, GraphSpec, NodeSpec
 from fanfold_schemas.ids import digest
+from fanfold_schemas.schema_changes import meaning_of
 from fanfold_schemas.states import SETTLED_VISIT_STATES
 from fanfold_schemas.tokens import Grant, without_tokens
 
@@ -35,7 +36,8 @@ def is_decision(spec: NodeSpec) -> bool:
 def form_of(graph: GraphSpec, spec: NodeSpec) -> str:
     counted_label = next(iter(spec.edges), None) if spec.count > 1 else None
     about = spec.show or sorted(graph.question_sources[spec.name])
-    return digest(spec.kind, about, spec.output_schema, spec.label, sorted(spec.edges), spec.count, counted_label)
+    payload = None if spec.output_schema is None else meaning_of(spec.output_schema)
+    return digest(spec.kind, about, payload, spec.label, sorted(spec.edges), spec.count, counted_label)
 
 
 def corrections_in(generation: Generation) -> int:

@@ -2,6 +2,7 @@
 
 from fanfold_orchestrator.core.model import Visit
 from fanfold_orchestrator.core.rules import breaker
+from fanfold_schemas import routing
 
 NO_WORKER_NEEDED = ""
 """The queue of child fan-outs and bulk actions."""
@@ -10,7 +11,8 @@ CHILDREN_AT_A_TIME = 256
 
 
 def queue_name(visit: Visit) -> str:
-    return f"{visit.consumer}/{visit.owner.run.workflow}/{visit.node}"
+    generation = visit.owner
+    return routing.queue_name(visit.consumer, generation.spec, visit.node, routing.trial_of(generation.run.labels))
 
 
 def can_make_items(visit: Visit) -> bool:
@@ -41,6 +43,8 @@ def queue_for(visit: Visit) -> str | None:
     generation, ready = visit.owner, visit.counts.ready
     if visit.state != "open" or generation.paused or generation.halt or free_calls(visit) == 0:
         return None
+    if visit.dispatch.stands_aside:
+        return queue_name(visit) + routing.ASIDE
     has_call = ready >= visit.spec.batch or (ready and not awaits_fuller_batch(visit))
     if not has_call and not can_make_items(visit):
         return None

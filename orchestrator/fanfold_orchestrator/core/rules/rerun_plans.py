@@ -1,58 +1,149 @@
 """What a rerun visits again and what it reuses. The dry run and the real one both ask here, and it changes nothing."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from fanfold_orchestrator.core.model import Generation, Run, Visit
 from fanfold_orchestrator.core.rules.children import undone_generations
 from fanfold_orchestrator.core.rules.questions import with_waits_to_ask
-from fanfold_schemas.commands import RerunScope
+from fanfold_schemas.causes import versions as causes
+from fanfold_schemas.commands import Rerun, RerunScope
+from fanfold_schemas.contracts import node_change, output_obstacle
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.graph import INPUT, GraphSpec, NodeSpec
+from fanfold_schemas.schema_changes import schema_changes
 from fanfold_schemas.states import SETTLED_VISIT_STATES
+from fanfold_schemas.validation import check_of
 
 
 @dataclass(frozen=True)
 class RerunDecision:
-    nodes: frozenset[str]
-    """Those that are visited again. The others keep their outputs."""
+    reasons: dict[str, str]
+    """The nodes that are visited again, each with why. The others keep their outputs."""
+    afresh: frozenset[str] = frozenset()
+    """Those of them that may not keep any of their items."""
+    continuing: frozenset[str] = frozenset()
+    """Those of them whose child runs go on from where they are, and run only what they cannot reuse."""
+    by_item: frozenset[str] = frozenset()
+    """Those of them that run only the named items, and what derives from those."""
     awaiting: Visit | None = None
     """An open visit that still awaits the named child runs. They are rerun in place, with no new generation here."""
 
 
-def plan_rerun(run: Run, graph: GraphSpec, scope: RerunScope, input_changed: bool, shadow: bool) -> RerunDecision:
+def may_reuse_children(run: Run, scope: RerunScope) -> bool:
+    """Whether the plan depends on which of the run's children have been rerun by themselves."""
+    is_partial = scope.start or scope.moving or scope.reuse
+    return bool(is_partial) and any(visit.kind == "children" for visit in run.current.visits)
+
+
+def plan_rerun(
+    run: Run, graph: GraphSpec, asked: Rerun, input_changed: bool, outdated: Collection[str]
+) -> RerunDecision:
     """For a rerun that a person asks for. Raises `Refused`."""
-    base = run.current
+    base, scope, shadow = run.current, asked.scope, asked.shadow
+    changes_version = base.spec.version != graph.version
     if base.shadow:
         raise Refused(f"Run {run.id!r} exists only in a shadow of its parent. Rerun {run.parent!r} instead.")
+    if asked.version and not (asked.version == base.spec.version and changes_version):
+        raise Refused(causes.CannotMove(run.id, run.workflow, asked.version, base.spec.version))
+    if base.parent_step and not shadow:
+        _check_output_for_parent(run, run.id, started_by_parent(base).spec, graph)
     visit = base.current.get(scope.start_node or "")
     if visit and visit.kind == "children" and visit.state == "open" and scope.items and not (input_changed or shadow):
+        _check_output_for_parent(
+            run, scope.items[0], base.spec.children.get(visit.node), graph.children.get(visit.node)
+        )
         # A new generation of their parent would disturb their siblings.
-        return RerunDecision(frozenset([visit.node]), visit)
-    if base.status == "running" and not shadow:
+        named = frozenset([visit.node])
+        return RerunDecision({visit.node: "its named child runs are rerun in place"}, by_item=named, awaiting=visit)
+    # One that is on an older version may be running only in that it waits for a worker.
+    if base.status == "running" and not shadow and not changes_version:
         raise Refused(f"Run {run.id!r} is running. Pause or cancel it first, or run it again in shadow.")
-    return RerunDecision(nodes_to_run(base, graph, scope, input_changed, shadow))
+    return plan_generation(base, graph, scope, input_changed, shadow, outdated)
 
 
-def nodes_to_run(
-    base: Generation, graph: GraphSpec, scope: RerunScope, input_changed: bool, shadow: bool
-) -> frozenset[str]:
-    """For any generation that follows `base`. Raises `Refused`."""
+def plan_generation(
+    base: Generation, graph: GraphSpec, scope: RerunScope, input_changed: bool, shadow: bool, outdated: Collection[str]
+) -> RerunDecision:
+    """For any generation that follows `base`. Raises `Refused`.
+
+    `outdated` holds the nodes with a child run, at any depth, whose output is no longer the one that its parent took.
+    """
     if base.ending and base.undo and base.ended_at is None and not shadow:
         raise Refused(f"Run {base.run_id!r} is still undoing its effects. Run it again once that has ended.")
     _check_scope(graph, scope)
-    start, reuse = scope.start_node, set(scope.reuse)
-    required = graph.downstream(_unusable(base, graph, scope) | ({start} if start else set()))
+    start, reuse = scope.start_node, set(scope.reuse) - {INPUT}
+    invalid = dict(_invalid(base, graph, outdated))
+    own = dict(_unusable(base, graph, scope)) | ({start: "the rerun starts here"} if start else {}) | invalid
+    required = graph.downstream(set(own))
     if clash := required & reuse:
-        raise Refused(f"{min(clash)!r} cannot be reused: it follows the start, or has no output that still stands.")
-    wanted = {node.name for node in graph.nodes if start is None or (input_changed and _reads_input(node))}
-    again = required | (graph.downstream(wanted - reuse) - reuse)
+        raise Refused(
+            causes.CannotReuse(base.run_id, min(clash), own.get(min(clash)) or _follows(graph, min(clash), required))
+        )
+    if start is None and not scope.moving:
+        wanted = dict.fromkeys((node.name for node in graph.nodes), "the rerun starts at the beginning")
+    else:
+        wanted = {
+            node.name: "it reads the input, which has changed"
+            for node in graph.nodes
+            if input_changed and _reads_input(node)
+        }
+    again = required | (graph.downstream(wanted.keys() - reuse) - reuse)
     again = again.union(*(head.loop for head in graph.loop_heads if again.intersection(head.loop)))
-    return with_waits_to_ask(base, graph, frozenset(again), reuse, input_changed)
+    visited = with_waits_to_ask(base, graph, frozenset(again), reuse, input_changed)
+    reasons = {
+        n.name: (wanted | own).get(n.name) or _follows(graph, n.name, visited) for n in graph.nodes if n.name in visited
+    }
+
+    unsound = graph.downstream(set(invalid))
+    afresh = frozenset(invalid).union(n.name for n in graph.nodes if any(p.name in unsound for p in n.parameters))
+    asked_for = graph.downstream({*wanted, *filter(None, [start])})
+    continuing = frozenset(
+        node.name
+        for node in graph.nodes
+        if node.child and (scope.moving or (node.name in outdated and (scope.items or node.name not in asked_for)))
+    )
+    return RerunDecision(reasons, afresh & visited, continuing, _by_item(graph, scope, visited, afresh, input_changed))
+
+
+def check_input(base: Generation, graph: GraphSpec, scope: RerunScope, data: bytes) -> None:
+    """Whether an input that was written for `base` means the same on another version. Raises `Refused`."""
+    try:
+        value = check_of(graph, INPUT).parse(data)
+    except Refused as refusal:
+        raise Refused(causes.InputNoLongerFits(base.run_id, refusal.message)) from None
+    changes = [] if INPUT in scope.reuse else schema_changes(base.spec.input_schema, graph.input_schema)
+    for removed in (change.path for change in changes if change.kind == "removed"):
+        for added in (change.path for change in changes if change.kind in ("extended", "added")):
+            if added[:-1] == removed[:-1] and (place := _holding(value, removed[-1], added[-1])) is not None:
+                raise Refused(causes.InputFieldDropped(base.run_id, place + removed[-1], place + added[-1]))
+
+
+def started_by_parent(generation: Generation) -> Generation:
+    """The generation of a child run that its parent's step started, before any reruns of the child alone."""
+    return next(one for one in generation.run.generations.values() if one.parent_step == generation.parent_step)
+
+
+def _holding(value: Any, present: str, absent: str) -> str | None:
+    """The path, ending in a dot, to an object within `value` that has one field and lacks the other."""
+    if isinstance(value, dict) and present in value and absent not in value:
+        return ""
+    members = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    for name, member in members:
+        if (place := _holding(member, present, absent)) is not None:
+            return f"{name}.{place}"
+    return None
+
+
+def _check_output_for_parent(run: Run, child: str, expected: GraphSpec | None, current: GraphSpec | None) -> None:
+    if expected and current and (change := output_obstacle(expected, current)):
+        raise Refused(causes.ChildOutputChanged(child, run.root or run.id, change))
 
 
 def _check_scope(graph: GraphSpec, scope: RerunScope) -> None:
     names, start = [node.name for node in graph.nodes], scope.start_node
-    for name in (*filter(None, [start]), *scope.reuse):
+    for name in (*filter(None, [start]), *(each for each in scope.reuse if each != INPUT)):
         if name not in names:
             raise Refused(f"{graph.workflow!r} has no node {name!r}. Its nodes: {', '.join(names)}.")
     if scope.items and not (start and graph.by_name[start].is_wide):
@@ -65,27 +156,39 @@ def _reads_input(node: NodeSpec) -> bool:
     return node.over == INPUT or any(parameter.name == INPUT for parameter in node.parameters)
 
 
-def _unusable(base: Generation, graph: GraphSpec, scope: RerunScope) -> set[str]:
-    """The nodes whose earlier visits cannot stand, whatever was asked for."""
-    settled = {name for name, visit in base.current.items() if visit.state in SETTLED_VISIT_STATES}
+def _invalid(base: Generation, graph: GraphSpec, outdated: Collection[str]) -> Iterator[tuple[str, str]]:
+    """The nodes of which no earlier output can stand, not even that of one item."""
+    for node in graph.nodes:
+        if change := node_change(base.spec, graph, node.name):
+            yield node.name, change
+        elif node.name in outdated:
+            yield node.name, "a child run has been rerun since it gave its output"
+
+
+def _unusable(base: Generation, graph: GraphSpec, scope: RerunScope) -> Iterator[tuple[str, str]]:
+    """The other nodes whose earlier visits cannot stand, whatever was asked for."""
     undone = base.number in undone_generations(base.run) or base.parent_generation in scope.undone
-    return {
-        node.name
-        for node in graph.nodes
-        if node.name not in settled
-        or not _is_alike(node, graph, base.spec)
-        or (undone and (node.effects or node.child))
-    }
+    for node in graph.nodes:
+        if node.name not in base.current or base.current[node.name].state not in SETTLED_VISIT_STATES:
+            yield node.name, "it had not finished"
+        elif undone and (node.effects or node.child):
+            yield node.name, "its effects were undone"
 
 
-def _is_alike(node: NodeSpec, graph: GraphSpec, base_graph: GraphSpec) -> bool:
-    """Whether the earlier visit to `node` still makes sense in `graph`."""
-    earlier = base_graph.by_name.get(node.name)
-    return (
-        earlier is not None
-        and all(
-            getattr(node, name) == getattr(earlier, name)
-            for name in ("kind", "many", "over", "edges", "then", "gates", "on_error", "on_timeout", "loop")
-        )
-        and set(graph.key_fields(node.name)) <= set(base_graph.key_fields(node.name))
-    )
+def _follows(graph: GraphSpec, name: str, again: Collection[str]) -> str:
+    node = graph.by_name[name]
+    if source := next((each for each in (node.over, *node.waits_for) if each in again), None):
+        return f"it follows {source}"
+    is_looping = any(name in head.loop for head in graph.loop_heads)
+    return "a loop runs again as a whole" if is_looping else "its question may have changed"
+
+
+def _by_item(
+    graph: GraphSpec, scope: RerunScope, again: Collection[str], afresh: Collection[str], input_changed: bool
+) -> frozenset[str]:
+    found = {scope.start_node} - {*afresh} if scope.items else set()
+    for node in graph.nodes:
+        has_new_argument = any(each.name in again or (each.name == INPUT and input_changed) for each in node.parameters)
+        if node.over in found and node.name not in afresh and not has_new_argument:
+            found.add(node.name)
+    return frozenset(filter(None, found))

@@ -6,7 +6,7 @@ from fanfold_orchestrator.core.messages import CommandMessage
 from fanfold_orchestrator.core.model import Run
 from fanfold_orchestrator.core.rules import children
 from fanfold_orchestrator.core.rules.generations import start_generation
-from fanfold_orchestrator.core.rules.rerun_plans import plan_rerun
+from fanfold_orchestrator.core.rules.rerun_plans import check_input, plan_rerun, started_by_parent
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import values
 from fanfold_schemas.causes.runs import MustBeKept, RunIdTaken, UnknownRun
@@ -70,15 +70,19 @@ def trigger(unit: UnitOfWork, message: CommandMessage, body: Trigger) -> dict[st
 def rerun(unit: UnitOfWork, message: CommandMessage, body: Rerun) -> dict[str, Any]:
     run, by, scope = run_named(unit, body.run_id), message.command.by, body.scope
     base, graph = run.current, _graph(unit, run.workflow)
-    if visit := plan_rerun(run, graph, scope, body.input is not None, body.shadow).awaiting:
+    if visit := plan_rerun(run, graph, body, body.input is not None, unit.prefetched.outdated).awaiting:
         child_ids = [children.child_id(visit, key) for key in scope.items]
         for child in child_ids:
             inner = Rerun(run_id=child, scope=children.scope_within(visit, scope.start), effects=body.effects)
             unit.send(f"{message.command.id}:{child}", inner, message.ids._replace(run_id=child), by)
         return {"generation": base.number, "children": child_ids}
-    value = _checked_input(unit, graph, run.id, base.input.decode() if body.input is None else body.input)
+    text, was_paused = base.input.decode() if body.input is None else body.input, base.paused
+    if base.spec.version != graph.version:
+        check_input(base, graph, scope, unit.content(text.encode()))
+    value = _checked_input(unit, graph, run.id, text)
     parent = (None, None) if body.shadow else (base.parent_step, base.parent_generation)
     generation = start_generation(unit, run, graph, value, by, scope, body.shadow, body.effects, parent)
+    generation.paused = was_paused and scope.moving and not body.shadow
     return {"generation": generation.number}
 
 
@@ -96,14 +100,27 @@ def start_child(unit: UnitOfWork, message: CommandMessage, body: StartChild) -> 
             raise Refused("Another run already has this id.")
         if run.generation and not body.shadow and (run.current.parent_generation or 0) > body.parent_generation:
             raise Refused("A later generation of its parent has already started it.")
-        value = _checked_input(unit, graph, run.id, body.input)
+        keeps_input = body.scope.moving and _has_own_input(run, body.input.encode())
+        value = _checked_input(unit, graph, run.id, run.current.input.decode() if keeps_input else body.input)
         parent = body.parent_step, body.parent_generation
-        start_generation(unit, run, graph, value, body.parent, body.scope, body.shadow, body.effects, parent)
+        started = start_generation(unit, run, graph, value, body.parent, body.scope, body.shadow, body.effects, parent)
+        if keeps_input and started.scope:
+            started.scope["keeps_input"] = True
     except Refused as error:
         ids = message.ids._replace(run_id=body.parent, step_id=body.parent_step)
         children.tell_parent(unit, ids, run.version + 1, "failed", str(error))
     else:
         unit.runs[run.id] = run
+
+
+def _has_own_input(child: Run, given: bytes) -> bool:
+    """Whether its parent gives it what it gave before, so that a change which a person has made since still stands."""
+    if not child.generation:
+        return False
+    started = started_by_parent(child.current)
+    while (started.scope or {}).get("keeps_input") and started.base:
+        started = started_by_parent(child.generations[started.base])
+    return values.fingerprint(given) == values.fingerprint(started.input)
 
 
 def delete(unit: UnitOfWork, body: Delete) -> None:

@@ -6,6 +6,7 @@ from fanfold_orchestrator.core.rules import (
     arguments,
     breaker,
     bulk_actions,
+    children,
     concurrency_keys,
     events,
     fanouts,
@@ -77,17 +78,20 @@ def _is_reached(generation: Generation, spec: NodeSpec, upstream: Visit | None) 
 
 
 def _carried_from(visit: Visit) -> int | None:
-    """In a rerun of single items: the earlier visit whose other items stand."""
+    """In a rerun of single items, or a move: the earlier visit whose other items stand."""
     generation = visit.owner
     scope = generation.scope or {}
-    if not scope.get("items") or generation.base is None:
+    if not (scope.get("items") or scope.get("moving")) or generation.base is None:
+        return None
+    if visit.node in scope.get("afresh", ()) or (visit.kind == "children" and not scope["items"]):
         return None
     base = generation.run.generations[generation.base]
-    if base.undo and (visit.spec.effects or visit.spec.child):
+    undone = base.number in children.undone_generations(base.run) or base.parent_generation in scope.get("undone", ())
+    if undone and (visit.spec.effects or visit.spec.child):
         return None
     for earlier in base.visits_to(visit.node):
         if earlier.number == visit.number and earlier.kind == visit.kind:
-            named = scope["start"].partition(".")[0] == visit.node
+            named = (scope["start"] or "").partition(".")[0] == visit.node
             return earlier.data if named or _fingerprints(earlier) == _fingerprints(visit) else None
     return None
 

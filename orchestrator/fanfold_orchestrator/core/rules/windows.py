@@ -2,11 +2,12 @@
 
 import heapq
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fanfold_orchestrator.core.registry import WorkerShare
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
+from fanfold_schemas.graph import GraphSpec
+from fanfold_schemas.routing import ASIDE, WorkerShare, queue_parts, takers
 
 _QUEUED_SECONDS = 0.2
 """Work beyond a worker's slots is what it gets through in this long: enough to keep it busy, and little enough that
@@ -25,35 +26,48 @@ class _Room:
 
     free: int
     partitions: list[int]
-    nodes: frozenset[str] | None
+    share: WorkerShare | None
 
 
 class Window:
     """The free places of one consumer, for one transaction."""
 
-    def __init__(self, unit: UnitOfWork, consumer: str, queues: Sequence[str], loads: Mapping[tuple[str, int], int]):
+    def __init__(
+        self, unit: UnitOfWork, consumer: str, queues: Mapping[str, GraphSpec], loads: Mapping[tuple[str, int], int]
+    ) -> None:
+        """`queues` holds the graph of each queue's version."""
         self._consumer, self._loads, self._pacing = consumer, loads, unit.pacing
-        self._may_pack = False
         policy, measured = unit.policy(consumer), unit.pacing.call_seconds
-        shares = [share for share in unit.registry.shares.get(consumer, ()) if share.partitions]
+        shares = unit.registry.shares.get(consumer, ())
+        able = {queue: takers(shares, graph, *queue_parts(queue)[1:]) for queue, graph in queues.items()}
+        self.strands_keys = {
+            queue
+            for queue, graph in queues.items()
+            if shares and not able[queue] and graph.by_name[queue_parts(queue)[1]].per_key and not queue.endswith(ASIDE)
+        }
+        """The queues whose items hold concurrency keys, although none of the live workers can take them."""
+        owners = [share for share in shares if share.partitions]
+        self._may_pack = bool(owners) and unit.pacing.packs and not policy.external_slots
+        self._rooms: dict[str, list[_Room]] = {}
+        """By queue, those of the workers that may take its steps."""
         if policy.paused:
-            self._rooms = []
-        elif shares:
-            self._may_pack = unit.pacing.packs and not policy.external_slots
+            return
+        if owners:
             # The slowest node sets the window, or a quick one would fill it and starve the slow one.
-            seconds = max((measured[queue] for queue in queues if queue in measured), default=math.inf)
-            self._rooms = [self._room(_size(share, seconds), share.partitions, share.nodes) for share in shares]
+            seconds = max((measured[queue] for queue in queues if able[queue] and queue in measured), default=math.inf)
+            rooms = {id(share): self._room(_size(share, seconds), share.partitions, share) for share in owners}
+            self._rooms = {queue: [rooms[id(one)] for one in able[queue] if one.partitions] for queue in queues}
         else:
-            size = policy.external_slots or _CALLS_WITHOUT_WORKER
-            self._rooms = [self._room(size, list(range(policy.partitions)), None)]
+            # It is not known who will read the work, so none is sent that a live worker would have to hand back.
+            room = self._room(policy.external_slots or _CALLS_WITHOUT_WORKER, list(range(policy.partitions)), None)
+            self._rooms = {queue: [room] for queue in queues if len(able[queue]) == len(shares)}
 
-    def _room(self, size: int, partitions: list[int], nodes: frozenset[str] | None) -> _Room:
+    def _room(self, size: int, partitions: list[int], share: WorkerShare | None) -> _Room:
         by_load = sorted((self._loads.get((self._consumer, number), 0), number) for number in partitions)
-        return _Room(max(0, size - sum(load for load, _ in by_load)), [number for _, number in by_load], nodes)
+        return _Room(max(0, size - sum(load for load, _ in by_load)), [number for _, number in by_load], share)
 
     def _serving(self, queue: str) -> list[_Room]:
-        node = queue.partition("/")[2]
-        return [room for room in self._rooms if room.free and (room.nodes is None or node in room.nodes)]
+        return [room for room in self._rooms.get(queue, ()) if room.free]
 
     def free(self, queue: str) -> int:
         return sum(room.free for room in self._serving(queue))
@@ -73,9 +87,9 @@ class Window:
         for room, share in zip(rooms, shares, strict=True):
             room.free -= share
             # Blocks keep Kafka's batches large. A consumer without workers of ours runs one call per partition.
-            block = max(_SMALLEST_BLOCK if room.nodes else 1, math.ceil(share / len(room.partitions)))
+            block = max(_SMALLEST_BLOCK if room.share else 1, math.ceil(share / len(room.partitions)))
             partitions += (room.partitions[place // block] for place in range(share))
-            if not room.nodes:
+            if not room.share:
                 turned = share % len(room.partitions)
                 room.partitions = room.partitions[turned:] + room.partitions[:turned]
         return partitions

@@ -1,0 +1,69 @@
+"""In words, how a version differs from what is deployed."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import astuple
+from typing import Any
+
+from fanfold_consumers.app import Declaration
+from fanfold_foundation.postgres import Session
+from fanfold_schemas.contracts import node_differences, tuning_differences
+from fanfold_schemas.durations import spoken
+from fanfold_schemas.graph import GraphSpec
+from fanfold_schemas.schema_changes import schema_changes
+from fanfold_topics.names import Names
+
+Rows = Mapping[str, tuple[Any, ...]]
+"""By name."""
+
+
+def graph_changes(old: GraphSpec, new: GraphSpec) -> Iterator[str]:
+    yield from (f"input: {change}" for change in schema_changes(old.input_schema, new.input_schema))
+    for name in dict.fromkeys(node.name for node in (*new.nodes, *old.nodes)):
+        found = list(node_differences(old, new, name))
+        if name in old.by_name and name in new.by_name:
+            found += tuning_differences(old.by_name[name], new.by_name[name])
+        yield from (f"node {name}: {text}" for text in dict.fromkeys(each.text for each in found))
+
+
+def retention_changes(session: Session, workflow: str, declared: Declaration) -> Iterator[str]:
+    old = session.value("SELECT retain FROM ns.workflows WHERE name = %s", [workflow])
+    if old != declared.retain:
+        was, now = ("ever" if seconds is None else spoken(seconds) for seconds in (old, declared.retain))
+        yield f"retain: ended runs were kept for {was}, and are now kept for {now}"
+
+
+def schedule_changes(session: Session, workflow: str, declared: Declaration) -> Iterator[str]:
+    sql = "SELECT name, cron, timezone, missed, overlap, trigger FROM ns.schedules WHERE workflow = %s"
+    new = {each.name: astuple(each)[2:] for each in declared.schedules}
+    columns = "cron", "timezone", "missed=", "overlap=", "input, priority, labels or budget"
+    return _row_changes("schedule", _by_name(session, sql, workflow), new, columns)
+
+
+def subscription_changes(session: Session, declared: Declaration) -> Iterator[str]:
+    sql = "SELECT name, topic, types, node FROM ns.subscriptions WHERE consumer = ANY (%s)"
+    old = _by_name(session, sql, [consumer.name for consumer in declared.consumers])
+    new = {name: row for name, row in old.items() if name in declared.subscribers}
+    if each := declared.subscription:
+        new[each.name] = each.topic_in(Names(session.namespace)), list(each.types), each.node
+    return _row_changes("subscription", old, new, ("source", "choice of events", "node="))
+
+
+def consumer_changes(session: Session, policies: Rows) -> Iterator[str]:
+    sql = """SELECT name, owner, respond_within, redrive_limit, redrive_after, external_slots FROM ns.consumers
+             WHERE name = ANY (%s)"""
+    columns = "owner=", "respond_within=", "limit of redrives", "delay before a redrive", "external= or slots="
+    return _row_changes("consumer", _by_name(session, sql, list(policies)), policies, columns)
+
+
+def _by_name(session: Session, sql: str, parameter: object) -> Rows:
+    return {row[0]: row[1:] for row in session.rows(sql, [parameter])}
+
+
+def _row_changes(kind: str, old: Rows, new: Rows, columns: tuple[str, ...]) -> Iterator[str]:
+    for name in sorted(old.keys() | new.keys()):
+        if name not in old or name not in new:
+            yield f"{kind} {name}: it is {'new' if name in new else 'removed'}"
+            continue
+        for column, was, now in zip(columns, old[name], new[name], strict=True):
+            if was != now:
+                yield f"{kind} {name}: its {column} has changed"
