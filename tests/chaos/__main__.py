@@ -11,7 +11,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from chaos.experiment import FULL, SHORT, Experiment
+from chaos.experiment import FULL, SHORT, SHORT_ROLLOUT, Experiment
 from chaos.sabotage import CAUGHT_AS
 
 _LONGEST_SECONDS = 20 * 60
@@ -47,15 +47,19 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=random.randrange(1_000_000))
     parser.add_argument("--short", action="store_true", help="the version that the tests run")
+    parser.add_argument("--rollout", action="store_true", help="the short version, with an incompatible rollout")
     parser.add_argument("--without", nargs="*", choices=CAUGHT_AS, help="take out these safeguards in turn, or all")
     parser.add_argument("--keep", action="store_true", help="keep the logs of an experiment that passed")
     options = parser.parse_args()
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGALRM):
         signal.signal(number, lambda number, _: sys.exit(f"Ended by {signal.Signals(number).name}."))
     if options.without is None:
-        return conduct(SHORT if options.short else FULL, options.seed, options.keep)
-    plan = dataclasses.replace(SHORT, patience=15)
-    verdicts = [conduct(plan, options.seed, options.keep, without) for without in options.without or CAUGHT_AS]
+        plan = SHORT_ROLLOUT if options.rollout else SHORT if options.short else FULL
+        return conduct(plan, options.seed, options.keep)
+    verdicts = []
+    for without in options.without or CAUGHT_AS:
+        plan = dataclasses.replace(SHORT_ROLLOUT if without == "routing" else SHORT, patience=15)
+        verdicts.append(conduct(plan, options.seed, options.keep, without))
     return all(verdicts)
 
 

@@ -1,4 +1,4 @@
-"""The mixed load. Every output ends with a mark of the one execution that gave it, and is reported to the outside."""
+"""The mixed load. Every output ends with the edition and the execution that gave it, and is reported outside."""
 
 import asyncio
 import functools
@@ -8,7 +8,7 @@ import socket
 import uuid
 from collections.abc import Iterator
 
-from pydantic import BaseModel
+from pydantic import BaseModel, create_model
 
 import fanfold
 from chaos.jobs import SLOTS, Job, is_among, is_rejected, measure_of
@@ -17,6 +17,7 @@ from fanfold import Consumer, Context, Outputs, Reject, Retry, Workflow, effect
 
 HOST, PORT = os.environ["CHAOS_OUTSIDE"].split(":")
 RELEASE = int(os.environ["CHAOS_RELEASE"])
+EDITION = int(os.environ["CHAOS_EDITION"])
 OWNED = {"owner": "chaos", "respond_within": "1h"}
 PATIENT = Retry(attempts=100, backoff="200ms", max_backoff="1s")
 
@@ -30,6 +31,11 @@ bulk, outward = (Consumer(name, slots=slots, **OWNED) for name, slots in SLOTS.i
 
 class Subject(BaseModel):
     id: str
+
+
+# Each edition renames this optional field, so the handlers of any other would silently read its default.
+TITLE = f"title_{EDITION}"
+Document = create_model("Document", id=str, **{TITLE: (str, "")})
 
 
 def _line(*request):
@@ -55,7 +61,7 @@ async def ask(*request):
 
 
 def marked(value):
-    return f"{value}|{uuid.uuid4().hex[:16]}"
+    return f"{value}|{EDITION}|{uuid.uuid4().hex[:16]}"
 
 
 def stumble(percent, subject, ctx):
@@ -109,8 +115,8 @@ async def ship(input: str, straggle: str, approve: str, ctx: Context) -> str:
 
 
 @flow.task()
-def documents(input: Job) -> Iterator[Subject]:
-    return (Subject(id=name) for name in input.documents)
+def documents(input: Job) -> Iterator[Document]:
+    return (Document(id=name, **{TITLE: name}) for name in input.documents)
 
 
 @flow.task()
@@ -125,19 +131,19 @@ def parcels(input: Job) -> list[str]:
 
 # Each release has a graph of its own.
 @flow.fanout(over=documents, key="id", consumer=bulk, concurrency=60 + RELEASE, tolerate="50%")
-async def measure(document: Subject, ctx: Context) -> str:
+async def measure(document: Document, ctx: Context) -> str:
     begin(ctx)
     if is_rejected(document.id):
         raise Reject("Unreadable.")
     stumble(3, document.id, ctx)
     if is_among(5, "slow", document.id) and not ctx.replay:
         await asyncio.sleep(2)
-    return marked(measure_of(document.id))
+    return marked(measure_of(getattr(document, TITLE)))
 
 
 @flow.fanout(over=documents, key="id", consumer=bulk, batch=16)
-def embed(batch: list[Subject]) -> list[str]:
-    return [marked(measure_of(document.id)) for document in batch]
+def embed(batch: list[Document]) -> list[str]:
+    return [marked(measure_of(getattr(document, TITLE))) for document in batch]
 
 
 @flow.fanout(over=orders, key="id", consumer=outward, retry=PATIENT)

@@ -8,6 +8,7 @@ from chaos.jobs import SLOTS, approval_of, is_rejected, measure_of
 from chaos.outside import receipt
 from fanfold_schemas.envelopes import EVENT, LETTER, RESULT, WORK
 from fanfold_schemas.ids import parse_step_id, read_ids
+from fanfold_schemas.routing import VERSION_HEADER
 from fanfold_topics.names import ORCHESTRATOR
 
 _CONSUMERS = (*SLOTS, "intake", "delivery")
@@ -34,11 +35,14 @@ class Topics:
         self.givers = {}
         """The step whose result holds each output. None for a replay's."""
         self.answered = set()
+        self.versions = defaultdict(set)
+        """By run: those that its work records name."""
         self.events = defaultdict(dict)
         self.letters = {}
         for consumer in _CONSUMERS:
             for record in cluster.records(names.work(consumer)):
                 work, run_id = WORK.decode(record.value()), read_ids(record.headers()).run_id
+                self.versions[run_id].add(dict(record.headers())[VERSION_HEADER])
                 for step in work["steps"]:
                     self.steps[run_id, work["node"], step["key"]].add(parse_step_id(step["step_id"]))
         for record in cluster.records(names.results):
@@ -64,8 +68,28 @@ def check(jobs, outside, topics):
     """`jobs` are those whose triggers were accepted."""
     for job in jobs:
         yield from _check_job(job, outside, topics)
+    yield from _check_versions(jobs, outside, topics)
     yield from _check_repeats(outside)
     yield from _check_letters(jobs, topics)
+
+
+def edition_of(job, outside):
+    """Of the code that gave its outputs, at the nodes whose contracts differ between editions. Several are joined."""
+    reports = outside.calls.get(("report", job.name), [])[:1]
+    outputs = (output for call in reports for node in ("measure", "embed") for output in call.body[node].values())
+    return "+".join(sorted({output.split("|")[1] for output in outputs}))
+
+
+def _check_versions(jobs, outside, topics):
+    editions = defaultdict(set)
+    for job in jobs:
+        if len(topics.versions[job.name]) > 1:
+            yield Problem("wrong", f"{job.name} was dispatched under the versions {topics.versions[job.name]}")
+        for version in topics.versions[job.name]:
+            editions[version].update(filter(None, edition_of(job, outside).split("+")))
+    for version, found in editions.items():
+        if len(found) > 1:
+            yield Problem("wrong", f"runs of version {version} have outputs of the editions {sorted(found)}")
 
 
 def _check_repeats(outside):

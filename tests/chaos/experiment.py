@@ -6,7 +6,7 @@ import threading
 import time
 import traceback
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 
 from harness import Cluster, until
@@ -62,6 +62,7 @@ FULL = Plan(
         "kill_worker_under_supervisor": 12,
         "freeze_worker": 12,
         "rolling_deploy": 4,
+        "incompatible_rollout": 2,
         "kill_orchestrator": 12,
         "kill_orchestrator_before_publishing": 10,
         "freeze_orchestrator": 6,
@@ -96,6 +97,7 @@ SHORT = Plan(
     },
     settings={"worker_timeout": 4, "librdkafka": {"session.timeout.ms": "3000", "heartbeat.interval.ms": "500"}},
 )
+SHORT_ROLLOUT = replace(SHORT, size=300, faults=SHORT.faults | {"incompatible_rollout": 1})
 
 
 class ThreadGroup(contextlib.AbstractContextManager):
@@ -170,7 +172,7 @@ class Experiment:
         stack.callback(lambda: [thread.join() for thread in self._fault_threads])
         stack.callback(fleet.closing.set)
         self._threads = threads = stack.enter_context(ThreadGroup())
-        self._faults = Faults(cluster, servers, fleet, threads.closing)
+        self._faults = Faults(cluster, servers, fleet, threads.closing, self._client, self._jobs)
         self._operator = Operator(cluster, self._client, outside, fleet.workers, threads)
         until(self._is_whole, 120)
         self._client.runs()  # connects, which takes servers that are up
@@ -276,6 +278,8 @@ class Experiment:
         topics = checker.Topics(self._cluster)
         self.problems += checker.check(self._accepted, outside, topics)
         self.problems += (Problem("crashed", text) for text in self._fleet.crashes)
+        if "incompatible_rollout" in self._plan.faults and not faults.runs_across_rollouts:
+            self.problems.append(Problem("slow", "no rollout caught a run under way, so routing was not tested"))
         repeats = Counter(effect for (effect, _), calls in outside.calls.items() for _ in calls[1:])
         self.figures |= {
             "runs": len(self._accepted),
@@ -284,6 +288,8 @@ class Experiment:
             "share of steps begun by the end of the last wave": f"{self._begun_in_storm / len(outside.begins):.0%}",
             "faults": len(faults.dealt),
             "faults by kind": dict(Counter(fault.kind for fault in faults.dealt).most_common()),
+            "runs under way that a rollout's code could not serve": faults.runs_across_rollouts,
+            "runs by edition": dict(Counter(checker.edition_of(job, outside) for job in self._accepted)),
             "records skipped": faults.skipped_records,
             "records read again": faults.reread_records,
             "effects": dict(Counter(effect for effect, _ in outside.calls)),

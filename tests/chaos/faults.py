@@ -31,10 +31,12 @@ class Closing(Exception):
 
 
 class Faults:
-    def __init__(self, cluster, servers, fleet, closing):
+    def __init__(self, cluster, servers, fleet, closing, client, jobs):
         self.dealt = []
         self.skipped_records = self.reread_records = 0
         self._cluster, self._servers, self._fleet, self._closing = cluster, servers, fleet, closing
+        self._client, self._jobs = client, jobs
+        self.runs_across_rollouts = 0
         self._brokers, self._postgres, self._deploy = threading.Lock(), threading.Lock(), threading.Lock()
         self._groups = {consumer: threading.Lock() for consumer in SLOTS}
 
@@ -130,6 +132,38 @@ class Faults:
                     self._stop(member)
                     self._until(member.revive)
             return f"release {self._fleet.release}", at
+
+    def incompatible_rollout(self, random):
+        """One worker keeps the old code, and is restarted with it, until no run needs it."""
+        with self._deploy:
+            at, old = time.time(), self._current_version().version
+            *first, last = random.sample(self._fleet.workers, len(self._fleet.workers))
+            edition = last.edition + 1
+            for member in first:
+                self._replace(member, edition)
+                if member is first[0]:
+                    self.runs_across_rollouts += self._version(old).stranded_runs
+            earlier = [job.name for job in self._jobs]
+            self._replace(last, last.edition)
+            if self._current_version().version == old:
+                self._fleet.crashes.append(f"the restart of {last.life} made its version current again")
+            started = "SELECT count(*) FROM ns.runs WHERE id = ANY (%s)"  # a trigger may still be on its way
+            self._until(lambda: self._cluster.sql(started, earlier) == [{"count": len(earlier)}])
+            self._until(lambda: not any(each.stranded_runs for each in self._client.versions("intake")))
+            self._replace(last, edition)
+            return f"edition {edition}", at
+
+    def _replace(self, member, edition):
+        with self._holding([member]):
+            self._stop(member)
+            member.edition = edition
+            self._until(member.revive)
+
+    def _current_version(self):
+        return next(each for each in self._client.versions("intake") if each.current)
+
+    def _version(self, version):
+        return next(each for each in self._client.versions("intake") if each.version == version)
 
     # Servers
 

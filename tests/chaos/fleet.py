@@ -22,6 +22,8 @@ class Member:
         self.name = name
         self.lock = threading.Lock()
         self.process = None
+        self.edition = 0
+        """Of the app, with which each of its processes starts."""
         self.awake_since = 0.0
         self._fleet, self._arguments, self._greeting = fleet, arguments, greeting
         self._lives = itertools.count(1)
@@ -31,6 +33,7 @@ class Member:
         self.life = f"{self.name}.{next(self._lives)}"
         self.log = fleet.logs / f"{self.life}.log"
         environment = {**fleet.environment, "CHAOS_PROCESS": self.life, "CHAOS_RELEASE": str(fleet.release)}
+        environment["CHAOS_EDITION"] = str(self.edition)
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", *self._arguments],

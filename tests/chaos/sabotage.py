@@ -2,7 +2,7 @@
 
 import os
 
-CAUGHT_AS = {"fencing": "stale", "outbox": "lost", "ledger": "repeated"}
+CAUGHT_AS = {"fencing": "stale", "outbox": "lost", "ledger": "repeated", "routing": "wrong"}
 
 SQL = {
     "outbox": """
@@ -12,8 +12,17 @@ SQL = {
 }
 
 
+def _weaken_routing():
+    """Without it, any worker's code is taken to fit any version."""
+    if os.environ["CHAOS_WITHOUT"] == "routing":
+        from fanfold_schemas import routing
+
+        routing.obstacle = lambda *_: None
+
+
 def weaken_worker():
     """Without fencing, it lets superseded steps go on."""
+    _weaken_routing()
     if os.environ["CHAOS_WITHOUT"] == "fencing":
         from fanfold_consumers.worker import claims
 
@@ -22,6 +31,7 @@ def weaken_worker():
 
 def weaken_orchestrator():
     """Without fencing, it takes the result of any attempt for that of the current one."""
+    _weaken_routing()
     if os.environ["CHAOS_WITHOUT"] != "fencing":
         return
     from fanfold_orchestrator.core.rules import results
@@ -30,7 +40,7 @@ def weaken_orchestrator():
 
     def unfenced(world, message):
         for position, step in enumerate(message.steps):
-            if found := results.locate(world, message.ids.run_id, step):
+            if found := world.locate(message.ids.run_id, step):
                 message.steps[position] = (*step[:2], found[1].attempt)
         apply_result(world, message)
 
