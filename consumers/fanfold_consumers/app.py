@@ -4,10 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pydantic import TypeAdapter
-
+from fanfold_schemas.codec.origins import OUTSIDE, Origin
+from fanfold_schemas.codec.typed import Codec
 from fanfold_schemas.graph import GraphSpec
 from fanfold_topics.names import Names
+
+RUN_OUTPUT = "@output"
 
 RESOURCE_MARK = "__fanfold_resource__"
 """The attribute in which a function declared as a resource holds its `Resource`."""
@@ -26,15 +28,16 @@ class Binding:
     """How one of a handler's parameters is filled.
 
     `item` is a fan-out's item (a list of them in a batch). `value` is the argument of that name, whole. `outputs`
-    is an `Outputs`, `iterator` a lazy iterator and `history` a `History`; for those, and for `item`, `adapter`
-    describes one element.
+    is an `Outputs`, `iterator` a lazy iterator and `history` a `History`; for those, and for `item`,
+    `codec` and `origin` describe one element.
     """
 
     name: str
     kind: Literal["item", "value", "outputs", "iterator", "history", "context", "resource"]
-    adapter: TypeAdapter[Any] | None = None
+    codec: Codec | None = None
     optional: bool = False
     resource: Resource | None = None
+    origin: Origin = OUTSIDE
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +48,7 @@ class Handler:
     function: Callable[..., Any]
     """`def` or `async def`, or a generator of either kind. It is called with keywords."""
     bindings: tuple[Binding, ...]
-    output: TypeAdapter[Any]
+    output: Any
     """Of one item's output; of one element if `many`."""
     many: bool = False
     batch: int | None = None
@@ -124,6 +127,8 @@ class App:
     """By workflow."""
     handlers: dict[tuple[str, str], Handler] = field(default_factory=dict)
     """By workflow and node."""
+    origins: dict[tuple[str, str], Origin] = field(default_factory=dict)
+    """How each value is written: by workflow, and by node, `INPUT` or `RUN_OUTPUT`."""
     consumers: dict[str, ConsumerSpec] = field(default_factory=dict)
     retention: Mapping[str, float] = field(default_factory=dict)
     """Seconds to keep ended runs, by workflow."""

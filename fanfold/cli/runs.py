@@ -90,7 +90,7 @@ def output(run: str, node: str | None = None, *, generation: Generation = None, 
 def write_output(client: Client, run_id: str, node: str | None, generation: int | None) -> None:
     """Write an output piece by piece, so that a million items need no more memory than one."""
     value = run_sync(client.backend.read(lambda session: stored_output(session, run_id, node, generation)))
-    stream_json(values.stream(PostgresValues(lambda action: run_sync(client.backend.read(action))), value))
+    stream_json(values.stream_plain(PostgresValues(lambda action: run_sync(client.backend.read(action))), value))
 
 
 def items(

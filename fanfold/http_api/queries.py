@@ -100,7 +100,7 @@ def get_output(
 ) -> StreamingResponse:
     """Of the run's last nodes by name, or of one node. It is streamed, so it may be of any size."""
     value = ctx.read(lambda session: stored_output(session, run_id, node, generation))
-    pieces = values.stream(PostgresValues(ctx.read), value)
+    pieces = values.stream_plain(PostgresValues(ctx.read), value)
     chunks = iter(lambda: b"".join(islice(pieces, 256)), b"")
     return StreamingResponse(chunks, media_type="application/json")
 

@@ -20,7 +20,7 @@ class Preview:
 def _preview(session: Session, value: bytes) -> Preview:
     """Reads no more of a large value than it gives."""
     data = bytearray()
-    for piece in values.stream(value_store(session), value or values.NULL):
+    for piece in values.stream_plain(value_store(session), value or values.NULL):
         data += piece
         if len(data) > _PREVIEW_BYTES:
             return Preview(data[:_PREVIEW_BYTES].decode(errors="ignore"), False)

@@ -14,8 +14,8 @@ def value_store(session: Session) -> PostgresValues:
 
 
 def load_value(session: Session, value: bytes | None) -> Any:
-    """The content of a value, wherever it is kept."""
-    return values.parse(values.resolve(value_store(session), value)) if value else None
+    """The plain form of a value, wherever it is kept."""
+    return values.parse_plain(values.resolve(value_store(session), value)) if value else None
 
 
 def load_if_small(session: Session, value: bytes | None) -> tuple[Any, bool]:

@@ -1,12 +1,11 @@
 """A `Context` for calling a handler directly."""
 
-from pydantic import TypeAdapter
-
 from fanfold.testing.memory import services_without_runs
 from fanfold_consumers.api.context import Context
 from fanfold_consumers.app import App, Handler
 from fanfold_consumers.step.execution import Execution
 from fanfold_orchestrator.store.memory import MemoryValues
+from fanfold_schemas.codec.typed import Codec
 from fanfold_schemas.envelopes import RunFacts, Work
 from fanfold_schemas.ids import Ids, complete, digest, step_id
 from fanfold_schemas.tokens import Grant, mint_token
@@ -66,5 +65,5 @@ def context(
     }
     facts: RunFacts = {"shadow": shadow} if error is None else {"shadow": shadow, "error": error}
     services = services_without_runs(App(""), MemoryValues({}))
-    handler = Handler(workflow, node, workflow, context, (), TypeAdapter(None))
+    handler = Handler(workflow, node, workflow, context, (), Codec(None))
     return _UnitContext(Execution(services, handler, ids, work, facts, replay=False), replay, cancelled)

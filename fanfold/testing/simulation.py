@@ -283,7 +283,7 @@ class Simulation:
         return any(node in head.loop for head in self._generation.spec.loop_heads)
 
     def _read(self, value: bytes | None) -> Any:
-        return values.parse(values.resolve(self._driver.values, value or values.NULL))
+        return values.parse_plain(values.resolve(self._driver.values, value or values.NULL))
 
     @errors_worded(as_simulation_call)
     def _command(self, kind: str, **fields: Any) -> dict[str, Any]:

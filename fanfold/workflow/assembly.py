@@ -10,6 +10,7 @@ from fanfold.workflow.schedules import check_input
 from fanfold.workflow.sources import Events
 from fanfold.workflow.subscribers import compile_subscriber
 from fanfold.workflow.value_checks import checked, duration, positive_duration
+from fanfold.workflow.value_flow import connect_values
 from fanfold.workflow.versions import add_versions
 from fanfold_consumers.app import App, ConsumerSpec
 from fanfold_schemas.errors import WorkflowError
@@ -32,6 +33,8 @@ def assemble(locator: str, declared: Iterable[Workflow | Consumer]) -> App:
             check_input(schedule, app.graphs[name])
             app.schedules.append(schedule)
     _add_consumers(app, lineages)
+    for flow, *_ in lineages.values():
+        connect_values(app, flow)
     for consumer in declared:
         if isinstance(consumer, Consumer) and consumer.subscribers:
             _add_subscribers(app, consumer)

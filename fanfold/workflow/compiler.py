@@ -62,7 +62,8 @@ class _Compiler:
         children = {name: self.graphs[node.child.name] for name, node in flow.nodes.items() if node.child}
         has_effects = bool(self.effects) or any(child.has_effects for child in children.values())
         graph = GraphSpec(flow.name, self.consumer, nodes, input_schema, has_effects, children=children)
-        return graph, [*self.handlers, *builtin_handlers(graph)]
+        built_in = (replace(each, output=type_schemas.codec_for(None)) for each in builtin_handlers(graph))
+        return graph, [*self.handlers, *built_in]
 
     def _spec(self, node: Node) -> NodeSpec:
         options = node.options
@@ -101,7 +102,7 @@ class _Compiler:
                 spec.consumer,
                 node.function,
                 tuple(signature.bindings),
-                type_schemas.adapter_for(output),
+                type_schemas.codec_for(output),
                 signature.many,
                 effects=effects,
                 **{
@@ -214,7 +215,7 @@ def _output_of(spec: NodeSpec, signature: Signature) -> tuple[Any, type_schemas.
     if spec.kind != "decision":
         return signature.output, schema
     if type_schemas.is_label(schema):
-        return Any, {"type": "string"}
+        return str, {"type": "string"}
     _check_label_field(schema, spec.label, "what it returns")
     return signature.output, type_schemas.with_any_label(schema, spec.label)
 

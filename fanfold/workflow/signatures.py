@@ -39,7 +39,7 @@ def read_signature(node: Node, function: Callable[..., Any], scope: Scope, nodes
         found.item = scope.resolve(first.annotation)
         if "batch" in node.options:
             found.item = _in_batch(found.item, f"Annotate {first.name!r} as list[Item]")
-        found.bindings.append(Binding(first.name, "item", type_schemas.adapter_for(found.item)))
+        found.bindings.append(Binding(first.name, "item", type_schemas.codec_for(found.item)))
     for parameter in parameters:
         with errors_about(f"Parameter {parameter.name!r}"):
             if binding := _bind(parameter, scope, nodes):
@@ -79,14 +79,14 @@ def _bind_value(parameter: inspect.Parameter, annotation: Any, source: Node | No
     if container is Outputs:
         if source is None or source.kind not in ("fanout", "children"):
             raise WorkflowError(f"Outputs is for a fan-out, and {name!r} is not one. Use list[T] or Iterator[T].")
-        return Binding(name, "outputs", type_schemas.adapter_for(type_schemas.element(present)), optional)
+        return Binding(name, "outputs", type_schemas.codec_for(type_schemas.element(present)), optional)
     if container is History:
         if source is None:
             raise WorkflowError("History is for a node in a loop. Annotate the input with its own type.")
-        return Binding(name, "history", type_schemas.adapter_for(type_schemas.element(present)), optional)
+        return Binding(name, "history", type_schemas.codec_for(type_schemas.element(present)), optional)
     if container in type_schemas.ITERATORS:
-        return Binding(name, "iterator", type_schemas.adapter_for(type_schemas.element(present)), optional)
-    return Binding(name, "value", type_schemas.adapter_for(annotation), optional)
+        return Binding(name, "iterator", type_schemas.codec_for(type_schemas.element(present)), optional)
+    return Binding(name, "value", type_schemas.codec_for(annotation), optional)
 
 
 def yields(function: Callable[..., Any]) -> bool:

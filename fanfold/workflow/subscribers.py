@@ -91,5 +91,5 @@ def _event_reader(name: str, annotation: Any) -> Callable[[Any], Event[Any]]:
     payload = type_schemas.element(annotation)
     present = type_schemas.without(payload, NoneType)[0]
     streamed = type_schemas.origin(present) is Outputs
-    adapter = type_schemas.adapter_for(type_schemas.element(present) if streamed else payload)
-    return partial(event_of, adapter=adapter, streamed=streamed)
+    codec = type_schemas.codec_for(type_schemas.element(present) if streamed else payload)
+    return partial(event_of, codec=codec, streamed=streamed)

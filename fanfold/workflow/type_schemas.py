@@ -1,4 +1,4 @@
-"""Annotations as adapters and JSON Schemas, and what those schemas say."""
+"""Annotations as codecs and JSON Schemas, and what those schemas say."""
 
 import functools
 import operator
@@ -6,11 +6,13 @@ from collections import abc
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from pydantic import PydanticUserError, TypeAdapter
+from pydantic import PydanticUserError
 from pydantic.errors import PydanticUndefinedAnnotation
 
 from fanfold.workflow.refusals import suggest
+from fanfold_schemas.codec.typed import Codec
 from fanfold_schemas.errors import WorkflowError
+from fanfold_schemas.schema_changes import PYDANTIC
 
 Schema = dict[str, Any]
 
@@ -38,18 +40,16 @@ def without(annotation: Any, unwanted: type) -> tuple[Any, bool]:
     return functools.reduce(operator.or_, kept) if kept else Any, len(kept) < len(members)
 
 
-def adapter_for(annotation: Any) -> TypeAdapter[Any]:
+def codec_for(annotation: Any) -> Codec:
     try:
-        adapter: TypeAdapter[Any] = TypeAdapter(annotation)
-        adapter.rebuild()
+        return Codec(annotation)
     except (PydanticUserError, PydanticUndefinedAnnotation) as error:
         raise _not_json(annotation, error) from None
-    return adapter
 
 
 def schema_of(annotation: Any, mode: Literal["validation", "serialization"]) -> Schema:
     try:
-        return adapter_for(annotation).json_schema(mode=mode)
+        return codec_for(annotation).json_schema(mode)
     except PydanticUserError as error:
         raise _not_json(annotation, error) from None
 
@@ -102,6 +102,8 @@ def is_label(schema: Schema) -> bool:
 
 def with_any_label(schema: Schema, field: str) -> Schema:
     """Loosen a decision's schema in place: it is the whitelist that must catch an unknown label."""
+    if corrected := schema.get(PYDANTIC, {}).get("schema"):
+        with_any_label(corrected, field)
     for option in alternatives(schema, schema):
         if field in option.get("properties", {}):
             option["properties"][field] = {"type": "string"}

@@ -11,10 +11,6 @@ from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 _STARS = b"*" * 10
 _REMEDIES = {
     "surrogates not allowed": "It holds a lone surrogate. Repair it with text.encode(errors='replace').decode().",
-    "can't decode byte|invalid utf-8": (
-        "Its bytes are not UTF-8. Put them in a model whose config has "
-        "ser_json_bytes='base64' and val_json_bytes='base64'."
-    ),
 }
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from fanfold_schemas import limits
 from fanfold_schemas.errors import Refused
-from fanfold_schemas.marks import is_marked, plain
+from fanfold_schemas.marks import is_marked, plain, unmarked
 
 
 class ContentKeys:
@@ -34,11 +34,15 @@ class ContentKeys:
 
 def field_key(element: Any, field: str) -> str:
     """The text of `element[field]`. Dots reach into nested objects."""
-    value = element["value"] if is_marked(element) else element
+    value = element
     for name in field.split("."):
+        value = value["value"] if is_marked(value) else value
         value = value.get(name) if isinstance(value, dict) else None
+    value = value["value"] if is_marked(value) else value
     if not isinstance(value, str | int | float):
-        raise Refused(f"An item has no text or number in {field!r}: {repr(element)[:200]}. Give every item one.")
+        raise Refused(
+            f"An item has no text or number in {field!r}: {repr(unmarked(element))[:200]}. Give every item one."
+        )
     key = str(value)
     if len(key) > limits.KEY_CHARS or "\0" in key:
         raise Refused(

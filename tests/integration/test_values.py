@@ -6,12 +6,13 @@ import sys
 from collections.abc import Iterator
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
-from typing import Any
+from typing import Annotated, Any
 
 import pytest
-from pydantic import BaseModel, ConfigDict, SecretStr
+from harness import until
+from pydantic import AfterValidator, BaseModel, ConfigDict, SecretStr
 
-from fanfold import Outputs, Refused, Retry, Workflow
+from fanfold import Consumer, Context, Event, Outputs, Refused, Retry, Workflow
 from fanfold_schemas import limits
 
 
@@ -183,7 +184,6 @@ MISDEEDS = {
     "infinity": (lambda: -math.inf, "invalid", "infinity"),
     "surrogate": (lambda: "\ud800", "invalid", "surrogate"),
     "surrogate key": (lambda: {"\udfff": 1}, "invalid", "surrogate"),
-    "binary": (lambda: b"\xff", "invalid", "base64"),
     "secret": (lambda: Login(password="hunter2"), "invalid", "secret"),
     "object": (object, "invalid", "object"),
     "circular": (circular, "invalid", "Circular"),
@@ -254,3 +254,56 @@ def test_a_client_refuses_what_json_cannot_hold_and_sends_nothing(cluster):
             with pytest.raises(Refused):
                 pytest.fail(f"{name}: {client.signal(run, 'asked', make())}")
     assert [(one.id, one.status) for one in client.runs()] == [(run, "waiting")]
+
+
+class Approve(BaseModel):
+    reason: str
+
+
+class Refuse(BaseModel):
+    reason: str
+
+
+class Priced(BaseModel):
+    cents: Annotated[int, AfterValidator(lambda dollars: dollars * 100)]
+
+
+Parcel = Approve | Refuse | Priced | bytes
+
+
+@pytest.mark.parametrize("padding", [0, limits.INLINE_BYTES], ids=["inline", "by reference"])
+def test_handlers_get_marked_values_as_they_were_sent_and_everyone_else_gets_plain_json(cluster, padding):
+    text = "x" * padding
+    sent = [Refuse(reason=text), Approve(reason=text), Priced(cents=5), b"\xff"]
+    plain = [{"reason": text}, {"reason": text}, {"cents": 500}, {"$base64": "/w=="}]
+    flow, audit, seen = workflow("marked"), Consumer("audit", owner="tests", respond_within="1h"), {}
+    topic = f"{cluster.settings.namespace}.verdicts"
+
+    @flow.task()
+    def parcels() -> list[Parcel]:
+        return sent
+
+    @flow.fanout(over=parcels)
+    def each(parcel: Parcel) -> Parcel:
+        return parcel
+
+    @flow.task()
+    def gather(each: Outputs[Parcel], ctx: Context) -> list[Parcel]:
+        ctx.emit(topic, Refuse(reason="emitted"))
+        return list(each)
+
+    @audit.subscribe(flow.events("run.succeeded"))
+    def ended(event: Event[dict[str, list[Parcel]]]) -> None:
+        seen["event"] = event.payload["gather"]
+
+    @audit.subscribe(topic)
+    def emitted(verdict: Approve | Refuse) -> None:
+        seen["record"] = verdict
+
+    client = cluster.serve(flow, audit)
+    assert client.run(flow, run_id="r", timeout=60) == {"gather": plain}
+    assert [item.output for item in client.items("r", "each")][2:] == plain[2:]
+    until(lambda: len(seen) == 2)
+    assert seen == {"event": sent, "record": Refuse(reason="emitted")}
+    assert [record.value() for record in cluster.records(topic)] == [b'{"reason":"emitted"}']
+    assert not any(b"$fanfold" in record.value() for record in cluster.records(cluster.names.events("marked")))

@@ -18,7 +18,7 @@ import fanfold
 from fanfold import END, Consumer, Context, History, Outputs, Redrive, Retry, Workflow, effect
 from fanfold.workflow.loader import app_of
 from fanfold_consumers.errors import Invalid
-from fanfold_consumers.step.codec import encode
+from fanfold_consumers.step.codec import write
 from fanfold_schemas.graph import UNDO, Parameter, RetrySpec, parse_graph
 
 
@@ -171,7 +171,7 @@ def test_what_counts_as_many():
         (False, numbers),
     ]
     assert nodes_of(flow)["embed"].waits_for == ()
-    assert app_of(flow).handlers["shapes", "embed"].bindings[0].adapter.validate_json(b'"a"') == "a"
+    assert app_of(flow).handlers["shapes", "embed"].bindings[0].codec.decode(b'"a"') == "a"
 
 
 def test_local_classes_resolve_and_outputs_are_described_as_serialised():
@@ -240,7 +240,7 @@ def test_nan_does_not_become_null(returns, value):
     flow = Workflow("scores")
     flow.task(score)
     with pytest.raises(Invalid, match="NaN"):
-        encode(app_of(flow).handlers["scores", "score"].output, value)
+        write(app_of(flow).handlers["scores", "score"].output.encode, value)
 
 
 def test_resources_of_one_name_do_not_collide():

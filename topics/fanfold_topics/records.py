@@ -6,6 +6,9 @@ from fanfold_schemas.commands import Command
 from fanfold_schemas.ids import Headers, Ids
 from fanfold_topics.names import Names
 
+MARKS_HEADER = "fanfold_marks"
+"""Holds the marks of a record's value or an event's payload, so that other programs read plain JSON."""
+
 VISIT_HEADER = "visit"
 """On the event of a node in a later lap of a loop: which visit it is. The envelope is as it was released."""
 

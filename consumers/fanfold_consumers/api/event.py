@@ -3,20 +3,23 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, Generic
 
-from pydantic import TypeAdapter
 from pydantic_core import to_json
 from typing_extensions import TypeVar
 
 from fanfold_consumers.api.outputs import stored_outputs
+from fanfold_consumers.app import RUN_OUTPUT, App
 from fanfold_consumers.errors import Reject
 from fanfold_consumers.messages.methods import note_event
-from fanfold_consumers.step.codec import decode
+from fanfold_consumers.step.codec import read
 from fanfold_consumers.step.execution import Execution, running_execution
-from fanfold_schemas import values
+from fanfold_schemas import marks, values
+from fanfold_schemas.codec.origins import OUTSIDE, Origin, ValueReader, element_of
+from fanfold_schemas.codec.typed import Codec
 from fanfold_schemas.envelopes import EventEnvelope
+from fanfold_schemas.graph import INPUT
 
 T = TypeVar("T", default=Any)
 
@@ -65,7 +68,7 @@ class Event(Generic[T]):
         return await asyncio.to_thread(lambda: self.payload)
 
 
-def event_input(envelope: EventEnvelope, visit: int = 1) -> bytes:
+def event_input(envelope: EventEnvelope, visit: int = 1, payload_marks: bytes | None = None) -> bytes:
     """The input of an event's delivery. A payload that is a reference stays one. Raises `ValueError`."""
     fields: dict[str, Any] = {**envelope, "visit": visit} if visit > 1 else {**envelope}
     payload = fields.pop("payload")
@@ -73,16 +76,21 @@ def event_input(envelope: EventEnvelope, visit: int = 1) -> bytes:
         fields["stored_payload"] = payload.decode()
     else:
         fields["payload"] = values.parse(payload)
-    return to_json(fields)
+    if payload_marks:
+        marks.attach(payload, payload_marks)
+        fields["marks"] = payload_marks.decode()
+    return marks.literal(to_json(fields))
 
 
-def event_of(fields: dict[str, Any], adapter: TypeAdapter[Any], streamed: bool) -> Event[Any]:
-    """From a delivery's input. If `streamed`, the payload is an `Outputs`, and `adapter` describes one element."""
+def event_of(fields: dict[str, Any], codec: Codec, streamed: bool) -> Event[Any]:
+    """From a delivery's input. If `streamed`, the payload is an `Outputs`, and `codec` describes one element."""
     execution = running_execution()
     note_event(execution, fields)
-    store, convert = execution.services.values, partial(decode, adapter, f"The payload of {fields['type']}")
+    origin = _origin(execution.services.app, fields)
+    reader = _reader(codec, origin, streamed)
+    store, convert = execution.services.values, partial(read, reader, f"The payload of {fields['type']}")
 
-    def read(value: bytes) -> Any:
+    def payload_of(value: bytes) -> Any:
         if values.is_reference(value):
             _require_run(execution, fields["run_id"])
         if streamed and value != values.NULL:
@@ -90,8 +98,25 @@ def event_of(fields: dict[str, Any], adapter: TypeAdapter[Any], streamed: bool) 
         return None if streamed else convert(values.resolve(store, value))
 
     if stored := fields.pop("stored_payload", None):
-        return Event(_read=partial(read, stored.encode()), **fields)
-    return Event.of(payload=read(to_json(fields.pop("payload"))), **fields)
+        return Event(_read=partial(payload_of, stored.encode()), **fields)
+    data = marks.attach(to_json(fields.pop("payload")), fields.pop("marks", "").encode())
+    return Event.of(payload=payload_of(data), **fields)
+
+
+def _origin(app: App, event: dict[str, Any]) -> Origin:
+    """How the event's payload was written, if its workflow is in this app."""
+    workflow, kind = event["workflow"], event["type"]
+    node = app.graphs[workflow].by_name.get(event["node"]) if workflow in app.graphs else None
+    sources = {"run.started": INPUT, "run.succeeded": RUN_OUTPUT, "node.waiting": node and node.show}
+    if kind in ("node.succeeded", "item.succeeded"):
+        sources[kind] = event["node"]
+    origin = app.origins.get((workflow, sources.get(kind) or ""), OUTSIDE)
+    return element_of(origin) if kind == "item.succeeded" and node and not node.many else origin
+
+
+@lru_cache(maxsize=1024)
+def _reader(codec: Codec, origin: Origin, streamed: bool) -> ValueReader:
+    return ValueReader(codec, element_of(origin) if streamed else origin)
 
 
 def _require_run(execution: Execution, run_id: str) -> None:

@@ -94,7 +94,7 @@ def stored_outputs(store: ValueStore, value: bytes, decode: Callable[[bytes], T]
                 yield key, values.resolve(store, output)
 
     def length(listed: bytes) -> int:
-        return int(values.reference(listed).get("count") or len(values.parse(values.resolve(store, listed))))
+        return int(values.reference(listed).get("count") or len(values.parse_plain(values.resolve(store, listed))))
 
     def count() -> int:
         if visit is None:

@@ -10,10 +10,11 @@ from fanfold_consumers.api.context import Context
 from fanfold_consumers.api.outputs import History, stored_outputs
 from fanfold_consumers.app import Binding, Handler
 from fanfold_consumers.errors import Returned
-from fanfold_consumers.step.codec import decode
+from fanfold_consumers.step.codec import read
 from fanfold_consumers.step.execution import Execution
 from fanfold_consumers.step.resources import Resources
 from fanfold_schemas import values
+from fanfold_schemas.codec.origins import ValueReader
 from fanfold_schemas.envelopes import Step, Work
 from fanfold_schemas.values import ValueStore
 
@@ -57,6 +58,7 @@ class Binder:
         self.item = next((binding for binding in handler.bindings if binding.kind == "item"), None)
         self._others = [binding for binding in handler.bindings if binding.kind != "item"]
         self._eager = [binding.name for binding in self._others if binding.kind in ("value", "history")]
+        self._readers = {one.name: ValueReader(one.codec, one.origin) for one in handler.bindings if one.codec}
         self._fetcher = fetcher
         self._made = resources.made
 
@@ -68,11 +70,11 @@ class Binder:
         return bool(self._eager) and any(work["arguments"].get(name, b"")[:1] == b"@" for name in self._eager)
 
     def item_of(self, step: Step) -> Any:
-        assert self.item and self.item.adapter
+        assert self.item
         data = step["item"]
         if not data:
             raise Returned(f"This worker's {self.handler.node!r} is a fan-out, and the run's graph gives it no item.")
-        return decode(self.item.adapter, "The item", values.resolve(self._fetcher.store, data))
+        return read(self._readers[self.item.name], "The item", values.resolve(self._fetcher.store, data))
 
     def arguments(self, execution: Execution) -> dict[str, Any]:
         """All but the item."""
@@ -93,13 +95,12 @@ class Binder:
                 f"This worker's {self.handler.node!r} takes {binding.name!r}, which the run's graph does not give it. "
                 "Keep a worker on the earlier code until such runs have ended, or rerun them."
             )
-        assert binding.adapter
-        read = partial(decode, binding.adapter, f"The argument {binding.name!r}")
+        decode = partial(read, self._readers[binding.name], f"The argument {binding.name!r}")
         if binding.kind == "value":
-            return read(self._fetcher.fetch(value))
+            return decode(self._fetcher.fetch(value))
         if binding.kind == "history":
-            return History(map(read, values.elements(self._fetcher.store, value)))
-        outputs = stored_outputs(self._fetcher.store, value, read)
+            return History(map(decode, values.elements(self._fetcher.store, value)))
+        outputs = stored_outputs(self._fetcher.store, value, decode)
         return outputs if binding.kind == "outputs" else iter(outputs)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from fanfold_consumers.errors import Invalid
-from fanfold_consumers.step.codec import encode
+from fanfold_consumers.step.codec import write
 from fanfold_consumers.step.execution import Execution
 from fanfold_schemas import limits, values
 from fanfold_schemas.errors import FanfoldError, Refused
@@ -26,7 +26,7 @@ def outputs_of(execution: Execution, returned: Any) -> list[Any]:
         if handler.many:
             return [returned]
         execution.deadline = None
-        return [encode(handler.output, returned)]
+        return [write(handler.output.encode, returned)]
     count = len(execution.work["steps"])
     outputs = list(returned) if _is_listing(returned) else None
     execution.deadline = None
@@ -38,7 +38,7 @@ def outputs_of(execution: Execution, returned: Any) -> list[Any]:
     for position, output in enumerate(outputs):
         if not handler.many and not isinstance(output, BaseException):
             try:
-                outputs[position] = encode(handler.output, output)
+                outputs[position] = write(handler.output.encode, output)
             except Invalid as error:
                 outputs[position] = error
     return outputs
@@ -62,7 +62,9 @@ def store(execution: Execution, outputs: list[Any], limit: int) -> Produced:
             elif not handler.many:
                 produced.append(_stow(execution, output, limit))
             elif _is_listing(output):
-                produced.append(_stow_list(execution, (encode(handler.output, element) for element in output), limit))
+                produced.append(
+                    _stow_list(execution, (write(handler.output.encode, element) for element in output), limit)
+                )
             else:
                 raise Invalid(f"The output must be a list, and is a {type(output).__name__}.")
         except Invalid as error:
@@ -104,7 +106,7 @@ async def store_stream(execution: Execution, stream: AsyncIterable[Any], limit: 
     with SpooledTemporaryFile(_SPOOL_BYTES) as spool:
         count = 0
         async for element in stream:
-            spool.write(encode(execution.handler.output, element) + b"\n")
+            spool.write(write(execution.handler.output.encode, element) + b"\n")
             count += 1
             if count > limits.ITEMS:
                 break  # storing it gives the refusal

@@ -5,24 +5,22 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from pydantic import TypeAdapter
-
 from fanfold_consumers.errors import Invalid
 from fanfold_consumers.ports.sender import StepMessages
-from fanfold_consumers.step.codec import encode
+from fanfold_consumers.step.codec import write
 from fanfold_consumers.step.execution import Execution, StepState
-from fanfold_schemas import limits, values
+from fanfold_schemas import limits, marks, values
+from fanfold_schemas.codec.admission import sent
+from fanfold_schemas.codec.typed import ANY
 from fanfold_schemas.commands import Signal, Trigger, build
 from fanfold_schemas.errors import Refused, Unavailable
 from fanfold_schemas.ids import digest
 from fanfold_topics.names import Names
-from fanfold_topics.records import Record
+from fanfold_topics.records import MARKS_HEADER, Record
 
 TOPIC_PATTERN = r"(?!\.\.?$)[A-Za-z0-9_.-]{1,249}"
 EVENT_ID = "fanfold_event_id"
 """The header by which records on one topic are known to be the same event."""
-
-_ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 
 class Named(Protocol):
@@ -42,13 +40,14 @@ class MessageMethods:
         execution, pending = self._execution, _PendingMessages.of(self._execution)
         _check_topic(pending.names, topic)
         scope = _scope(execution, key)
-        data = encode(_ANY, value, "The emitted value")
-        if len(data) + len(key or "") * 4 > limits.RECORD_BYTES:
+        data, detached = marks.detach(write(ANY.encode, value, "The emitted value"))
+        if len(data) + len(detached or b"") + len(key or "") * 4 > limits.RECORD_BYTES:
             raise Invalid(f"A record holds at most {limits.RECORD_BYTES >> 10} KB. Emit the value's address instead.")
         content = digest(topic, key, values.content_digest(data))
         pending.counts[content] += 1
         event_id = digest(scope, content, pending.counts[content])
         headers = execution.ids._replace(run_id=execution.visible_run_id).headers()
+        headers += [(MARKS_HEADER, detached.decode())] if detached else []
         pending.emitted.append(Record(topic, key, data, [*headers, (EVENT_ID, event_id)]))
 
     def trigger(
@@ -67,7 +66,7 @@ class MessageMethods:
         execution, name = self._execution, workflow if isinstance(workflow, str) else workflow.name
         run_id = f"{name}-{digest(_scope(execution, key), name)[:24]}"
         fields = {"priority": priority, "labels": {"caused_by": execution.visible_run_id, **(labels or {})}}
-        text = encode(_ANY, input, "The input").decode()
+        text = write(sent, input, "The input").decode()
         body = _built("trigger", workflow=name, run_id=run_id, input=text, **fields)
         _PendingMessages.of(execution).add(f"trigger:{run_id}", body)
         return run_id
@@ -101,7 +100,7 @@ class MessageMethods:
             generation = generation or execution.generation.number
         target = {"run_id": run_id, "node": node, "visit": 1 if visit is None else visit, "token": token}
         identity = f"signal:{digest(_scope(execution, key), target)}"
-        text = encode(_ANY, payload, "The payload").decode()
+        text = write(sent, payload, "The payload").decode()
         sender = {"key": identity, "person": by, "relayed": by is None}
         body = _built("signal", payload=text, generation=generation, **sender, **target)
         # A rerun may have a new question for the step to answer. The wait knows the old answer by its key.

@@ -1,6 +1,7 @@
 """Between Python values and JSON, as a handler's annotations describe them. What does not fit raises `Invalid`."""
 
 import operator
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -9,7 +10,23 @@ from pydantic_core import SchemaValidator
 
 from fanfold_consumers.errors import Invalid
 from fanfold_consumers.step.failures import text_of
+from fanfold_schemas.codec.origins import ValueReader
+from fanfold_schemas.codec.typed import Misfit
 from fanfold_schemas.fidelity import check_faithful, why_unwritable
+
+
+def read(reader: ValueReader, subject: str, data: bytes) -> Any:
+    try:
+        return reader.read(data)
+    except Misfit as misfit:
+        raise Invalid(f"{subject} {misfit}") from misfit.__cause__
+
+
+def write(encode: Callable[[Any], bytes], value: Any, subject: str = "The output") -> bytes:
+    try:
+        return encode(value)
+    except Misfit as misfit:
+        raise Invalid(f"{subject} {misfit}") from misfit.__cause__
 
 
 def decode(adapter: TypeAdapter[Any], subject: str, data: bytes) -> Any:

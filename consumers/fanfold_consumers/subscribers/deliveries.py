@@ -7,14 +7,14 @@ from confluent_kafka import Message
 from fanfold_consumers.api.event import event_input
 from fanfold_consumers.app import Subscription
 from fanfold_consumers.messages.methods import EVENT_ID
-from fanfold_schemas import limits, values
+from fanfold_schemas import limits, marks, values
 from fanfold_schemas.commands import Command, Delivery, Trigger
 from fanfold_schemas.envelopes import EVENT, Undecodable
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import Ids, check_run_id, complete, digest, new_id, read_ids
 from fanfold_topics.headers import headers_of
 from fanfold_topics.reader import origin
-from fanfold_topics.records import VISIT_HEADER
+from fanfold_topics.records import MARKS_HEADER, VISIT_HEADER
 
 
 class Arrival(NamedTuple):
@@ -35,16 +35,21 @@ def arrival_of(subscription: Subscription, message: Message) -> Arrival | None:
     identity: object = f"{origin(message)}@{message.timestamp()[1]}"
     ids = complete(read_ids(headers), str(identity))
     cause, data, error = ids.run_id, message.value() or b"", ""
+    detached = next((value for name, value in headers if name == MARKS_HEADER and isinstance(value, bytes)), None)
     try:
         if subscription.workflow:
             event = EVENT.decode(data)
             if event["type"] not in subscription.types or subscription.node not in (None, event["node"]):
                 return None
-            cause, data = check_run_id(event["run_id"]), event_input(event, int(dict(headers).get(VISIT_HEADER) or 1))
+            cause, data = (
+                check_run_id(event["run_id"]),
+                event_input(event, int(dict(headers).get(VISIT_HEADER) or 1), detached),
+            )
             identity = cause, event["id"], event["at"]
         else:
             data = values.NULL if message.value() is None else data
             values.parse(data)
+            data = marks.attach(data, detached)
             if event_id := dict(headers).get(EVENT_ID):
                 identity = message.topic(), event_id
         values.check_size(len(data))

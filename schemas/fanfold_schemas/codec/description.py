@@ -11,7 +11,7 @@ from fanfold_schemas.codec import kinds
 from fanfold_schemas.codec.classes import Classes, remembered
 from fanfold_schemas.codec.forms import built_in_image
 from fanfold_schemas.codec.instances import UNSET
-from fanfold_schemas.codec.kinds import SCALARS, Unwritable
+from fanfold_schemas.codec.kinds import SCALARS, Opaque, Unwritable
 from fanfold_schemas.marks import Mark
 
 _ABSENT: Any = object()
@@ -80,7 +80,7 @@ class Describer:
             return self.mark(str.__str__(value), shown)
         try:
             return self._of_instance(value, shown)
-        except Unwritable:
+        except Opaque:
             if (isinstance(value, BaseModel) or dataclasses.is_dataclass(value)) and (
                 mark := self._by_validators(value, shown)
             ):

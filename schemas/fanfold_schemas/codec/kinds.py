@@ -38,6 +38,10 @@ class Unwritable(ValueError):
     """Part of a value that no mark can describe."""
 
 
+class Opaque(Unwritable):
+    """An object of no known kind, which the class that holds it may still be able to make."""
+
+
 class Kind(NamedTuple):
     reduce: Callable[[Any], tuple[Any, Any]]
     """Gives the content, which the plain JSON shows too, and whatever else is needed."""
@@ -196,7 +200,7 @@ def reduce(value: Any) -> tuple[Any, Any]:
     cls: Any = type(value)
     if kind := kind_of(cls):
         return kind.reduce(value)
-    raise Unwritable(
+    raise Opaque(
         f"It holds an object of an unknown type: {type(value)}. Use JSON types, a dataclass or a pydantic model."
     )
 

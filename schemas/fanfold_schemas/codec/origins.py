@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from types import GenericAlias
-from typing import Any
+from typing import Any, Optional
 
 from pydantic_core import from_json, to_json
 
@@ -76,17 +76,12 @@ class ValueReader:
         self._is_same = False
         if isinstance(each, Written):
             written = each.codec.annotation
-            self._is_same = codec.annotation == (written if each is origin else GenericAlias(list, written))
+            whole = written if each is origin else GenericAlias(list, written)
+            self._is_same = codec.annotation in (whole, Optional[whole])  # noqa: UP045
         # A parameter that names no class asks for the JSON form of what its writer named a class for.
         self._wants_json = traits.is_json
-        is_related = any(
-            issubclass(theirs, ours)
-            for writer in writers
-            for theirs in writer.traits.classes
-            for ours in traits.classes
-        )
-        is_ambiguous = "union" in traits.types and not traits.is_json
-        self._may_be_misread = not isinstance(each, Outside) and (is_related or is_ambiguous) and not self._is_same
+        is_doubtful = not isinstance(each, Outside) and any(writer.may_be_misread_by(codec) for writer in writers)
+        self._may_be_misread = is_doubtful and not self._is_same
         self._takes_marks = traits.is_loose or "typed-dict" in traits.types or not traits.is_json
         self.read: Callable[[bytes], Any] = self._read
         """Raises `Misfit`."""

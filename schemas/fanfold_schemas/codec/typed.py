@@ -3,7 +3,7 @@
 import functools
 from collections import abc
 from functools import cached_property
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import PydanticUserError, RootModel, TypeAdapter, ValidationError
 from pydantic.json_schema import JsonSchemaMode
@@ -24,6 +24,9 @@ from fanfold_schemas.schema_checks import SchemaCheck, stamp_of
 _BASE64 = to_json(marks.BASE64)
 _LISTINGS = (list, tuple, set, frozenset, abc.Sequence, abc.Iterable)
 
+Marking = Literal["needed", "stamped", "always"]
+"""For a reader that cannot know the writer's annotation, marks are `stamped`, and perhaps written for every value."""
+
 
 class Misfit(ValueError):
     """A value that cannot be written or read as its annotation says. Its `__cause__` is the error behind it."""
@@ -33,6 +36,8 @@ class Misfit(ValueError):
 
     @staticmethod
     def of(error: Exception) -> "Misfit":
+        if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
+            return Misfit(": Circular reference, or too great a depth of nesting. Flatten it, or pass it as text.")
         if not isinstance(error, ValidationError):
             return Misfit(f": {why_unwritable(str(error) or type(error).__name__)}")
         first = error.errors(include_url=False)[0]
@@ -43,18 +48,15 @@ class Misfit(ValueError):
 class Codec:
     """Its parts are made when they are first needed. Making it raises what `TypeAdapter` does."""
 
-    def __init__(self, annotation: Any, *, self_describing: bool = False, is_finite: bool = True) -> None:
-        """A `self_describing` codec writes for a reader that cannot know its annotation.
-
-        Unless it `is_finite`, it carries NaN and infinity, whose plain form is null.
-        """
-        self.annotation, self.self_describing = annotation, self_describing
+    def __init__(self, annotation: Any, *, marking: Marking = "needed", is_finite: bool = True) -> None:
+        """Unless it `is_finite`, it carries NaN and infinity, whose plain form is null."""
+        self.annotation, self._is_stamped = annotation, marking != "needed"
         self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
         self._adapter.rebuild()
         self.core_schema: Any = self._adapter.core_schema
         self.traits = traits = Traits(self.core_schema)
         self._describer = Describer(_by_validators, forms.plain_form, is_finite)
-        self._always_marks = self_describing or traits.needs_its_code
+        self._always_marks = marking == "always" or traits.needs_its_code
         self._has_iterators = traits.is_loose or "generator" in traits.types
         self._readers: dict[tuple[Traits | None, bool], SchemaValidator] = {}
         self._converters: dict[Traits | None, SchemaValidator] = {}
@@ -103,6 +105,12 @@ class Codec:
         except PydanticUserError:
             return SchemaCheck({}, is_output=True)
 
+    def may_be_misread_by(self, other: "Codec") -> bool:
+        """Whether `other` might take the plain JSON of a value for another class than was sent."""
+        theirs = other.traits
+        is_related = any(issubclass(ours, cls) for ours in self.traits.classes for cls in theirs.classes)
+        return is_related or ("union" in theirs.types and not theirs.is_json)
+
     def reader(self, written: Traits | None, binary: bool) -> SchemaValidator:
         """For plain JSON that was written under a type with those traits, or that came from outside."""
         if (written, binary) not in self._readers:
@@ -123,7 +131,7 @@ class Codec:
         """Converts `value` to the annotation, and writes it. Raises `Misfit`."""
         try:
             if self._has_iterators:
-                value = _with_lists(value)
+                value = forms.with_lists(value)
             return self._write(self._convert(value, by_alias=True, by_name=True))
         except Misfit:
             raise
@@ -139,11 +147,8 @@ class Codec:
             is_exact = traits.is_exact and not (traits.extensible and any(map(type.__subclasses__, traits.extensible)))
             if is_exact or data.find(b"NaN") >= 0 or data.find(b"Infinity") >= 0:
                 check_faithful(data, lambda: self._strict.to_python(value))
-        except Exception as error:
-            try:
-                return self._write_doubtful(value, check=True)
-            except RecursionError:
-                raise error from None  # pydantic tells a cycle from a deep value
+        except Exception:
+            return self._write_doubtful(value, check=True)
         if (DOLLAR not in data or SIGN not in data) and (is_exact or self.is_read_from(value, data, traits)):
             return data
         return self._write_doubtful(value, check=False)
@@ -159,7 +164,7 @@ class Codec:
         data = self._plain(value, check)
         if check and SIGN not in data and self.is_read_from(value, data, self.traits):
             return data
-        return marks.marked(self._mark(value, data), data)
+        return marks.marked(self._mark(value, data) | ({"fits": self.stamps} if self._is_stamped else {}), data)
 
     def _plain(self, value: Any, check: bool) -> bytes:
         data = forms.write_leniently(self._lenient, value)
@@ -170,7 +175,7 @@ class Codec:
 
     def write_marked(self, value: Any, sent: bytes | None = None, stamped: bool = False) -> bytes:
         """For a value that is already of the annotation. Its plain form is what was `sent`, if that is given."""
-        data = self._plain(_with_lists(value), check=sent is None)
+        data = self._plain(forms.with_lists(value), check=sent is None)
         shown = data if sent is None or (sent[:1] == b"[" and get_origin(self.annotation) is not list) else sent
         try:
             mark = self._mark(value, shown)
@@ -180,7 +185,7 @@ class Codec:
             mark = {"validate": True}
         if sent is not None and shown != sent:  # a validator may have reordered the items of a fan-out
             mark.setdefault("json", from_json(shown))
-        stamps = {"fits": self.stamps} if stamped or self.self_describing or sent is not None else {}
+        stamps = {"fits": self.stamps} if stamped or self._is_stamped or sent is not None else {}
         return marks.marked(mark | stamps, shown if sent is None else sent)
 
     def write_unverified(self, value: Any) -> bytes:
@@ -213,13 +218,6 @@ class Codec:
             raise Misfit.of(error) from error
 
 
-def _with_lists(value: Any) -> Any:
-    try:
-        return forms.with_lists(value)
-    except RecursionError:
-        return value  # writing it gives the reason
-
-
 @functools.lru_cache(maxsize=4096)
 def restorer_of(classes: frozenset[type], is_trusted: bool) -> Restorer:
     return Restorer(_by_validators, Classes(classes, is_trusted))
@@ -227,7 +225,7 @@ def restorer_of(classes: frozenset[type], is_trusted: bool) -> Restorer:
 
 @functools.lru_cache(maxsize=4096)
 def codec_of_class(cls: type) -> Codec:
-    return Codec(cls, self_describing=True)
+    return Codec(cls, marking="always")
 
 
 def _by_validators(cls: type, form: Any) -> Any:

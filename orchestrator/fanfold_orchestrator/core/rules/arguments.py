@@ -6,7 +6,7 @@ from pydantic_core import to_json
 
 from fanfold_orchestrator.core.model import Generation, Visit
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
-from fanfold_schemas import limits, values
+from fanfold_schemas import limits, marks, values
 from fanfold_schemas.envelopes import FACTS, RunFacts
 from fanfold_schemas.graph import INPUT, NodeSpec, Parameter
 
@@ -20,6 +20,13 @@ def inline_bytes(unit: UnitOfWork, spec: NodeSpec, count: int, usual: int = _VAL
     """How large each of `count` values in one record may be. A consumer without a database gets all that fits."""
     share = limits.INLINE_BYTES // max(1, count)
     return share if unit.policy(spec.consumer).external_slots else min(share, usual)
+
+
+def as_read_by(unit: UnitOfWork, spec: NodeSpec, value: bytes) -> bytes:
+    """A consumer in another language gets plain JSON."""
+    if marks.DOLLAR in value and spec.has_handler and unit.policy(spec.consumer).external_slots:
+        return value if values.is_reference(value) else marks.plain(value)
+    return value
 
 
 def pack(unit: UnitOfWork, run_id: str, members: Sequence[bytes]) -> list[bytes]:
@@ -58,7 +65,7 @@ def gather(unit: UnitOfWork, generation: Generation, spec: NodeSpec) -> dict[str
         value = _value(unit, generation, spec, parameter)
         if value is None:
             return None
-        arguments[parameter.name] = unit.stow(generation.run_id, value, limit).decode()
+        arguments[parameter.name] = unit.stow(generation.run_id, as_read_by(unit, spec, value), limit).decode()
     if facts := _facts(generation, spec):
         arguments[FACTS] = to_json(facts).decode()
     return arguments

@@ -3,10 +3,11 @@
 from fanfold_orchestrator.core.model import Generation, Item, Visit
 from fanfold_orchestrator.core.rules.work import step_ids
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
+from fanfold_schemas import marks
 from fanfold_schemas.envelopes import EVENT
 from fanfold_schemas.ids import Ids
-from fanfold_schemas.values import NULL
-from fanfold_topics.records import VISIT_HEADER, Record
+from fanfold_schemas.values import NULL, is_reference
+from fanfold_topics.records import MARKS_HEADER, VISIT_HEADER, Record
 
 
 def _emit(
@@ -23,6 +24,7 @@ def _emit(
     run = generation.run
     if generation.shadow or run.delivery:
         return
+    payload, detached = marks.detach(payload) if payload and not is_reference(payload) else (payload, None)
     value = EVENT.encode(
         {
             "id": str(next(unit.ids)),
@@ -38,6 +40,7 @@ def _emit(
         }
     )
     headers = [*ids.headers(), (VISIT_HEADER, str(lap))] if lap > 1 else ids.headers()
+    headers += [(MARKS_HEADER, detached.decode())] if detached else []
     unit.records.append(Record(unit.names.events(run.workflow), run.id, value, headers))
 
 

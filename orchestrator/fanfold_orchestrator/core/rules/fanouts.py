@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from fanfold_orchestrator.core.model import Item, Visit
 from fanfold_orchestrator.core.rules import concurrency_keys, items
-from fanfold_orchestrator.core.rules.arguments import inline_bytes
+from fanfold_orchestrator.core.rules.arguments import as_read_by, inline_bytes
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
-from fanfold_schemas import values
+from fanfold_schemas import marks, values
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.keys import ContentKeys, field_key
 
@@ -87,6 +87,8 @@ def add_items(unit: UnitOfWork, visit: Visit, elements: Sequence[Element], earli
     limit = inline_bytes(unit, visit.spec, visit.spec.batch)
     has_keys = visit.spec.per_key is not None
     for key, data, position in elements:
+        if marks.DOLLAR in data:
+            data = as_read_by(unit, visit.spec, data)
         value = data if len(data) <= limit else unit.stow(visit.run_id, data, limit)
         item = items.add(unit, visit, "ready", key, value)
         item.position = position

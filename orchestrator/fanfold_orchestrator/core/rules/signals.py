@@ -6,7 +6,7 @@ from fanfold_orchestrator.core.model import Generation, Visit
 from fanfold_orchestrator.core.rules import answers, questions, routes, waits
 from fanfold_orchestrator.core.rules.answers import KeptSignal
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
-from fanfold_schemas import limits, values
+from fanfold_schemas import limits, marks, values
 from fanfold_schemas.causes.runs import UnknownRun
 from fanfold_schemas.causes.waits import (
     AlreadyAnswered,
@@ -164,6 +164,10 @@ def _already_answered(
     result = visit.result if visit and visit.result.output is not None else None
     label = result.label if result else signals[-1]["label"]
     output = (result.output or values.NULL) if result else signals[-1]["payload"].encode()
-    payload = None if label or values.is_reference(output) else limits.bounded(output.decode(), _PAYLOAD_CHARS_TOLD)
+    payload = (
+        None
+        if label or values.is_reference(output)
+        else limits.bounded(marks.plain(output).decode(), _PAYLOAD_CHARS_TOLD)
+    )
     by = tuple(answers.sender_of(one) for one in signals if one["label"] == label)[-_NAMES_TOLD:]
     return AlreadyAnswered(grant.run_id, spec.name, by, label, payload, ended, open_visit)
