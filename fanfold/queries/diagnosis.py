@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from fanfold.presentation.views import CauseView, cause_view
 from fanfold.queries.generations import StoredGeneration
 from fanfold.queries.slow_nodes import slow_nodes
+from fanfold.queries.unserved import failures_beyond_current_code
 from fanfold.queries.visits import VisitView
 from fanfold.queries.waits import waits
 from fanfold_foundation.postgres import Session
@@ -45,6 +46,8 @@ def diagnose(
         standing = None  # the waits or the holds say the same, and more
     summaries = (_without_repeats(cause, list(letters), bool(holds)) for cause in (stored.ending, standing))
     causes = [*(cause_view(cause) for cause in summaries if cause), *letters.values(), *holds]
+    outdated = (cause for group in letters for cause in failures_beyond_current_code(session, group.example))
+    causes += map(cause_view, dict.fromkeys(outdated))
 
     if status == "failed":
         broken = [visit.node for visit in visits if (visit.failed or visit.error) and not visit.node.startswith("@")]

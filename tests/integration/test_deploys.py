@@ -130,6 +130,10 @@ def test_the_commands_name_the_runs_that_a_corrected_type_strands_and_move_them(
     assert f"cannot serve 1 live run of sums on version {old}: odd" in said
     assert (f"fanfold rerun --workflow=sums --version={old}" in said, current(client, "sums")) == (True, old)
 
+    assert client.get("odd").causes[-1].code == "letters_open"
+    client.deploy(str(app))
+    assert client.get("odd").next_commands[-1] == f"fanfold rerun odd --version={old}"
+
     client.resolve(run_id="odd", retry=True)
     stopped = cluster.cli("run", "app.py", "--id", "odd")
     assert (stopped.returncode, f"fanfold rerun odd --version={old}" in stopped.stderr) == (1, True), stopped.stderr

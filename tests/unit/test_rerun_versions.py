@@ -6,7 +6,7 @@ import pytest
 from pydantic import create_model
 from version_flows import quotes, version_of
 
-from fanfold import END, Outputs, Refused, Workflow
+from fanfold import END, Outputs, Refused, Workflow, effect
 from fanfold.testing import simulate
 from fanfold.testing.stubs import Stubs
 from fanfold.workflow.loader import app_of
@@ -112,6 +112,24 @@ def test_a_move_keeps_the_items_that_an_unchanged_node_had_finished():
     deploy(run, edition(calls, retain="1d"))
     move(run)
     assert (output(run), calls, run.letters) == ({"half": [1, 2, 3]}, [4], [])
+
+
+def test_a_move_neither_repeats_nor_leaves_over_the_effects_of_items_that_it_keeps():
+    sent = []
+
+    @effect(manual="Write again.")
+    def mail(number: int) -> None:
+        sent.append(number)
+
+    def edition(*broken, **options):
+        flow = Workflow("mailing", input=list[int], **options)
+        flow.fanout(over="input", name="send", effects=[mail])(lambda n: 1 / (n not in broken) and mail(n))
+        return flow
+
+    run = simulate(edition(2), [1, 2, 3])
+    deploy(run, edition(retain="1d"))
+    move(run)
+    assert (run.status, sent, {each.state for each in run.effects}) == ("succeeded", [1, 3, 2], {"made"})
 
 
 def test_stranded_items_give_their_concurrency_key_to_runs_that_can_be_served():

@@ -23,8 +23,9 @@ from fanfold_consumers.worker.intake import Intake
 from fanfold_consumers.worker.processes import services_on
 from fanfold_consumers.worker.result_sender import ResultSender
 from fanfold_consumers.worker.scheduler import ConsumerSlots, ScheduledCall, Scheduler
+from fanfold_foundation.catalog import current_graph
 from fanfold_foundation.migrator import require_current
-from fanfold_foundation.postgres import Database
+from fanfold_foundation.postgres import Database, Session
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.envelopes import WORK
 from fanfold_schemas.errors import FanfoldError, Unavailable
@@ -110,6 +111,8 @@ class Worker:
         database = stack.enter_context(closing(Database(settings, "worker", size=4)))
         require_current(database)
         register(app, settings, database, self._default_owner, self._registrant, f"worker {self.id}")
+        if self._registrant == "worker":
+            database.patiently(self._warn_unless_current)
         if self._trier and database.patiently(lambda session: has_deployment(session, app)):
             self.labels = {TRIAL_LABEL: self._trier}
         offers = {consumer: _offer(app, consumer, trial_of(self.labels)) for consumer in self._consumers}
@@ -141,6 +144,14 @@ class Worker:
             for subscription in app.subscriptions.values()
             if subscription.consumer == intake.consumer and not self.labels
         ]
+
+    def _warn_unless_current(self, session: Session) -> None:
+        for workflow, graph in self._app.graphs.items():
+            if (current := current_graph(session, workflow)) and current.version != graph.version:
+                log.warning(
+                    "This worker has version %s of %s, and %s stays current. If this is a rollback, deploy the app.",
+                    *(graph.version, workflow, current.version),
+                )
 
     def _start(self, name: str, part: Callable[[], None]) -> threading.Thread:
         def guarded() -> None:

@@ -54,6 +54,23 @@ class NoWorkerForVersion(Cause, code="no_worker_for_version"):
 
 
 @dataclass(frozen=True)
+class FailedOnOlderVersion(Cause, code="failed_on_older_version"):
+    """A node has dead letters, and its contract has changed since. A retry would never reach the new code."""
+
+    node: str
+    version: str
+    change: str
+    top_run: str
+    top_version: str
+
+    def __str__(self) -> str:
+        return f"The current code cannot retry {self.node} in this run of version {self.version}: {self.change}."
+
+    def remedies(self) -> Iterator[Remedy]:
+        yield Remedy("Move the run to the current version", "rerun", self.top_run, version=self.top_version)
+
+
+@dataclass(frozen=True)
 class RunsStranded(Cause, code="runs_stranded"):
     """Live runs of one version have nodes ahead of them that the code of the current one cannot serve."""
 
@@ -133,6 +150,18 @@ class CannotMove(Cause, code="cannot_move"):
         if self.asked == self.actual:
             yield Remedy("First deploy the code to move it to", "deploy", Blank("APP"))
         yield Remedy("List the versions", "versions", self.workflow)
+
+
+@dataclass(frozen=True)
+class StillRunning(Cause, code="still_running"):
+    run_id: str
+
+    def __str__(self) -> str:
+        return f"Run {self.run_id!r} is running. Pause or cancel it first, or run it again in shadow."
+
+    def remedies(self) -> Iterator[Remedy]:
+        yield Remedy("Pause it", "pause", self.run_id)
+        yield Remedy("Or leave it alone, and try the rerun in shadow", "rerun", self.run_id, shadow=True)
 
 
 @dataclass(frozen=True)

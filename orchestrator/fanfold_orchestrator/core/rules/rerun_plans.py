@@ -59,7 +59,7 @@ def plan_rerun(
         return RerunDecision({visit.node: "its named child runs are rerun in place"}, by_item=named, awaiting=visit)
     # One that is on an older version may be running only in that it waits for a worker.
     if base.status == "running" and not shadow and not changes_version:
-        raise Refused(f"Run {run.id!r} is running. Pause or cancel it first, or run it again in shadow.")
+        raise Refused(causes.StillRunning(run.id))
     return plan_generation(base, graph, scope, input_changed, shadow, outdated)
 
 
