@@ -22,8 +22,12 @@ from fanfold_schemas.validation import check_of
 
 if TYPE_CHECKING:
     from fanfold.workflow.declaration import Workflow
+    from fanfold_consumers.app import App
 
 WorkflowLike: TypeAlias = "str | Workflow"
+
+_REMEMBERED_APPS = 64
+_compiled: "dict[Workflow, tuple[list[object], App]]" = {}
 
 
 class TriggerOptions(TypedDict, total=False):
@@ -116,14 +120,30 @@ def _registered(backend: Backend, session: Session, workflow: WorkflowLike) -> G
     if isinstance(workflow, str):
         own = backend.own_code.versions.get(workflow)
         return find_version(session, workflow, own) if own else find_workflow(session, workflow)
-    from fanfold.workflow.loader import app_of
     from fanfold_consumers.registration import register
 
-    app = app_of(workflow)
+    app = _app_of(workflow)
     graph = app.graphs[workflow.name]
     if not graph_by_hash(session, graph.hash):
         register(app, backend.settings, backend.database, local_user(), "guest", local_user())
     return graph
+
+
+def _app_of(workflow: "Workflow") -> "App":
+    """Compiling takes milliseconds, so it is done again only once the workflow's declarations have changed."""
+    from fanfold.workflow.loader import app_of
+
+    declared = _declarations(workflow)
+    if (known := _compiled.get(workflow)) is None or known[0] != declared:
+        if len(_compiled) >= _REMEMBERED_APPS:
+            _compiled.clear()
+        known = _compiled[workflow] = declared, app_of(workflow)
+    return known[1]
+
+
+def _declarations(workflow: "Workflow") -> list[object]:
+    own = (dict(each) if isinstance(each, dict) else each for each in vars(workflow).values())
+    return [*own, *map(_declarations, workflow.children)]
 
 
 def _drop_repeats(session: Session, workflow: str, inputs: dict[str, bytes]) -> None:

@@ -49,6 +49,8 @@ def slow_nodes(session: Session, generation: StoredGeneration, has_children: boo
         elif not (visit["external"] or takers(shares, graph, node, trial)):
             mismatch = version_mismatch(session, visit["run_id"], graph, node, trial, shares)
             yield mismatch or NoWorkerForNode(node, consumer, len(shares))
+            if mismatch:
+                continue  # a step that was handed back is not in backoff for any fault of its own
         elif visit["running"]:
             yield from _model_limits(session, node, consumer)
             # Items are dispatched in order, so the oldest is among the first.

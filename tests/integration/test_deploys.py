@@ -90,6 +90,9 @@ def test_a_client_with_other_code_starts_its_own_version_and_deploys_nothing(clu
     assert (run.generations[0].version, deployed(cluster)) == (version_of(draft), before)
     assert [each.id for each in client.runs(version=version_of(draft))] == [run.id]
     assert client.runs(version=current(client)) == []
+    draft.task(name="more", after="bill")(lambda: None)
+    edited = client.wait(client.trigger(draft, [1]), until="waiting", timeout=60)
+    assert edited.generations[0].version == version_of(draft) != run.generations[0].version
     cluster.worker(draft)
     assert current(client) == version_of(draft)
 

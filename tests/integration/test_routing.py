@@ -56,7 +56,7 @@ def test_a_renamed_field_strands_waiting_and_flying_runs_until_a_worker_of_their
         cause = until(lambda run_id=run_id: mismatch(client, run_id))
         assert (cause.fields["node"], "total is removed" in cause.message) == (node, True)
         worker_remedy, move = (remedy.command for remedy in cause.remedies)
-        assert worker_remedy.startswith("fanfold worker APP ")
+        assert worker_remedy.startswith("fanfold worker ITS_APP ")
         assert move == f"fanfold rerun {run_id} --version={version_of(old)}"
     assert {run_id for field, _, run_id in calls if field == "amount"} == {None, "later"}
 

@@ -7,9 +7,12 @@ from fanfold_schemas.errors import Blank, Cause, Remedy
 from fanfold_schemas.graph import INPUT, UNDO
 from fanfold_schemas.sentences import counted
 
+_ITS_APP = Blank("ITS_APP")
+"""The code of a version that may not be the one at hand."""
+
 
 def _start_worker(version: str, *consumers: str) -> Remedy:
-    return Remedy(f"Start a worker with the code of version {version}", "worker", Blank("APP"), *consumers)
+    return Remedy(f"Start a worker with the code of version {version}", "worker", _ITS_APP, *consumers)
 
 
 def _roll_back(workflow: str, version: str) -> Remedy:
@@ -35,11 +38,11 @@ class NoWorkerForVersion(Cause, code="no_worker_for_version"):
     top_is_current: bool
 
     def __str__(self) -> str:
-        lack = f"the consumer {self.consumer} has no live worker with this workflow"
+        lack = f"The consumer {self.consumer} has no live worker with this workflow"
         if self.workers_version:
-            lack = f"the workers of {self.consumer} have version {self.workers_version}, where {self.obstacle}"
+            lack = f"Those of {self.consumer} have version {self.workers_version}, which differs: {self.obstacle}"
         which = "the current version" if self.top_is_current else "version"
-        return f"{self.node} waits for a worker that fits {which} {self.version} of {self.workflow}: {lack}."
+        return f"{self.node} waits for a worker that fits {which} {self.version} of {self.workflow}. {lack}."
 
     def remedies(self) -> Iterator[Remedy]:
         yield _start_worker(self.version, self.consumer)
@@ -90,7 +93,7 @@ class RunsStranded(Cause, code="runs_stranded"):
         return "\n".join([f"The current code cannot serve {runs}: {named}", *(f"  {each}" for each in self.obstacles)])
 
     def remedies(self) -> Iterator[Remedy]:
-        yield Remedy(f"Keep a worker with the code of version {self.version} until they end", "worker", Blank("APP"))
+        yield Remedy(f"Keep a worker with the code of version {self.version} until they end", "worker", _ITS_APP)
         yield Remedy("Or move them", "rerun_many", workflow=self.top_workflow, version=self.top_version)
 
 
