@@ -16,11 +16,11 @@ _TABLES = """SELECT sum(pg_total_relation_size(oid))::bigint FROM pg_class
 
 
 def services(deployment: Deployment) -> dict[str, list[psutil.Process]]:
-    """`fanfold worker` is a supervisor, whose child does the work."""
+    """`fanfold worker` is a supervisor. Each of its children is a keeper, whose child does the work."""
     supervisors = [psutil.Process(process.pid) for process in deployment.workers]
     return {
         "orchestrator": [psutil.Process(process.pid) for process in deployment.orchestrators],
-        "worker": [child for supervisor in supervisors for child in supervisor.children()],
+        "worker": [child for one in supervisors for keeper in one.children() for child in keeper.children()],
         "supervisor": supervisors,
     }
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from fanfold.cli.options import AppName
+from fanfold.cli.options import AppName, Processes
 from fanfold.cli.services import production
 from fanfold.cli.terminal import say
 from fanfold.client.backend import OwnCode
@@ -39,7 +39,15 @@ def console(*, host: Host = "127.0.0.1", port: Port = 8321, allow_host: HostName
             signal.pause()
 
 
-def dev(app: AppName, /, *, host: Host = "127.0.0.1", port: Port = 8321, allow_host: HostNames = ()) -> None:
+def dev(
+    app: AppName,
+    /,
+    *,
+    host: Host = "127.0.0.1",
+    port: Port = 8321,
+    allow_host: HostNames = (),
+    processes: Processes = 1,
+) -> None:
     access, folder, given = access_for(host, allow_host), _source_folder(app), load_settings()
     settings = with_servers(given)
     if names_servers(given) and settings.database_url:
@@ -52,11 +60,11 @@ def dev(app: AppName, /, *, host: Host = "127.0.0.1", port: Port = 8321, allow_h
     own_code = OwnCode()
     with suppress(KeyboardInterrupt), serving(settings, access, host, port, own_code) as url:
         say(f"The console is at {url}")
-        _serve_and_reload(app, settings, folder, own_code)
+        _serve_and_reload(app, settings, folder, own_code, processes)
     say("Stopped.")
 
 
-def _serve_and_reload(app: str, settings: Settings, folder: Path, own_code: OwnCode) -> None:
+def _serve_and_reload(app: str, settings: Settings, folder: Path, own_code: OwnCode, processes: int) -> None:
     with ExitStack() as services:
         stack, is_serving = None, False
         for has_changed in _saves(folder):
@@ -66,7 +74,7 @@ def _serve_and_reload(app: str, settings: Settings, folder: Path, own_code: OwnC
                         stack.restart_workers()
                         say(f"Reloaded {app}.")
                     else:
-                        stack = services.enter_context(ServiceStack(app, settings, own_code))
+                        stack = services.enter_context(ServiceStack(app, settings, own_code, processes=processes))
                         say(f"Serving {app}, and watching {folder} for changes.")
                     is_serving = True
                 except FanfoldError as error:

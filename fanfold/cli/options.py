@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from fanfold_schemas.errors import Refused
 
@@ -30,6 +30,9 @@ Limit = Annotated[int, _help("Rows in a page.")]
 JsonText = Annotated[str | None, _help("JSON, @FILE, or @- for standard input.", allow_leading_hyphen=True)]
 Labels = Annotated[tuple[str, ...], _help("KEY=VALUE. May be repeated.", show_default=False)]
 Budget = Annotated[str | None, _help("For the run and its children: 5usd, '2M tokens' or '5usd + 2M tokens'.")]
+Processes = Annotated[
+    int, _help("How many worker processes to run. Each can use one core.", validator=validators.Number(gte=1, lte=256))
+]
 Generation = Annotated[int | None, _help("By default, the current one.")]
 KeepEffects = Annotated[bool, _help("Keep the effects that differ from an earlier generation's.")]
 RedoEffects = Annotated[bool, _help("Undo the effects that differ, and make them anew.")]

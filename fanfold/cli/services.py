@@ -3,7 +3,7 @@
 import sys
 from contextlib import closing
 
-from fanfold.cli.options import AppName, Json, load
+from fanfold.cli.options import AppName, Json, Processes, load
 from fanfold.cli.terminal import write, write_json
 from fanfold.environment import local_user, names_servers, on_local_servers, set_up
 from fanfold.services.supervisor import serve_orchestrator, serve_worker
@@ -17,8 +17,8 @@ def orchestrator() -> None:
     sys.exit(serve_orchestrator(production()))
 
 
-def worker(app: AppName, /, *consumers: str) -> None:
-    sys.exit(serve_worker(app, production(), consumers or None))
+def worker(app: AppName, /, *consumers: str, processes: Processes = 1) -> None:
+    sys.exit(serve_worker(app, production(), consumers or None, processes))
 
 
 def production() -> Settings:

@@ -1,9 +1,11 @@
 """One Apache Kafka node, both broker and controller, on loopback."""
 
 import base64
+import json
 import os
 import signal
 import socket
+import time
 
 from fanfold.local import programs
 from fanfold.local.server import Server
@@ -71,6 +73,7 @@ BROKER_OPTIONS = (
 )
 # A short job ends before the optimising compiler pays.
 TOOL_OPTIONS = ("-XX:TieredStopAtLevel=1",)
+_PRODUCER_ID_SECONDS = 10
 
 
 def _java(notify: Notify) -> list[str]:
@@ -105,4 +108,25 @@ class Kafka(Server):
     def _serves(self) -> bool:
         # The broker opens its port last, once the controller has admitted it.
         with socket.socket() as probe:
-            return probe.connect_ex((LOOPBACK, self._ports()["client"])) == 0
+            if probe.connect_ex((LOOPBACK, self._ports()["client"])):
+                return False
+        self._await_producer_ids()
+        return True
+
+    def _await_producer_ids(self) -> None:
+        """A broker fetches its producer ids only when the first producer asks, and turns that one away meanwhile."""
+        from confluent_kafka import Producer
+
+        states: list[str] = []
+        client = Producer(
+            {
+                "bootstrap.servers": self.address(),
+                "enable.idempotence": True,
+                "log_level": 0,
+                "statistics.interval.ms": 20,
+                "stats_cb": lambda text: states.append(json.loads(text)["eos"]["idemp_state"]),
+            }
+        )
+        deadline = time.monotonic() + _PRODUCER_ID_SECONDS
+        while "Assigned" not in states and time.monotonic() < deadline:
+            client.poll(0.02)

@@ -13,31 +13,35 @@ from contextlib import nullcontext, suppress
 from typing import Any
 
 from fanfold.presentation.messages import error_text
+from fanfold.services.app_logging import app_logging, configure_service_logging
 from fanfold.services.lifecycle import exit_now, serve
 from fanfold_foundation import telemetry
-from fanfold_foundation.logs import configure_logging
-from fanfold_foundation.settings import Settings, load_settings
+from fanfold_foundation.settings import load_settings
 from fanfold_schemas.errors import FanfoldError
 
 log = logging.getLogger("fanfold.service")
 
-Report = Callable[[str, str], None]
+Report = Callable[[str, object], None]
 
 
-def _orchestrator(_spec: dict[str, Any], settings: Settings, _report: Report) -> None:
+def _orchestrator(spec: dict[str, Any], _report: Report) -> None:
     from fanfold.services.orchestrator import orchestrate
 
+    configure_service_logging(spec["quiet"])
     # Ctrl-C reaches the whole process group, and the parent still needs the orchestrator to pause its run.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    orchestrate(settings)
+    orchestrate(load_settings())
 
 
-def _worker(spec: dict[str, Any], settings: Settings, report: Report) -> None:
+def _worker(spec: dict[str, Any], report: Report) -> None:
     from fanfold.services.version_lock import hold_version
     from fanfold.workflow.loader import load_app
+    from fanfold_consumers.worker import liveness
     from fanfold_consumers.worker.service import Recycle, Worker
 
-    app = load_app(spec["locator"])
+    settings = load_settings()
+    with app_logging(spec["quiet"]):
+        app = load_app(spec["locator"])
     is_command = spec["registrant"] != "worker"
     worker = Worker(
         app, settings, spec["consumers"], spec["default_owner"], registrant=spec["registrant"], trier=spec["trier"]
@@ -47,12 +51,12 @@ def _worker(spec: dict[str, Any], settings: Settings, report: Report) -> None:
     def report_liveness() -> None:
         worker.ready.wait()
         versions = {workflow: graph.version for workflow, graph in app.graphs.items()}
-        report("serving", json.dumps({"versions": versions, "labels": worker.labels}))
-        report("ready", worker.id)
+        report("ready", [worker.id, os.getpid(), {"versions": versions, "labels": worker.labels}])
         while True:
-            time.sleep(1)
-            report("alive", "")
+            report("alive", worker.healthy())
+            time.sleep(liveness.beat_seconds(settings))
 
+    liveness.pulse.listener = lambda: report("progress", None)
     threading.Thread(target=report_liveness, name="fanfold liveness", daemon=True).start()
     try:
         with hold_version(app, settings) if is_command else nullcontext():
@@ -62,20 +66,14 @@ def _worker(spec: dict[str, Any], settings: Settings, report: Report) -> None:
 
 
 def main(spec: dict[str, Any]) -> int:
-    from fanfold_consumers.worker.processes import die_with
-
-    def report(kind: str, text: str) -> None:
+    def report(kind: str, content: object) -> None:
         with suppress(BrokenPipeError):
-            os.write(spec["pipe"], json.dumps([kind, text]).encode() + b"\n")
+            os.write(spec["pipe"], json.dumps([kind, content]).encode() + b"\n")
 
-    die_with(spec["parent"])
     os.set_inheritable(spec["pipe"], False)
     faulthandler.enable()
-    configure_logging(spec["log_level"], spec["readable"])
-    if spec["log_level"] > logging.INFO:  # the command that started it shows these itself
-        logging.getLogger("fanfold.incidents").setLevel(logging.ERROR)
     try:
-        {"worker": _worker, "orchestrator": _orchestrator}[spec["service"]](spec, load_settings(), report)
+        {"worker": _worker, "orchestrator": _orchestrator}[spec["service"]](spec, report)
     except FanfoldError as error:
         report("error", error_text(error))
         return 1
@@ -84,7 +82,7 @@ def main(spec: dict[str, Any]) -> int:
     except Exception:
         log.exception("The %s failed", spec["service"])
         return 1
-    report("stopped", "")
+    report("stopped", None)
     return 0
 
 

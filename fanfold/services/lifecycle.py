@@ -1,16 +1,18 @@
 """Runs a service in this process until it is told to stop, and ends the process."""
 
+import atexit
 import gc
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NoReturn, Protocol
 
 from fanfold.services.health import HealthResponse, health_server
-from fanfold_foundation import telemetry
+from fanfold_foundation import forks, telemetry
 from fanfold_foundation.settings import Settings
 
 
@@ -30,7 +32,7 @@ def serve(
         if signal.getsignal(number) is signal.SIG_IGN:
             continue
         # From a thread, because the interrupted code may hold a lock that `stop` takes.
-        signal.signal(number, lambda *_: threading.Thread(target=service.stop, daemon=True).start())
+        forks.on_signal(number, lambda: threading.Thread(target=service.stop, daemon=True).start())
     # The objects loaded so far live for good, and a batch makes thousands that reference counting alone frees.
     gc.freeze()
     gc.set_threshold(20_000, 10, 10)
@@ -39,8 +41,13 @@ def serve(
 
 
 def exit_now(status: int) -> NoReturn:
-    """End the process without waiting for any threads that handlers left behind."""
-    telemetry.flush()
+    """End the process without waiting for any threads that handlers left behind, or for long for its exit hooks."""
+    with suppress(RuntimeError):  # no thread can be started
+        hooks = threading.Thread(target=atexit._run_exitfuncs, daemon=True)  # loggers and tracers flush in these
+        hooks.start()
+        deadline = time.monotonic() + telemetry.FLUSH_SECONDS
+        telemetry.flush()
+        hooks.join(max(0, deadline - time.monotonic()))
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()

@@ -1,6 +1,5 @@
-"""An orchestrator and a supervised worker beside the current process, for local work."""
+"""An orchestrator and supervised workers beside the current process, for local work."""
 
-import signal
 import socket
 import threading
 from collections.abc import Callable
@@ -8,7 +7,8 @@ from typing import Self
 
 from fanfold.client.backend import OwnCode
 from fanfold.environment import is_local, local_user
-from fanfold.services.supervisor import ServiceProcess, Supervisor
+from fanfold.services.service_process import ServiceProcess
+from fanfold.services.supervisor import Supervisor
 from fanfold_consumers.registration import DEFAULT_RESPOND_WITHIN, Registrant
 from fanfold_consumers.worker.processes import environment
 from fanfold_foundation.settings import Settings
@@ -19,9 +19,9 @@ _KILL_AFTER_SECONDS = 8.0
 
 
 class _ProcessThread:
-    """A thread that runs a child process. The process dies when the thread does."""
+    """A thread that runs child processes. They die when it does."""
 
-    def __init__(self, child: ServiceProcess, run: Callable[[], object]) -> None:
+    def __init__(self, child: ServiceProcess | Supervisor, run: Callable[[], object]) -> None:
         self.child = child
         self.error: Exception | None = None
         self.thread = threading.Thread(target=self._run, args=[run], name="fanfold supervisor", daemon=True)
@@ -36,18 +36,24 @@ class _ProcessThread:
     def join(self) -> None:
         self.thread.join(_KILL_AFTER_SECONDS)
         if self.thread.is_alive():
-            self.child.stop(signal.SIGKILL)
+            self.child.kill()
             self.thread.join()
 
 
 class ServiceStack:
-    """Entering it returns once the worker has registered the app. The schema must be migrated first."""
+    """Entering it returns once every worker has registered the app. The schema must be migrated first."""
 
     def __init__(
-        self, locator: str, settings: Settings, own_code: OwnCode | None = None, as_trial: bool = True
+        self,
+        locator: str,
+        settings: Settings,
+        own_code: OwnCode | None = None,
+        as_trial: bool = True,
+        processes: int = 1,
     ) -> None:
         """It keeps `own_code` up to date. Beside a deployment, a trial serves only the runs that it starts itself."""
         self._locator, self._own_code = locator, own_code or OwnCode()
+        self._processes = processes
         self._user = local_user()
         self._registrant: Registrant = "local" if is_local(settings) else "guest"
         self._trier = f"{self._user}@{socket.gethostname()}" if as_trial and self._registrant == "guest" else None
@@ -76,11 +82,14 @@ class ServiceStack:
         return self
 
     def _start_worker(self) -> None:
-        supervisor = Supervisor(self._locator, self._settings, None, self._user, True, self._registrant, self._trier)
-        self._worker = _ProcessThread(supervisor.child, supervisor.run)
-        while not supervisor.child.ready.wait(0.05):
-            self.check()
-        vars(self._own_code).update(supervisor.child.serving)
+        supervisor = Supervisor(
+            self._locator, self._settings, None, self._user, self._registrant, self._trier, self._processes
+        )
+        self._worker = _ProcessThread(supervisor, supervisor.run)
+        for process in supervisor.processes:
+            while not process.ready.wait(0.05):
+                self.check()
+        vars(self._own_code).update(supervisor.processes[0].serving)
 
     def check(self) -> None:
         """Raises if the orchestrator has ended, or the worker has for good."""

@@ -1,175 +1,180 @@
-"""Keeps a worker running in a child process, so that a handler which kills it costs only a restart."""
+"""Keeps workers running in child processes, so that a handler which kills one costs only its restart."""
 
-import json
 import logging
-import os
-import select
 import signal
-import subprocess
-import sys
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
+import psutil
 import psycopg
 
+from fanfold.services.health import health_server
+from fanfold.services.service_process import Life, ServiceProcess
 from fanfold_consumers.registration import Registrant
-from fanfold_consumers.worker.processes import ending, handler_environment
-from fanfold_foundation.postgres import Database
+from fanfold_consumers.worker import liveness
+from fanfold_consumers.worker.processes import handler_environment
+from fanfold_foundation.postgres import Database, Session
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.errors import FanfoldError, Unavailable
 
 log = logging.getLogger("fanfold.supervisor")
 
-_TICK = 0.25
 _MAX_BACKOFF = 10.0
 _STEADY_SECONDS = 3.0
-_LIVENESS_TIMEOUTS = 6
-"""A worker that has not run a line of Python for this many worker timeouts is killed."""
+_LATE_SECONDS = 0.25
+"""A report that is this late shows that the worker's threads are waiting for the GIL."""
+_SIGNALLED_SECONDS = 1.0
+"""A worker that someone else has stopped is restarted after this, unless the same signal stops its supervisor."""
 
 
-@dataclass
-class ProcessExit:
-    worker_id: str = ""
-    """Empty if the worker never became ready."""
-    error: str = ""
-    clean: bool = False
-    returncode: int = 0
+class _SupervisedWorker:
+    """One worker process after another."""
 
-    def __str__(self) -> str:
-        return self.error or f"It {ending(self.returncode)}."
+    def __init__(self, process: ServiceProcess, settings: Settings) -> None:
+        self.process = process
+        self.status = 0
+        self.error: Exception | None = None
+        """Why it could not start at all."""
+        self._settings = settings
+        self._database: Database | None = None
+        self._vouched_at = float("-inf")
 
-
-class ServiceProcess:
-    """One process of `fanfold.services.child` at a time. It dies with the thread that calls `run`."""
-
-    def __init__(self, spec: dict[str, Any], environment: dict[str, str], quiet: bool) -> None:
-        self.ready = threading.Event()
-        self.serving: dict[str, dict[str, str]] = {}
-        """Once a worker is ready: its `versions` by workflow, and the `labels` of the runs that it serves."""
-        self._spec = {
-            **spec,
-            "parent": os.getpid(),
-            "log_level": logging.WARNING if quiet else logging.INFO,
-            "readable": True if quiet else None,
-        }
-        self._environment = environment
-        self._stdout = 2 if quiet else None
-        self._process: subprocess.Popen[bytes] | None = None
-        self.stopping = False
-
-    def run(self, liveness_timeout: float = float("inf")) -> ProcessExit:
-        ours, theirs = os.pipe()
-        command = [sys.executable, "-P", "-m", "fanfold.services.child", json.dumps({**self._spec, "pipe": theirs})]
+    def run(self) -> None:
         try:
-            self._process = process = subprocess.Popen(
-                command, env=self._environment, stdin=subprocess.DEVNULL, stdout=self._stdout, pass_fds=[theirs]
-            )
+            self.status = self._restart_until_stopped()
+        except Exception as error:
+            self.error = error
         finally:
-            os.close(theirs)
-        if self.stopping:
-            process.terminate()
-        end, unread, silence = ProcessExit(), b"", 0.0
-        with open(ours, "rb", buffering=0) as pipe:
-            while True:
-                if not select.select([pipe], [], [], _TICK)[0]:
-                    if process.poll() is not None:  # a handler's fork may hold the pipe open
-                        break
-                    silence += _TICK  # counted, not timed, so that a suspended machine kills nothing
-                    if end.worker_id and silence > liveness_timeout:
-                        end.error = 'A handler held the interpreter for too long. Consider isolate="process".'
-                        process.kill()
-                    continue
-                if not (data := pipe.read(65536)):
-                    break
-                silence = 0.0
-                *lines, unread = (unread + data).split(b"\n")
-                for line in lines:
-                    self._take_report(end, *json.loads(line))
-        end.returncode = process.wait()
-        return end
+            if self._database:
+                self._database.close()
 
-    def _take_report(self, end: ProcessExit, kind: str, text: str) -> None:
-        if kind == "ready":
-            end.worker_id = text
-            self.ready.set()
-        elif kind == "serving":
-            self.serving = json.loads(text)
-        elif kind == "error":
-            end.error = text
-        elif kind == "stopped":
-            end.clean = True
+    def _restart_until_stopped(self) -> int:
+        process, backoff = self.process, 0.0
+        while not process.stopping:
+            began = time.monotonic()
+            life = process.run(self._watch)
+            self._vouched_at = float("-inf")
+            if life.worker_id and not life.clean:
+                self._write(liveness.mark_stopped, life)  # so that its steps are dispatched again at once
+            if process.stopping:
+                return 1 if life.worker_id and not life.clean else 0
+            if not (life.clean or process.ready.is_set()):
+                raise FanfoldError(life.error or f"The worker did not start. {life} Its log is above.")
+            steady = life.worker_id and time.monotonic() - began > _STEADY_SECONDS
+            backoff = 0.1 if steady else min(max(2 * backoff, 0.1), _MAX_BACKOFF)
+            resume_at = time.monotonic() + (max(backoff, _SIGNALLED_SECONDS) if life.clean else backoff)
+            if not life.clean:
+                log.warning("Restarting the worker. %s", life)
+            while time.monotonic() < resume_at and not process.stopping:
+                time.sleep(0.05)
+            if life.clean and not process.stopping:
+                log.warning("Restarting the worker. A signal stopped it, and not its supervisor.")
+        return 0
 
-    def stop(self, number: int = signal.SIGTERM) -> None:
-        self.stopping = True
-        if self._process:
-            self._process.send_signal(number)
+    def _watch(self, life: Life) -> None:
+        """A worker cannot send its heartbeat while a handler holds the GIL, so this does, for a limited time."""
+        interval, now = liveness.beat_seconds(self._settings), time.monotonic()
+        if not life.worker_id or now - life.reported_at < interval + _LATE_SECONDS:
+            return
+        if life.silence > liveness.stall_limit(self._settings):
+            life.error = 'A handler held the interpreter for too long. Consider isolate="process".'
+            self.process.kill()
+        elif now - self._vouched_at > interval and _can_run(life.pid) and self._write(self._extend, life):
+            self._vouched_at = now
+
+    def _extend(self, session: Session, worker_id: str) -> None:
+        liveness.extend(session, worker_id, self._settings.worker_timeout)
+
+    def _write(self, action: Callable[[Session, str], None], life: Life) -> bool:
+        """False if Postgres is down. The worker's lease then runs out by itself."""
+        with suppress(Unavailable, psycopg.Error):
+            self._database = self._database or Database(self._settings, "worker", size=1)
+            session = self._database.connect()
+            with session.connection:
+                action(session, life.worker_id)
+            return True
+        return False
+
+    def healthy(self) -> bool:
+        life, since = self.process.life, time.monotonic() - self._settings.worker_timeout
+        return not self.process.stopping and (self._vouched_at > since or (life.healthy and life.reported_at > since))
+
+
+def _can_run(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False
 
 
 class Supervisor:
+    """Its workers are restarted one by one, and stopped together."""
+
     def __init__(
         self,
         locator: str,
         settings: Settings,
-        consumers: Sequence[str] | None,
-        default_owner: str | None,
-        quiet: bool = False,
+        consumers: Sequence[str] | None = None,
+        default_owner: str | None = None,
         registrant: Registrant = "worker",
         trier: str | None = None,
+        processes: int = 1,
     ) -> None:
-        self._settings = settings
         spec = {"service": "worker", "locator": locator, "consumers": consumers, "default_owner": default_owner}
-        self.child = ServiceProcess(
-            spec | {"registrant": registrant, "trier": trier}, handler_environment(settings), quiet
-        )
+        spec_of_all = spec | {"registrant": registrant, "trier": trier}
+        environment = handler_environment(settings.model_copy(update={"health_port": None}))
+        self.processes = [ServiceProcess(spec_of_all, environment, registrant != "worker") for _ in range(processes)]
+        self._workers = [_SupervisedWorker(process, settings) for process in self.processes]
 
     def run(self) -> int:
-        """Restart the worker until `child.stop` is called. Raises `FanfoldError` if the worker cannot start at all."""
-        child, backoff = self.child, 0.0
-        while True:
-            began = time.monotonic()
-            end = child.run(_LIVENESS_TIMEOUTS * self._settings.worker_timeout)
-            if end.clean:
-                return 0
-            if end.worker_id:
-                self._mark_stopped(end.worker_id)
-            if child.stopping:
-                return 1 if end.worker_id else 0
-            if not child.ready.is_set():
-                raise FanfoldError(end.error or f"The worker did not start. {end} Its log is above.")
-            steady = end.worker_id and time.monotonic() - began > _STEADY_SECONDS
-            backoff = 0.1 if steady else min(max(2 * backoff, 0.1), _MAX_BACKOFF)
-            log.warning("Restarting the worker. %s", end)
-            resume_at = time.monotonic() + backoff
-            while time.monotonic() < resume_at and not child.stopping:
-                time.sleep(0.05)
-            if child.stopping:
-                return 0
+        """Returns the exit status once it has been stopped. Raises `FanfoldError` if a worker cannot start at all."""
 
-    def _mark_stopped(self, worker_id: str) -> None:
-        """Have its steps dispatched again at once. If Postgres is down, that happens when its lease expires."""
-        from fanfold_consumers.worker.heartbeat import mark_stopped
+        def supervise(worker: _SupervisedWorker) -> None:
+            worker.run()
+            self.stop()
 
-        with (
-            suppress(Unavailable, psycopg.OperationalError),
-            closing(Database(self._settings, "worker", size=1)) as database,
-            database.session() as session,
-        ):
-            mark_stopped(session, worker_id)
+        threads = [
+            threading.Thread(target=supervise, args=[worker], name="fanfold supervisor", daemon=True)
+            for worker in self._workers
+        ]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            while thread.is_alive():
+                thread.join(0.2)  # a signal that another thread receives is handled only when this one wakes
+        for worker in self._workers:
+            if worker.error:
+                raise worker.error
+        return max(worker.status for worker in self._workers)
+
+    @property
+    def stopping(self) -> bool:
+        return self.processes[0].stopping
+
+    def stop(self) -> None:
+        """Drain them all. It takes no lock, so a signal handler may call it."""
+        for process in self.processes:
+            if not process.stopping:
+                process.stop()
+
+    def kill(self) -> None:
+        self.stop()
+        for process in self.processes:
+            process.kill()
+
+    def healthy(self) -> bool:
+        return all(worker.healthy() for worker in self._workers)
 
 
-def serve_worker(
-    locator: str, settings: Settings, consumers: Sequence[str] | None, default_owner: str | None = None
-) -> int:
-    """SIGTERM or SIGINT drains the worker, and a second SIGINT kills it. Returns the exit status."""
-    supervisor = Supervisor(locator, settings, consumers, default_owner)
-    child = supervisor.child
-    signal.signal(signal.SIGTERM, lambda *_: child.stop())
-    signal.signal(signal.SIGINT, lambda *_: child.stop(signal.SIGKILL if child.stopping else signal.SIGTERM))
-    return supervisor.run()
+def serve_worker(locator: str, settings: Settings, consumers: Sequence[str] | None, processes: int = 1) -> int:
+    """SIGTERM or SIGINT drains the workers, and a second SIGINT kills them. Returns the exit status."""
+    supervisor = Supervisor(locator, settings, consumers, processes=processes)
+    signal.signal(signal.SIGTERM, lambda *_: supervisor.stop())
+    signal.signal(signal.SIGINT, lambda *_: supervisor.kill() if supervisor.stopping else supervisor.stop())
+    with health_server(settings, supervisor.healthy):
+        return supervisor.run()
 
 
 def serve_orchestrator(settings: Settings) -> int:

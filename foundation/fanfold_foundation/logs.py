@@ -11,15 +11,16 @@ from fanfold_schemas.ids import Ids
 current_ids: ContextVar[Ids | None] = ContextVar("fanfold_ids", default=None)
 
 
-def _add_ids(_logger: object, _method: str, line: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
-    if ids := current_ids.get():
-        for name, value in ids._asdict().items():
-            line.setdefault(name, value)
+def add_ids(_logger: object, _method: str, line: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
+    """A processor for structlog."""
+    for name, value in zip(Ids._fields, current_ids.get() or ("", "", ""), strict=True):
+        if not line.setdefault(name, value):
+            del line[name]
     return line
 
 
-def configure_logging(level: int = logging.INFO, readable: bool | None = None) -> None:
-    """Format all standard logging, the user's own included, on stderr."""
+def configure_logging(readable: bool | None = None) -> logging.Handler:
+    """Format all standard logging on stderr, from INFO up. Returns the handler."""
     import structlog
 
     readable = sys.stderr.isatty() if readable is None else readable
@@ -37,13 +38,14 @@ def configure_logging(level: int = logging.INFO, readable: bool | None = None) -
                 structlog.stdlib.add_logger_name,
                 structlog.stdlib.ExtraAdder(),
                 structlog.processors.TimeStamper(fmt="%H:%M:%S" if readable else "iso", utc=not readable),
-                _add_ids,
+                add_ids,
             ],
             processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *rendering],
         )
     )
-    logging.basicConfig(level=level, handlers=[handler], force=True)
+    logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
     # These log every request's URL, which can hold a credential, or every reconnection.
     for noisy in ("httpx", "httpx2"):
         logging.getLogger(noisy).setLevel(logging.WARNING)
     logging.getLogger("psycopg.pool").setLevel(logging.ERROR)
+    return handler

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,6 +14,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import dict_row
 from psycopg_pool import ConnectionPool
 
+from fanfold_foundation import forks
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.causes.setup import Misconfigured, NoServers
 from fanfold_schemas.errors import FanfoldError, Unavailable
@@ -87,7 +89,7 @@ class Session:
 
 
 class Database:
-    """A thread-safe pool. Making one checks that Postgres answers."""
+    """A thread-safe pool, which a forked process opens anew. Making one checks that Postgres answers."""
 
     def __init__(self, settings: Settings, role: Role, size: int = 8) -> None:
         self.namespace = settings.namespace
@@ -99,10 +101,26 @@ class Database:
             too_strong = role == "worker" and _can_write_run_state(session)
         if too_strong:
             self._become_worker()
-        self._pool = ConnectionPool(
+        self._size, self._opening = size, threading.Lock()
+        self._own_pool: ConnectionPool | None = self._open_pool()
+        forks.tell_of_forks(self)
+
+    def after_fork(self) -> None:
+        forks.disown(self._own_pool)
+        self._own_pool, self._opening = None, threading.Lock()
+
+    @property
+    def _pool(self) -> ConnectionPool:
+        if self._own_pool is None:
+            with self._opening:
+                self._own_pool = self._own_pool or self._open_pool()
+        return self._own_pool
+
+    def _open_pool(self) -> ConnectionPool:
+        return ConnectionPool(
             kwargs={**self._options, "autocommit": True},
             min_size=1,
-            max_size=size,
+            max_size=self._size,
             timeout=5,
             open=True,
             # Try every second. The pool's own pauses double, and would silence a heartbeat long after an outage.
@@ -140,13 +158,14 @@ class Database:
 
     @contextmanager
     def session(self) -> Iterator[Session]:
-        connection = self._pool.getconn()
+        pool = self._pool
+        connection = pool.getconn()
         try:
             yield Session(connection, self.namespace)
         finally:
             if connection.broken:
-                self._pool.drain()  # the pool's other connections are broken too
-            self._pool.putconn(connection)
+                pool.drain()  # the pool's other connections are broken too
+            pool.putconn(connection)
 
     def patiently(
         self,

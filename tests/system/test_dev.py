@@ -31,7 +31,7 @@ def started(cluster, *arguments):
 def test_dev_reloads_on_a_save_and_outlives_an_app_that_does_not_load(cluster):
     app = cluster.folder / "greet.py"
     app.write_text(APP.format("("))
-    process, says = started(cluster, "dev", "greet.py")
+    process, says = started(cluster, "dev", "greet.py", "--processes=2")
     url = says(r"The console is at (http://127\.0\.0\.1:\d+)")
     says(r"SyntaxError.*\nWaiting for the next save")
 
@@ -44,6 +44,7 @@ def test_dev_reloads_on_a_save_and_outlives_an_app_that_does_not_load(cluster):
     app.write_text(APP.format('"two"'))
     says("Reloaded greet.py")
     assert cluster.client.run("greet", timeout=60) == {"hello": "two"}
+    assert [row["stopped"] for row in cluster.sql("SELECT * FROM ns.workers ORDER BY started_at")] == [1, 1, 0, 0]
 
     process.send_signal(signal.SIGINT)
     assert process.wait(30) == 0

@@ -1,6 +1,7 @@
 """The local servers, each in a home of its own, so that the ones other tests use are never disturbed."""
 
 import json
+import logging
 import os
 import signal
 import socket
@@ -97,6 +98,14 @@ def test_two_commands_at_once_start_one_pair_that_outlives_them(raced, servers):
     assert [json.loads(stdout) for stdout, _ in printed] == [servers.endpoints().env()] * 2
     notices = "".join(stderr for _, stderr in printed)
     assert (notices.count("Starting local Kafka"), notices.count("Starting local Postgres")) == (1, 1)
+
+
+def test_the_first_producer_is_not_turned_away(servers, caplog):
+    servers.kafka.stop()
+    bootstrap = servers.start().kafka
+    producer = Producer({"bootstrap.servers": bootstrap, "enable.idempotence": True, "logger": logging.getLogger()})
+    producer.produce(write_record(bootstrap), b"first")
+    assert (producer.flush(30), caplog.messages) == (0, [])
 
 
 def test_start_is_silent_and_changes_nothing_when_the_servers_are_up(servers):

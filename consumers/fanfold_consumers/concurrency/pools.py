@@ -11,7 +11,7 @@ from contextvars import Context
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
-import uvloop
+from fanfold_consumers.concurrency.timeouts import PatientLoop
 
 log = logging.getLogger("fanfold.worker")
 T = TypeVar("T")
@@ -20,6 +20,9 @@ T = TypeVar("T")
 _LOOP_HELPERS = 1024
 _IDLE_SECONDS = 60
 
+waiting_threads: set[threading.Thread] = set()
+"""Those that are in `wait_on`, and so stand still when the loop does."""
+
 
 def start_thread(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
     thread = threading.Thread(target=target, args=arguments, name=f"fanfold {name}", daemon=True)
@@ -27,17 +30,31 @@ def start_thread(name: str, target: Callable[..., object], *arguments: object) -
     return thread
 
 
+def wait_on(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run it on the loop, from another thread. Interrupting that thread cancels it."""
+    future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+    try:
+        waiting_threads.add(threading.current_thread())
+        while not future.done():
+            with suppress(TimeoutError):
+                future.exception(0.1)
+        return future.result()
+    finally:
+        waiting_threads.discard(threading.current_thread())
+        future.cancel()
+
+
 class EventLoop:
     """An event loop in a thread of its own. Any thread may call these methods."""
 
     def __init__(self) -> None:
-        self.loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
+        self.loop = PatientLoop()
         self.loop.set_default_executor(ThreadPoolExecutor(_LOOP_HELPERS, "fanfold helper"))
+        self.loop.call_soon(self.loop.keep_turning, context=Context())
         self._jobs: deque[tuple[Callable[[Any], Coroutine[Any, Any, None]], Any]] = deque()
         self._woken = False
         self._closing = False
-        self._pinged_at: float | None = None
-        self._thread = start_thread("event loop", self._run)
+        self.thread = start_thread("event loop", self._run)
 
     def _run(self) -> None:
         while not self._closing:
@@ -60,28 +77,12 @@ class EventLoop:
             self.loop.create_task(job(argument), context=Context())
 
     def wait_for(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Run it on the loop. Interrupting the calling thread cancels it."""
-        future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
-        try:
-            while not future.done():
-                with suppress(TimeoutError):
-                    future.exception(0.1)
-            return future.result()
-        finally:
-            future.cancel()
-
-    def stuck_for(self, now: float) -> float:
-        """For how long the loop has not answered a ping. Each call sends a new one if the last was answered."""
-        pinged_at = self._pinged_at
-        if pinged_at is None:
-            self._pinged_at = pinged_at = now
-            self.loop.call_soon_threadsafe(setattr, self, "_pinged_at", None)
-        return now - pinged_at
+        return wait_on(self.loop, coroutine)
 
     def close(self) -> None:
         self._closing = True
         self.loop.call_soon_threadsafe(self.loop.stop)
-        self._thread.join(0.5)
+        self.thread.join(0.5)
 
 
 class ThreadPool(Generic[T]):
@@ -96,6 +97,15 @@ class ThreadPool(Generic[T]):
         self._queue: deque[T] = deque()
         self._idle: deque[SimpleQueue[bool]] = deque()
         self._waking = False
+        self._threads: set[threading.Thread] = set()
+
+    @property
+    def is_starved(self) -> bool:
+        """Whether jobs wait although it has no thread, and can start none."""
+        if self._queue and not self._waking and not self._threads:
+            self._wake_thread()
+            return not (self._waking or self._threads)
+        return False
 
     def submit(self, argument: T) -> None:
         self._queue.append(argument)
@@ -113,6 +123,13 @@ class ThreadPool(Generic[T]):
                 self._waking = False
 
     def _serve(self) -> None:
+        self._threads.add(threading.current_thread())
+        try:
+            self._run_jobs()
+        finally:
+            self._threads.discard(threading.current_thread())
+
+    def _run_jobs(self) -> None:
         wakeup: SimpleQueue[bool] = SimpleQueue()
         while True:
             self._waking = False

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fanfold_consumers.step.services import Services
-from fanfold_consumers.worker import claims
+from fanfold_consumers.worker import claims, liveness
 from fanfold_consumers.worker.claims import RecordClaim, StepRange
 from fanfold_consumers.worker.intake import Intake
 from fanfold_consumers.worker.scheduler import Scheduler
@@ -27,10 +27,6 @@ _BEAT = """
 
 _RECOMMIT_SECONDS = 10
 _RELEASE_LIMIT = 100_000
-
-
-def mark_stopped(session: Session, worker_id: str) -> None:
-    session.execute("UPDATE ns.workers SET stopped = true, serving = '{}' WHERE id = %s", [worker_id])
 
 
 class Heartbeat:
@@ -60,7 +56,7 @@ class Heartbeat:
 
     def run(self) -> None:
         while not self._ending:
-            self.soon.wait(min(1, self._services.settings.worker_timeout / 10))
+            self.soon.wait(liveness.beat_seconds(self._services.settings))
             self.soon.clear()
             self.beat()
         self._database.patiently(self._last_beat, self._gives_up)
@@ -127,4 +123,4 @@ class Heartbeat:
         while self._released:
             self._unsettled = []
             self._release(session)
-        mark_stopped(session, self._services.worker_id)
+        liveness.mark_stopped(session, self._services.worker_id)

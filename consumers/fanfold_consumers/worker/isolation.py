@@ -25,8 +25,9 @@ from fanfold_consumers.handler.invocation import Invocation, Invoker
 from fanfold_consumers.step.execution import Execution
 from fanfold_consumers.step.failures import StepFailure, failure_of
 from fanfold_consumers.step.services import Services
-from fanfold_consumers.worker.processes import die_with, ending, handler_environment, services_on
-from fanfold_foundation import catalog
+from fanfold_consumers.worker import keeper
+from fanfold_consumers.worker.processes import ending, handler_environment, services_on
+from fanfold_foundation import catalog, forks
 from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import load_settings
 from fanfold_schemas.contracts import obstacle
@@ -36,7 +37,7 @@ from fanfold_schemas.ids import Ids
 from fanfold_topics.producer import Producer
 
 COMMAND = (sys.executable, "-P", "-m", "fanfold.services.isolated")
-"""Takes a log level, and passes its other arguments to `serve` with the function that loads an app."""
+"""Takes Fanfold's log level, and passes its other arguments to `serve` with the function that loads an app."""
 POOL_SIZE = max(4, os.cpu_count() or 1)
 
 _TICK = 0.05
@@ -58,15 +59,14 @@ class _ChildProcess(NamedTuple):
 
     def kill(self) -> int:
         """Kill it, and any programs that its handler started. Returns its exit code."""
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.send_signal(keeper.KILL)
         return self.process.wait()
 
 
 class ProcessPool:
     def __init__(self, services: Services, command: Sequence[str]) -> None:
-        level = str(logging.getLogger().level)
-        self._command = [*command, level, services.app.locator, services.worker_id, str(os.getpid())]
+        level = str(logging.getLogger("fanfold").level)
+        self._command = [*command, level, services.app.locator, services.worker_id]
         self.has_other_code = False
         """Set once the app's files have changed so much that only a new worker can use them."""
         self._graphs = services.app.graphs
@@ -154,7 +154,7 @@ class ProcessPool:
         ours, theirs = Pipe()
         with theirs:
             process = subprocess.Popen(
-                [*self._command, str(theirs.fileno())],
+                keeper.kept([*self._command, str(theirs.fileno())]),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,
@@ -237,10 +237,9 @@ class _ChildServer:
 
 
 def serve(load: Callable[[str], App], arguments: Sequence[str]) -> None:
-    locator, worker_id, parent, descriptor = arguments
-    die_with(int(parent))
+    locator, worker_id, descriptor = arguments
     os.set_inheritable(int(descriptor), False)
-    signal.signal(signal.SIGTERM, lambda *_: None)  # systemd sends it to all; the worker decides when this one ends
+    forks.on_signal(signal.SIGTERM, lambda: None)  # systemd sends it to all; the worker decides when this one ends
     app, settings = load(locator), load_settings()
     database = Database(settings, "worker", size=4)
     services = services_on(app, settings, worker_id, database, Producer(settings))

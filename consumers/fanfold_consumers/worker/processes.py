@@ -1,16 +1,12 @@
-"""What every process that runs handlers needs: its services, its environment, and to die with its parent."""
+"""What every process that runs handlers needs: its services and its environment."""
 
-import ctypes
 import os
 import signal
-import sys
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 from fanfold_consumers.app import App
-from fanfold_consumers.concurrency.pools import start_thread
 from fanfold_consumers.effects.postgres_ledger import PostgresLedger
 from fanfold_consumers.messages.kafka_sender import KafkaSender
 from fanfold_consumers.models.postgres_log import PostgresModelLog
@@ -21,8 +17,6 @@ from fanfold_foundation.blobs import PostgresValues
 from fanfold_foundation.postgres import Database, Session
 from fanfold_foundation.settings import Settings
 from fanfold_topics.producer import Producer
-
-_PR_SET_PDEATHSIG = 1
 
 
 def services_on(app: App, settings: Settings, worker_id: str, database: Database, producer: Producer) -> Services:
@@ -58,25 +52,6 @@ def handler_environment(settings: Settings) -> dict[str, str]:
     reduced = {"database_url": url, "worker_database_url": None, "orchestrator_database_url": None}
     variables = environment(settings.model_copy(update=reduced))
     return {name: value for name, value in variables.items() if not name.startswith("FANFOLD_CONSOLE_")}
-
-
-def die_with(parent: int) -> None:
-    """End this process when `parent` ends.
-
-    On Linux the kernel does it, so a held GIL cannot prevent it, and it happens when the starting *thread* ends.
-    """
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:
-            os._exit(1)
-    else:
-        start_thread("parent", watch)
 
 
 def ending(returncode: int) -> str:

@@ -205,7 +205,9 @@ class Scheduler:
         now = time.monotonic()
         running, abandoned = list(self._running), list(self._abandoned.values())
         blocker = None
-        if (stuck := self._event_loop.stuck_for(now)) > 0.2 and (task := asyncio.current_task(self._event_loop.loop)):
+        if (stuck := now - self._event_loop.loop.turned_at) > 0.2 and (
+            task := asyncio.current_task(self._event_loop.loop)
+        ):
             blocker = next((call for call in (*running, *(one.call for one in abandoned)) if call.task is task), None)
         # A handler that blocks the loop must not use up the attempts of those that wait for it.
         spare_others = blocker is not None and (blocker.fenced or _timeout_of(blocker) is not None)
