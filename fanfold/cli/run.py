@@ -26,6 +26,7 @@ from fanfold.presentation.commands import as_command, command
 from fanfold.presentation.formats import duration_text
 from fanfold.presentation.messages import cause_text, error_text
 from fanfold.presentation.views import CauseView
+from fanfold.queries import runs
 from fanfold.queries.runs import RunView
 from fanfold.queries.usage import usage_text
 from fanfold.queries.versions import find_version
@@ -104,9 +105,14 @@ def _pause_interrupted(settings: Settings, run_id: str) -> None:
             client.pause(run_id, why="Its command was interrupted.")
 
 
+def _as_it_is(client: Client, run_id: str, generation: int | None = None) -> RunView:
+    """Unlike `client.get`, this does not wait to see whether the run is on its way."""
+    return run_sync(client.backend.read_at_once(lambda session: runs.get(session, run_id, generation)))
+
+
 def _existing(client: Client, run_id: str, workflow: str) -> RunView | None:
     try:
-        view = client.get(run_id)
+        view = _as_it_is(client, run_id)
     except NotFound:
         return None
     if view.workflow != workflow:
@@ -142,7 +148,7 @@ def _watch(client: Client, stack: ServiceStack, app: str, run_id: str, generatio
         def redraw() -> None:
             stack.check()
             with suppress(NotFound, Unavailable):
-                view = client.get(run_id, generation)
+                view = _as_it_is(client, run_id, generation)
                 show(_with_app_named(app, view))
                 _stop_if_unserved(client.backend, view, app)
 

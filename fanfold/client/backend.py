@@ -11,6 +11,7 @@ import psycopg
 from confluent_kafka import KafkaError
 from pydantic_core import PydanticSerializationError, to_json
 
+from fanfold.client.arrivals import Arrivals
 from fanfold.client.operation import Operation, poll_intervals
 from fanfold.environment import local_user, names_servers, with_servers
 from fanfold.queries.stored_values import value_store
@@ -21,9 +22,10 @@ from fanfold_foundation.settings import Settings, load_settings
 from fanfold_foundation.telemetry import traced_send
 from fanfold_schemas import limits, values
 from fanfold_schemas.causes import decode_cause
+from fanfold_schemas.causes.runs import UnknownRun
 from fanfold_schemas.causes.setup import NoOrchestrator, NotDelivered
 from fanfold_schemas.commands import Body, Command
-from fanfold_schemas.errors import Cause, Refused, Unavailable
+from fanfold_schemas.errors import Cause, NotFound, Refused, Unavailable
 from fanfold_schemas.fidelity import check_faithful, why_unwritable
 from fanfold_schemas.ids import Ids, complete, new_id
 from fanfold_topics.admin import Admin
@@ -71,6 +73,7 @@ class Backend:
         self.waiting: set[object] = set()
         """A token for each call that is waiting for a run. The more there are, the less often each one polls."""
         self.own_code = OwnCode()
+        self.arrivals = Arrivals(self)
         self._given = settings
         self._open = _OpenedParts()
         self._lock = threading.RLock()
@@ -136,6 +139,7 @@ class Backend:
         """Note a run's trigger, so that `wait` reads the answer to this one and not to an earlier one."""
         with self._lock:
             self._triggers[run_id] = command_id
+            self.arrivals.recent.append(command_id)
             if len(self._triggers) > _REMEMBERED_TRIGGERS:
                 self._triggers = dict(list(self._triggers.items())[_REMEMBERED_TRIGGERS // 2 :])
 
@@ -143,7 +147,20 @@ class Backend:
         return self._triggers.get(run_id)
 
     def read(self, action: Callable[[Session], T], deadline: float | None = None) -> Operation[T]:
-        """Do `action`, retrying through an outage until `deadline`, or else for `patience` seconds."""
+        """Do `action`, retrying through an outage until `deadline`, or else for `patience` seconds.
+
+        If it finds no such run, it is done again once any trigger of that run has been read.
+        """
+        try:
+            return (yield from self.read_at_once(action, deadline))
+        except NotFound as error:
+            if not isinstance(missing := error.cause, UnknownRun):
+                raise
+        yield from self.arrivals.of_run(missing.run_id)
+        return (yield from self.read_at_once(action, deadline))
+
+    def read_at_once(self, action: Callable[[Session], T], deadline: float | None = None) -> Operation[T]:
+        """As `read`, but it never waits for a run to appear."""
         deadline = time.monotonic() + self.patience if deadline is None else deadline
         pause = 0.0
         while True:

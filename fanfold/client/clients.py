@@ -3,6 +3,7 @@
 Editors and type checkers read `clients.pyi` in place of this file. `make stub` writes it from `METHODS`.
 """
 
+import inspect
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
@@ -64,6 +65,17 @@ _QUERIES = (
 )
 """Each takes a Postgres `Session`."""
 
+_LISTS = (
+    runs.runs,
+    runs.run_counts,
+    runs.run_ids,
+    waits.waits,
+    letters.letters,
+    letters.letter_groups,
+    effects.effects,
+)
+"""The queries that give nothing, and do not raise, for a run that has not appeared yet."""
+
 METHODS = {function.__name__: function for function in (*_OPERATIONS, *_QUERIES)}
 
 
@@ -123,10 +135,21 @@ class AsyncClient:
         await self.close()
 
 
+def _listed(
+    backend: Backend, query: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Operation[Any]:
+    given = inspect.signature(query).bind(None, *args, **kwargs).arguments
+    run_id = given.get("run_id", kwargs.get("run_id"))
+    yield from backend.arrivals.of_run(run_id) if run_id else backend.arrivals.of_own_triggers()
+    return (yield from backend.read(lambda session: query(session, *args, **kwargs)))
+
+
 def _add_method(function: Callable[..., Any]) -> None:
     is_query = function in _QUERIES
 
     def operation(backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Operation[Any]:
+        if function in _LISTS:
+            return _listed(backend, function, args, kwargs)
         if is_query:
             return backend.read(lambda session: function(session, *args, **kwargs))
         started: Operation[Any] = function(backend, *args, **kwargs)

@@ -19,11 +19,7 @@ from fanfold_topics.names import ORCHESTRATOR
 
 
 def send_command(backend: Backend, kind: str, by: str | None, why: str, **fields: object) -> Operation[dict[str, Any]]:
-    body = build(kind, **fields)
-    # Triggers have a topic of their own, so a command could overtake the one that starts its run.
-    if trigger := backend.trigger_of(getattr(body, "run_id", "")):
-        yield from backend.answers([trigger], "trigger")
-    return (yield from backend.ask(new_command(body, by, why)))
+    return (yield from backend.ask(new_command(build(kind, **fields), by, why)))
 
 
 def signal(
@@ -55,12 +51,9 @@ def signal(
         target = {"run_id": check_run_id(run_id), "node": node, "visit": visit, "generation": generation}
     else:
         raise Refused("A signal needs either a run and a node, or a token.")
-    if trigger := backend.trigger_of(run_id):
-        yield from backend.answers([trigger], "trigger")
     if label is not None:
-        payload = yield from backend.read(
-            partial(labelled_payload, run_id=run_id, node=node, label=label, fields=payload)
-        )
+        labelled = partial(labelled_payload, run_id=run_id, node=node, label=label, fields=payload)
+        payload = yield from backend.arrivals.read_once_started(run_id, labelled)
     value = yield from backend.stow(run_id, encode(payload, "payload"))
     key = None if id is None else f"signal:{digest(target, id)}"
     body = build("signal", payload=value, key=key, relayed=token is not None and by is None, **target)

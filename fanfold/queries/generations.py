@@ -56,7 +56,8 @@ def run_not_found(session: Session, run_id: str, number: int | None = None) -> N
     """The error for a run or a generation that was not found."""
     if is_deleted(session, run_id):
         return NotFound(f"The run {run_id!r} was deleted.")
-    if latest := latest_generation(session, run_id):
+    # A run that has appeared since it was looked for was still unknown then.
+    if (latest := latest_generation(session, run_id)) and number is not None and not 1 <= number <= latest:
         return NotFound(f"The run {run_id!r} has no generation {number}. Its latest is {latest}.")
     return NotFound(UnknownRun(run_id))
 

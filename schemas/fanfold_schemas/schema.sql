@@ -397,6 +397,21 @@ CREATE TABLE ns.commands (
 );
 CREATE INDEX ON ns.commands (run_id) WHERE run_id IS NOT NULL;
 
+-- Commands that came before their run. Each is applied when the run starts, or refused once it is known not to be coming.
+CREATE TABLE ns.deferred_commands (
+    id text COLLATE "C" PRIMARY KEY,
+    place bigint GENERATED ALWAYS AS IDENTITY,  -- the order of arrival
+    run_id text COLLATE "C" NOT NULL,
+    step_id text NOT NULL,
+    traceparent text NOT NULL,
+    origin text NOT NULL,
+    record bytea NOT NULL,   -- as it came, for its dead letter
+    command bytea NOT NULL,  -- in its envelope
+    awaited boolean NOT NULL,
+    at float8 NOT NULL
+);
+CREATE INDEX ON ns.deferred_commands (run_id);
+
 -- Deleted runs, so that replaying their records does nothing.
 CREATE TABLE ns.tombstones (run_id text COLLATE "C" PRIMARY KEY, deleted_at float8 NOT NULL DEFAULT ns.now());
 

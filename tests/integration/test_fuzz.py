@@ -140,6 +140,7 @@ def test_any_record_on_any_topic_is_accounted_for_and_work_goes_on(cluster):
         return all(cluster.admin.positions(group, at) == cluster.admin.end_offsets(at) for group, at in places.items())
 
     until(caught_up, 60 * SCALE)
+    until(lambda: not cluster.sql("SELECT id FROM ns.deferred_commands"))
     assert client.run(flow, [3, 4], timeout=60) == {"total": 25}
 
     rows = cluster.sql("SELECT id, consumer, origin, reason, error, record FROM ns.letters")

@@ -103,7 +103,8 @@ def test_ctrl_c_stops_a_waiting_run_and_says_how_to_go_on(fanfold, cluster):
     assert "Traceback" not in said
 
     assert suggested(said, "fanfold signal") in fanfold("waits list").stdout
-    assert "Did you mean 'yes'" in fanfold(suggested(said, "fanfold signal") + "s", status=1).stderr
+    mistyped = suggested(said, "fanfold signal").replace(" yes ", " yess ")
+    assert "Did you mean 'yes'" in fanfold(mistyped, status=1).stderr
     fanfold(suggested(said, "fanfold signal"))
     assert json.loads(fanfold(suggested(said, "fanfold run")).stdout) == {"join": "A"}
 

@@ -131,6 +131,10 @@ class Admin:
         committed = self.committed(group, places)
         return {place: max(offset, committed.get(place, 0)) for place, offset in first.items()}
 
+    def has_read(self, group: str, ends: Mapping[Place, int]) -> bool:
+        """Whether `group` has committed its way past everything before these offsets."""
+        return all(position >= ends[place] for place, position in self.positions(group, list(ends)).items())
+
     def committed(self, group: str, places: Sequence[Place]) -> dict[Place, int]:
         """Leaves out the places where `group` has no offset."""
         if not places:

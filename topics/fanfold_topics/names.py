@@ -13,6 +13,8 @@ class Names:
         self.results = f"{namespace}.results"
         self.inbox = (self.triggers, self.signals, self.commands, self.results)
         """All that the orchestrator reads."""
+        self.starts = (self.triggers, self.commands)
+        """Those on which a run or a child run can be started."""
 
     def work(self, consumer: str) -> str:
         return f"{self.namespace}.work.{consumer}"

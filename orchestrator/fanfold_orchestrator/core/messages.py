@@ -69,6 +69,15 @@ class LateEffects:
 
 
 @dataclass(slots=True, frozen=True)
+class DeferralDue:
+    """Commands wait for this run, and it has either started or is not coming."""
+
+    run_id: str
+    in_vain: frozenset[str]
+    """The ids of those to refuse if it still has not started."""
+
+
+@dataclass(slots=True, frozen=True)
 class Fault:
     """A rule raised an error for this generation, so it is halted to let the others go on."""
 
@@ -77,7 +86,7 @@ class Fault:
     error: str
 
 
-Message = Received | TimerDue | StepLost | LateEffects | Fault
+Message = Received | TimerDue | StepLost | LateEffects | DeferralDue | Fault
 
 
 def interpret(names: Names, topic: str, ids: Ids, origin: str, record: bytes, written_at: int = 0) -> Received:

@@ -6,6 +6,7 @@ from fanfold_orchestrator.core import messages as kinds
 from fanfold_orchestrator.core.rules import letters, progress, results, timers
 from fanfold_orchestrator.core.rules.commands import apply_command
 from fanfold_orchestrator.core.unit_of_work import Prefetched, UnitOfWork
+from fanfold_orchestrator.engine.deferrals import Deferrals
 from fanfold_orchestrator.engine.dispatcher import refill
 from fanfold_orchestrator.engine.loader import load_state
 from fanfold_orchestrator.engine.prefetch import prefetch
@@ -15,8 +16,9 @@ from fanfold_schemas.commands import ChildChanged
 
 
 def process(store: Store, unit: UnitOfWork, messages: Sequence[kinds.Message], dispatching: bool = True) -> None:
-    load_state(store, unit, messages)
-    for message in messages:
+    deferrals = Deferrals(store.deferred, unit, messages)
+    load_state(store, unit, [*deferrals.stored, *messages])
+    for message in deferrals.in_order(messages):
         if isinstance(message, kinds.CommandMessage) and not isinstance(message.command.body, ChildChanged):
             progress.advance_all(unit)  # a command is judged by where its run now stands
         unit.prefetched = prefetch(store, unit, message)
@@ -27,6 +29,7 @@ def process(store: Store, unit: UnitOfWork, messages: Sequence[kinds.Message], d
         refill(store, unit)
     progress.conclude(unit)
     _post_letters(store, unit)
+    deferrals.save()
     store.save(unit)
 
 

@@ -42,8 +42,7 @@ class LostStepFinder:
             ends = self._admin.end_offsets(self._admin.places(self._names.inbox))
             self._checkpoint = _Checkpoint(now, ends, suspects)
         checkpoint = self._checkpoint
-        positions = self._admin.positions(self._names.group(ORCHESTRATOR), list(checkpoint.ends))
-        if any(positions[place] < end for place, end in checkpoint.ends.items()):
+        if not self._admin.has_read(self._names.group(ORCHESTRATOR), checkpoint.ends):
             return []
         self._checkpoint = None
         still = self._unattended(session, now).keys() if checkpoint.suspects else ()

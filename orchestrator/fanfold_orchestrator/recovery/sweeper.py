@@ -15,6 +15,7 @@ from fanfold_orchestrator.core.messages import Message
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_orchestrator.recovery.jobs import PeriodicJob, periodic_jobs
 from fanfold_orchestrator.recovery.lost_steps import LostStepFinder
+from fanfold_orchestrator.recovery.missing_runs import MissingRunFinder
 from fanfold_orchestrator.recovery.outages import Outages
 from fanfold_orchestrator.recovery.triage_groups import TriageGroups
 from fanfold_orchestrator.store import outbox, sweeps
@@ -45,6 +46,7 @@ class Sweeper(threading.Thread):
         self._admin = Admin(settings, timeout=3)
         self._outages = Outages(settings.worker_timeout)
         self._lost_steps = LostStepFinder(self._admin, self._names, self._outages)
+        self._missing_runs = MissingRunFinder(self._admin, self._names)
         self._triage = TriageGroups(self._admin, self._names)
         self._wake = threading.Event()
         self._wakes_at = math.inf
@@ -115,6 +117,7 @@ class Sweeper(threading.Thread):
             self._looked_at = now
             self._probe_kafka(now)
             found += self._lost_steps.find(session, now, timers_due)
+        found += self._missing_runs.find(session, now)
         for job in self._jobs:
             if time.monotonic() - job.done_at >= job.every:
                 job.done_at = time.monotonic()
@@ -132,7 +135,7 @@ class Sweeper(threading.Thread):
             return 0
         next_due = min((due for due in (retry_due, timer_due) if due is not None), default=math.inf)
         busy = self._lost_steps.pending or self._letters_changed or consumers != self._consumer_count or next_due <= now
-        pause = _BUSY_SECONDS if busy else min(_IDLE_SECONDS, next_due - now)
+        pause = _BUSY_SECONDS if busy or self._missing_runs.pending else min(_IDLE_SECONDS, next_due - now)
         self._wakes_at = now + pause
         return float(pause)
 

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Protocol
 
+from fanfold_orchestrator.core.messages import CommandMessage
 from fanfold_orchestrator.core.model import Answer, Item, Letter, Run, Visit
 from fanfold_orchestrator.core.registry import Registry
 from fanfold_orchestrator.core.unit_of_work import LockedEffect, UnitOfWork
@@ -38,6 +39,7 @@ class MemoryStore:
         """In the order in which they began."""
         self.all_letters: dict[int, Letter] = {}
         self.answers: dict[str, Answer] = {}
+        self.deferred = DeferredInMemory()
         self.loads: Counter[tuple[str, int]] = Counter()
         self.timers: dict[Item, float] = {}
         self.stored_values = MemoryValues(self.visits)
@@ -198,6 +200,22 @@ class MemoryStore:
             for letter in closed:
                 if letter.closed_at is None:
                     letter.closed_at, letter.action, letter.closed_by, letter.why = unit.now, *closing[2:]
+
+
+class DeferredInMemory:
+    may_hold_any = True
+
+    def __init__(self) -> None:
+        self._commands: list[tuple[str, CommandMessage]] = []
+
+    def lock(self, run_ids: Collection[str]) -> list[tuple[str, CommandMessage]]:
+        return [each for each in self._commands if each[0] in run_ids]
+
+    def add(self, commands: Sequence[tuple[str, CommandMessage]], now: float) -> None:
+        self._commands += commands
+
+    def remove(self, ids: Collection[str]) -> None:
+        self._commands = [each for each in self._commands if each[1].command.id not in ids]
 
 
 class MemoryValues:

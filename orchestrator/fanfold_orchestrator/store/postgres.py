@@ -16,6 +16,7 @@ from fanfold_orchestrator.core.model import Item, Letter, Run, Visit
 from fanfold_orchestrator.core.registry import Registry
 from fanfold_orchestrator.core.unit_of_work import LockedEffect, UnitOfWork
 from fanfold_orchestrator.store import deletion, effects, leases, outbox, writer
+from fanfold_orchestrator.store.deferred import DeferredInPostgres
 from fanfold_orchestrator.store.protocol import Admission
 from fanfold_orchestrator.store.reader import read_letters, read_outdated_nodes, read_runs, rows_among
 from fanfold_orchestrator.store.registry import RegistryReader
@@ -74,6 +75,7 @@ class PostgresStore:
         self.session = session
         self._values = PostgresValues(lambda action: action(session))
         self.registry_reader = RegistryReader(session)
+        self.deferred = DeferredInPostgres(session)
         self.ids = self._ids()
         self.outbox_id: int | None = None
         """Of the last transaction, if it had anything to publish."""

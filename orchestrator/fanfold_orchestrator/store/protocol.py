@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from fanfold_orchestrator.core.messages import CommandMessage
 from fanfold_orchestrator.core.model import Item, Letter, Run, Visit
 from fanfold_orchestrator.core.registry import Registry
 from fanfold_orchestrator.core.unit_of_work import LockedEffect, UnitOfWork
@@ -22,8 +23,25 @@ class Admission(NamedTuple):
     limit: int
 
 
+class DeferredCommands(Protocol):
+    """The commands that came before their run, each with that run's id."""
+
+    may_hold_any: bool
+    """False spares each trigger a look-up. What another orchestrator has deferred is then found by the sweeper."""
+
+    def lock(self, run_ids: Collection[str]) -> list[tuple[str, CommandMessage]]:
+        """In the order in which they came."""
+
+    def add(self, commands: Sequence[tuple[str, CommandMessage]], now: float) -> None: ...
+
+    def remove(self, ids: Collection[str]) -> None: ...
+
+
 class Store(Protocol):
     """The methods that take the unit of work see its changes so far."""
+
+    @property
+    def deferred(self) -> DeferredCommands: ...
 
     def registry(self) -> Registry:
         """It knows the consumers of every graph that has been read."""

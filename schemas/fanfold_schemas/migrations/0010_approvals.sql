@@ -32,3 +32,18 @@ $$;
 UPDATE ns.visits SET signals = ns.with_keys(run_id, signals) WHERE signals -> 0 IS NOT NULL;
 UPDATE ns.generations SET early = ns.with_keys(run_id, early) WHERE early -> 0 IS NOT NULL;
 DROP FUNCTION ns.with_keys;
+
+-- Commands that came before their run. Each is applied when the run starts, or refused once it is known not to be coming.
+CREATE TABLE ns.deferred_commands (
+    id text COLLATE "C" PRIMARY KEY,
+    place bigint GENERATED ALWAYS AS IDENTITY,  -- the order of arrival
+    run_id text COLLATE "C" NOT NULL,
+    step_id text NOT NULL,
+    traceparent text NOT NULL,
+    origin text NOT NULL,
+    record bytea NOT NULL,   -- as it came, for its dead letter
+    command bytea NOT NULL,  -- in its envelope
+    awaited boolean NOT NULL,
+    at float8 NOT NULL
+);
+CREATE INDEX ON ns.deferred_commands (run_id);
