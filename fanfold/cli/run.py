@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from fanfold.cli.connection import remember_app
-from fanfold.cli.options import AppName, Budget, JsonText, Labels, pairs, read_json
+from fanfold.cli.options import AppName, Budget, JsonText, Labels, Processes, pairs, read_json
 from fanfold.cli.progress import progress
 from fanfold.cli.runs import write_output
 from fanfold.cli.terminal import say, write_json
@@ -57,6 +57,7 @@ def run(
     budget: Budget = None,
     label: Labels = (),
     priority: Annotated[int, Parameter(help="Higher goes first.")] = 0,
+    processes: Processes = 1,
     json: Annotated[bool, Parameter(help="If the run does not succeed, print its state as JSON.")] = False,
 ) -> None:
     value, run_id = None if input is None else read_json(input, "--input"), check_run_id(new_id() if id is None else id)
@@ -73,7 +74,8 @@ def run(
         with Client(settings) as client:
             existing = _existing(client, run_id, workflow)
             backend, as_trial = client.backend, existing is None or TRIAL_LABEL in existing.labels
-            with ServiceStack(app, owned_locally(settings, backend.database), backend.own_code, as_trial) as stack:
+            owned = owned_locally(settings, backend.database)
+            with ServiceStack(app, owned, backend.own_code, as_trial, processes) as stack:
                 if existing is None or input is not None:
                     _start(client, workflow, run_id, value, input is not None, options)
                 started = True

@@ -15,6 +15,7 @@ from fanfold.client.arrivals import Arrivals
 from fanfold.client.operation import Operation, poll_intervals
 from fanfold.environment import local_user, names_servers, with_servers
 from fanfold.queries.stored_values import value_store
+from fanfold_foundation import forks
 from fanfold_foundation.logs import current_ids
 from fanfold_foundation.migrator import require_current
 from fanfold_foundation.postgres import Database, Session, is_outage
@@ -66,7 +67,7 @@ class _OpenedParts:
 
 
 class Backend:
-    """Thread-safe. It connects when it is first used."""
+    """Thread-safe. It connects when it is first used, and again in a forked process."""
 
     def __init__(self, settings: Settings | None, patience: float) -> None:
         self.patience = patience
@@ -78,6 +79,12 @@ class Backend:
         self._open = _OpenedParts()
         self._lock = threading.RLock()
         self._triggers: dict[str, str] = {}
+        forks.tell_of_forks(self)
+
+    def after_fork(self) -> None:
+        forks.disown(self._open)
+        self._open = _OpenedParts(self._open.settings, self._open.database)
+        self._lock, self.waiting = threading.RLock(), set()
 
     @property
     def settings(self) -> Settings:

@@ -15,6 +15,7 @@ from fanfold.client.operation import Operation, run_async, run_sync
 from fanfold.presentation.calls import as_async_call, as_call
 from fanfold.presentation.messages import errors_worded
 from fanfold.queries import diffs, effects, items, letters, runs, stats, versions, waits
+from fanfold_foundation import forks
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.durations import Duration, seconds
 
@@ -106,6 +107,15 @@ class Client:
         self.close()
 
 
+class _Threads:
+    def __init__(self) -> None:
+        self.after_fork()
+        forks.tell_of_forks(self)
+
+    def after_fork(self) -> None:
+        self.pool = ThreadPoolExecutor(CONNECTIONS, "fanfold-client")
+
+
 class AsyncClient:
     """`Client`, with coroutines for methods. A call that is waiting holds neither a thread nor a connection.
 
@@ -119,13 +129,13 @@ class AsyncClient:
 
     def __init__(self, settings: Settings | None = None, *, patience: Duration = 60) -> None:
         self.backend = Backend(settings, seconds(patience))
-        self._threads = ThreadPoolExecutor(CONNECTIONS, "fanfold-client")
+        self._threads = _Threads()
 
     async def close(self) -> None:
         """Close the connections. Leaving an `async with` block does this."""
         import asyncio
 
-        await asyncio.to_thread(self._threads.shutdown)
+        await asyncio.to_thread(self._threads.pool.shutdown)
         await asyncio.to_thread(self.backend.close)
 
     async def __aenter__(self) -> Self:
@@ -163,7 +173,7 @@ def _add_method(function: Callable[..., Any]) -> None:
     @wraps(function)
     async def async_method(self: AsyncClient, /, *args: Any, **kwargs: Any) -> Any:
         with errors_worded(as_async_call):
-            return await run_async(operation(self.backend, args, kwargs), self._threads)
+            return await run_async(operation(self.backend, args, kwargs), self._threads.pool)
 
     setattr(Client, function.__name__, method)
     setattr(AsyncClient, function.__name__, async_method)

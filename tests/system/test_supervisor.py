@@ -60,11 +60,11 @@ def test_each_process_is_restarted_alone_and_all_drain_together(cluster):
 
 
 def test_run_takes_several_processes_and_shows_what_handlers_log(cluster):
-    done = cluster.cli("run", f"{APP}:spread", "--input", "[1]", "--id", "mine")
+    done = cluster.cli("run", f"{APP}:spread", "--input", "[1]", "--id", "mine", "--processes", 2)
     assert list(json.loads(done.stdout)) == ["meet"]
     assert re.search(r"meeting .*run_id=mine step_id=\S+ traceparent=00-", done.stderr)
     assert "serves" not in done.stderr
-    assert cluster.sql("SELECT stopped FROM ns.workers") == [{"stopped": True}]
+    assert cluster.sql("SELECT stopped FROM ns.workers") == [{"stopped": True}] * 2
     assert "Must be >= 1" in cluster.cli("worker", APP, "--processes", 0).stderr
 
 
