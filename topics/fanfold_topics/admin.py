@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException, TopicPartition
@@ -17,6 +18,8 @@ from fanfold_topics.group_offsets import Place as Place
 from fanfold_topics.names import ORCHESTRATOR, Names
 
 _ONLOOKERS = 16
+_PARTITIONS_AT_A_TIME = 500
+"""A controller refuses a request that would write over 10,000 records, and a broker needs time for each partition."""
 
 
 class Topic(NamedTuple):
@@ -72,33 +75,41 @@ class Admin:
             topics = self.client.list_topics(timeout=self.timeout).topics
         return {name: len(topic.partitions) for name, topic in topics.items() if topic.error is None}
 
+    def broker_count(self) -> int:
+        with self.asking():
+            return len(self.client.list_topics(timeout=self.timeout).brokers)
+
     def provision(self, topics: Iterable[Topic]) -> dict[str, int]:
         """Create those that are missing. Returns how many partitions each really has."""
         require_login(self._settings, self.timeout)
         wanted = {topic.name: topic for topic in topics}
         counts = self.partition_counts()
-        if missing := [topic for name, topic in wanted.items() if name not in counts]:
-            self._create(missing)
-        deadline = time.monotonic() + 3 * self.timeout
-        while absent := wanted.keys() - counts.keys():
-            if time.monotonic() > deadline:
+        missing = [topic for name, topic in wanted.items() if name not in counts]
+        while missing:
+            sizes = accumulate(topic.partitions for topic in missing)
+            some = missing[: max(1, sum(size <= _PARTITIONS_AT_A_TIME for size in sizes))]
+            self._create(some, tuple(topic.name for topic in missing))
+            counts, missing = self._counts_once_listed({topic.name for topic in some}), missing[len(some) :]
+        return {name: counts[name] for name in wanted}
+
+    def _counts_once_listed(self, names: set[str]) -> dict[str, int]:
+        began = time.monotonic()
+        while absent := names - (counts := self.partition_counts()).keys():
+            if time.monotonic() > began + 3 * self.timeout:
                 raise Unavailable(
                     Misconfigured(f"Kafka created {min(absent)} but does not list it.", "Check this user's ACLs.")
                 )
-            time.sleep(0.01)
-            counts = self.partition_counts()
-        return {name: counts[name] for name in wanted}
+            time.sleep(0.01 + (time.monotonic() - began) / 5)
+        return counts
 
-    def _create(self, topics: Sequence[Topic]) -> None:
-        with self.asking():
-            replicas = self._settings.replication or min(3, len(self.client.list_topics(timeout=self.timeout).brokers))
+    def _create(self, topics: Sequence[Topic], needed: tuple[str, ...]) -> None:
+        replicas = self._settings.replication or min(3, self.broker_count())
         requests = [NewTopic(one.name, one.partitions, replicas, config=one.config(replicas)) for one in topics]
         for name, answer in self.client.create_topics(requests, request_timeout=3 * self.timeout).items():
             try:
                 answer.result()
             except KafkaException as error:
                 if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
-                    needed = tuple(topic.name for topic in topics)
                     raise FanfoldError(TopicsNotCreated(name, error.args[0].str(), needed)) from None
 
     def places(self, topics: Iterable[str]) -> list[Place]:

@@ -56,6 +56,12 @@ class Onlooker:
             {"group.id": group, "enable.auto.commit": False, "on_commit": lambda *answer: answers.append(answer)},
         )
 
+    def places(self, topic: str) -> list[Place]:
+        found = self._client.list_topics(topic, self._timeout).topics[topic]
+        if found.error:
+            raise KafkaException(found.error)
+        return [(topic, number) for number in found.partitions]
+
     def committed(self, places: Sequence[Place]) -> dict[Place, int]:
         asked = [TopicPartition(*place) for place in places]
         found = _by_place(self._patiently(lambda timeout: self._client.committed(asked, timeout)))
@@ -76,6 +82,9 @@ class Onlooker:
             raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
 
         _by_place(self._patiently(commit))
+
+    def close(self) -> None:
+        self._client.close()
 
     def _patiently(self, ask: Callable[[float], T]) -> T:
         while self._client.poll(0) is not None:  # or its queue of logs and errors grows

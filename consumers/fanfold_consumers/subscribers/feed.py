@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from confluent_kafka import KafkaException, Message
 
 from fanfold_consumers.app import Subscription
+from fanfold_consumers.concurrency.turn import Turn
 from fanfold_consumers.connections import Connections
 from fanfold_consumers.subscribers.deliveries import Arrival, arrival_of, command_for
 from fanfold_consumers.subscribers.versions import DeliveryVersions
@@ -47,6 +48,9 @@ _UNANSWERED_SECONDS = 60.0
 class Feed:
     def __init__(self, subscription: Subscription, connections: Connections, is_paused: Callable[[], bool]) -> None:
         self.name = subscription.name
+        self.consumer = subscription.consumer
+        self.family = subscription.name
+        self._turn = Turn()
         self._subscription = subscription
         self._versions = DeliveryVersions(subscription, connections)
         self._connections = connections
@@ -54,8 +58,8 @@ class Feed:
         self._is_paused = is_paused
         self._settings = connections.settings
         self._names = Names(self._settings.namespace)
-        self._topic = subscription.topic_in(self._names)
-        self._group = self._names.subscription_group(self.name)
+        self.topic = subscription.topic_in(self._names)
+        self.group = self._names.subscription_group(self.name)
         self._values = PostgresValues(self._query)
         self._newly_assigned: list[int] = []
         self._next: dict[int, int] = {}
@@ -64,16 +68,17 @@ class Feed:
         """How many triggers have been sent since the last check for room."""
         self._last_sent = {"command": "", "run": ""}
 
-    def _may_read(self) -> bool:
+    def may_read(self) -> bool:
         return not self._connections.stopping.is_set() and not self._is_paused() and self._versions.is_deployed()
 
-    def run(self) -> None:
-        while not self._connections.stopping.is_set():
-            if not (self._may_read() and self._ensure_offsets()):
-                self._connections.stopping.wait(_POLL_SECONDS)
-                continue
-            with closing(Reader(self._settings, self._group, [self._topic], self._assign)) as reader:
-                while self._may_read():
+    def _reads_on(self) -> bool:
+        return not self._turn.is_over and self.may_read()
+
+    def run(self, turn: Turn) -> None:
+        self._turn = turn
+        if self._ensure_offsets():
+            with closing(Reader(self._settings, self.group, [self.topic], self._assign)) as reader:
+                while self._reads_on():
                     self._read(reader, _POLL_SECONDS)
                     if self._unchecked >= BATCH:
                         self._wait_for_room(reader)
@@ -82,19 +87,22 @@ class Feed:
         """Give a group that has no offsets those at which its subscription began. False if that must wait."""
         sql = "SELECT first_offsets FROM ns.subscriptions WHERE name = %s"
         offsets = self._query(lambda session: session.value(sql, [self.name])) or ()
-        pinned = {(self._topic, partition): offset for partition, offset in enumerate(offsets) if offset}
+        pinned = {(self.topic, partition): offset for partition, offset in enumerate(offsets) if offset}
         try:
-            if unset := pinned.keys() - self._connections.admin.committed(self._group, list(pinned)).keys():
-                self._connections.admin.move(self._group, {place: pinned[place] for place in unset})
+            if unset := pinned.keys() - self._connections.admin.committed(self.group, list(pinned)).keys():
+                self._connections.admin.move(self.group, {place: pinned[place] for place in unset})
         except Unavailable:  # an outage, or another worker has joined the group, having done this
             return False
         return True
 
     def _assign(self, partitions: list[int]) -> None:
         self._newly_assigned, self._next = partitions, {}
+        self._turn.note_assignment()
 
     def _read(self, reader: Reader, timeout: float) -> None:
         messages = reader.read(BATCH, timeout)
+        if messages:
+            self._turn.note_records()
         with suppress(Unavailable):
             self._report_expired(messages)
         # Without a commit, whoever has the deployed subscription reads these again.
@@ -135,7 +143,7 @@ class Feed:
             graphs = {"graphs": self._versions.served_graphs(session)}
             return bool(session.value(_IS_CROWDED, params | graphs | self._last_sent))
 
-        while self._may_read() and self._query(is_crowded):
+        while self._reads_on() and self._query(is_crowded):
             # Pausing drops what was fetched ahead, so a short wait does without it.
             if time.monotonic() - began < 0.5:
                 self._connections.stopping.wait(0.02)
@@ -159,8 +167,8 @@ class Feed:
         admin = self._connections.admin
         if assigned := self._newly_assigned:
             self._newly_assigned = []
-            places = [(self._topic, partition) for partition in assigned]
-            committed = admin.committed(self._group, places)
+            places = [(self.topic, partition) for partition in assigned]
+            committed = admin.committed(self.group, places)
             for place, first in admin.first_offsets(places).items():
                 self._warn(place[1], committed.get(place, 0), first)
                 self._next[place[1]] = max(first, committed.get(place, 0))
@@ -168,7 +176,7 @@ class Feed:
         for message in messages:
             partition, offset = message.partition() or 0, message.offset() or 0
             if offset > self._next.get(partition, offset):
-                gaps.setdefault((self._topic, partition), (self._next[partition], offset))
+                gaps.setdefault((self.topic, partition), (self._next[partition], offset))
             self._next[partition] = offset + 1
         # Compaction and transactions leave gaps too, but not before the topic's start.
         for place, first in admin.first_offsets(gaps).items() if gaps else ():
@@ -179,5 +187,5 @@ class Feed:
             log.warning(
                 "Offsets %d to %d of %s, partition %d, expired before the subscriber %s read them. "
                 "It goes on without them.",
-                *(wanted, first - 1, self._topic, partition, self.name),
+                *(wanted, first - 1, self.topic, partition, self.name),
             )

@@ -13,17 +13,29 @@ from fanfold_consumers.step.services import Services
 from fanfold_consumers.worker import claims, liveness
 from fanfold_consumers.worker.claims import RecordClaim, StepRange
 from fanfold_consumers.worker.intake import Intake
+from fanfold_consumers.worker.roster import Roster
 from fanfold_consumers.worker.scheduler import Scheduler
 from fanfold_consumers.worker.seats import Seating
 from fanfold_foundation.postgres import Database, Session
 from fanfold_schemas.routing import Offer
 
+# An unchanged `serving` is left as it is, because a long one would be written to the log again at each beat.
 _BEAT = """
     WITH beat AS (
-        INSERT INTO ns.workers (id, host, pid, expires_at, serving) VALUES (%s, %s, %s, ns.now() + %s, %s::jsonb)
-        ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at, serving = excluded.serving
+        INSERT INTO ns.workers AS old (id, host, pid, expires_at, serving) VALUES (%s, %s, %s, ns.now() + %s, %s::jsonb)
+        ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at,
+            serving = CASE old.serving WHEN excluded.serving THEN old.serving ELSE excluded.serving END
     )
-    SELECT name FROM ns.consumer_controls WHERE paused OR step_out_until > ns.now()"""
+    SELECT name, paused OR step_out_until > ns.now(), xmin::text FROM ns.consumer_controls"""
+
+_WORK = """
+    WITH RECURSIVE queues (name) AS (
+        SELECT min(queue) FROM ns.visits WHERE queue IS NOT NULL
+        UNION ALL
+        SELECT (SELECT min(queue) FROM ns.visits WHERE queue > name) FROM queues WHERE name IS NOT NULL
+    )
+    SELECT ARRAY(SELECT DISTINCT split_part(name, '/', 1) FROM queues WHERE name <> ''),
+           ARRAY(SELECT DISTINCT consumer FROM ns.loads WHERE calls > 0)"""
 
 _RECOMMIT_SECONDS = 10
 _RELEASE_LIMIT = 100_000
@@ -40,6 +52,7 @@ class Heartbeat:
     ) -> None:
         """`offers` is by consumer."""
         self.intakes: Sequence[Intake] = ()
+        self.roster: Roster | None = None
         self.beaten_at = 0.0
         self.soon = threading.Event()
         """Set it to have a beat at once."""
@@ -48,6 +61,7 @@ class Heartbeat:
         self._scheduler = scheduler
         self._released = released
         self._unsettled: list[StepRange] = []
+        self._controls: set[tuple[str, str]] = set()
         self._ending = False
         self._give_up_at = float("inf")
         self._recommit_at = time.monotonic() + _RECOMMIT_SECONDS
@@ -77,17 +91,27 @@ class Heartbeat:
         services = self._services
         serving = json.dumps(self._serving())
         row = [services.worker_id, socket.gethostname(), os.getpid(), services.settings.worker_timeout, serving]
-        paused = {name for (name,) in session.rows(_BEAT, row)}
+        controls = session.rows(_BEAT, row)
+        paused = {name for name, is_paused, _ in controls if is_paused}
         self.beaten_at = now = time.monotonic()
         unseated = self._seating.without_seat(session)
         for intake in self.intakes:
             intake.paused, intake.unseated = intake.consumer in paused, intake.consumer in unseated
+        if self.roster and self.roster.has_dormant:
+            self._tell_roster(session, self.roster, {(name, change) for name, _, change in controls})
         self._fence(session)
         self._release(session)
         if now > self._recommit_at:
             self._recommit_at = now + _RECOMMIT_SECONDS
             for intake in self.intakes:
                 intake.recommit = True
+
+    def _tell_roster(self, session: Session, roster: Roster, controls: set[tuple[str, str]]) -> None:
+        """A pause and its resume can both come between two beats, so any change of a consumer's control counts."""
+        roster.queued, roster.in_flight = map(set, session.rows(_WORK)[0])
+        for consumer, _ in controls - self._controls:
+            roster.look_again(consumer)
+        self._controls = controls
 
     def _serving(self) -> dict[str, Any]:
         return {

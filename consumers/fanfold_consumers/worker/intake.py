@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from confluent_kafka import KafkaException, Message
 
+from fanfold_consumers.concurrency.turn import Turn
 from fanfold_consumers.connections import Connections, RefusalReason
 from fanfold_consumers.handler.invocation import Invoker
 from fanfold_consumers.worker import claims
@@ -62,6 +63,7 @@ class Intake:
         intake_count: int,
     ) -> None:
         self.consumer = consumer = slots.consumer
+        self.family = " ".join(offer.graphs)
         self.slots = slots
         self.partitions: list[int] = []
         self.paused = False
@@ -75,37 +77,38 @@ class Intake:
         self._invoker = invoker
         self._scheduler = scheduler
         self._on_assignment = on_assignment
-        self._intake_count = intake_count
+        self._siblings = intake_count
+        self._turn = Turn()
         self._settings = connections.settings
         self._names = Names(self._settings.namespace)
-        self._topic = self._names.work(consumer)
-        self._group = self._names.group(consumer)
+        self.topic = self._names.work(consumer)
+        self.group = self._names.group(consumer)
         self._newly_assigned = False
         self._meets_packs = True
 
     def is_paused(self) -> bool:
         return self.paused
 
-    def run(self) -> None:
-        stopping, siblings = self._connections.stopping, self._intake_count
-        while not stopping.is_set():
-            if self.paused or self.unseated:
-                stopping.wait(_POLL_SECONDS)
-                continue
-            with closing(Reader(self._settings, self._group, [self._topic], self._assign, siblings=siblings)) as reader:
-                try:
-                    while not (stopping.is_set() or self.paused or self.unseated):
-                        self._read(reader)
-                    self._check.pass_on_replays(at_once=True)
-                except Unavailable:
-                    if not stopping.is_set():  # else we gave up on an outage, before committing anything
-                        raise
-            self._assign([])
+    def may_read(self) -> bool:
+        return not (self._connections.stopping.is_set() or self.paused or self.unseated)
+
+    def run(self, turn: Turn) -> None:
+        self._turn, siblings = turn, self._siblings
+        with closing(Reader(self._settings, self.group, [self.topic], self._assign, siblings=siblings)) as reader:
+            try:
+                while self.may_read() and not (turn.is_over and not self._check.replays):
+                    self._read(reader)
+                self._check.pass_on_replays(at_once=True)
+            except Unavailable:
+                if not self._connections.stopping.is_set():  # else we gave up on an outage, before committing anything
+                    raise
+        self._assign([])
 
     def _assign(self, partitions: list[int]) -> None:
         self.partitions = sorted(partitions)
         self._newly_assigned = bool(partitions)
         self._check.assigned_at = time.monotonic()
+        self._turn.note_assignment()
         self._on_assignment()
 
     def _read(self, reader: Reader) -> None:
@@ -118,6 +121,7 @@ class Intake:
             self._newly_assigned = False
             self._report_expired()
         if messages:
+            self._turn.note_records()
             calls = self._accept(messages)
             self._meets_packs = len(calls) > 2 * len(messages)
             with suppress(KafkaException):  # in a rebalance; the claims keep the next owner from repeating them
@@ -135,10 +139,10 @@ class Intake:
         return len(queue) > _QUEUED_BYTES // limits.RECORD_BYTES and sum(c.size for c in list(queue)) > _QUEUED_BYTES
 
     def _report_expired(self) -> None:
-        admin, places = self._connections.admin, [(self._topic, partition) for partition in self.partitions]
+        admin, places = self._connections.admin, [(self.topic, partition) for partition in self.partitions]
         with suppress(Unavailable):
             firsts = {place: first for place, first in admin.first_offsets(places).items() if first}
-            for place, committed in admin.committed(self._group, list(firsts)).items():
+            for place, committed in admin.committed(self.group, list(firsts)).items():
                 if committed < firsts[place]:
                     log.warning(
                         "Offsets %d to %d of %s, partition %d, expired before they were read. "

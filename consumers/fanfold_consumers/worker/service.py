@@ -22,6 +22,7 @@ from fanfold_consumers.worker.heartbeat import Heartbeat
 from fanfold_consumers.worker.intake import Intake
 from fanfold_consumers.worker.processes import services_on
 from fanfold_consumers.worker.result_sender import ResultSender
+from fanfold_consumers.worker.roster import KEPT_WHILE_IDLE, Roster
 from fanfold_consumers.worker.scheduler import ConsumerSlots, ScheduledCall, Scheduler
 from fanfold_foundation.catalog import current_graph
 from fanfold_foundation.migrator import require_current
@@ -89,15 +90,14 @@ class Worker:
             self._heartbeat.beat()
             beating = self._start("heartbeat", self._heartbeat.run)
             sending = self._start("results", self._results.run)
-            readers = [self._start(f"reader {intake.consumer}", intake.run) for intake in self._intakes]
-            readers += [self._start(f"subscription {feed.name}", feed.run) for feed in self._feeds]
+            reading = self._start("roster", self._roster.run)
             self.ready.set()
-            log.info("Worker %s serves %s", self.id, ", ".join(self._consumers) or "no consumer")
+            log.info("Worker %s serves %s", self.id, _listed(self._consumers))
             try:
                 while not self._stop_asked:
                     self._tick(_TICK)
             finally:
-                self._drain(readers)
+                self._drain(reading)
                 self._results.close(_PATIENCE)
                 sending.join(_PATIENCE + 1)
                 self._heartbeat.end(_PATIENCE)
@@ -132,18 +132,18 @@ class Worker:
         self._heartbeat = Heartbeat(services, database, scheduler, released, offers)
         connections = Connections(settings, database, self._producer, Admin(settings, timeout=2), self._stopping)
         all_slots = [ConsumerSlots(name, _slot_count(app, name)) for name in self._consumers]
+        siblings = min(len(all_slots), KEPT_WHILE_IDLE)
         self._heartbeat.intakes = self._intakes = [
-            Intake(
-                slots, offers[slots.consumer], connections, invoker, scheduler, self._heartbeat.soon.set, len(all_slots)
-            )
+            Intake(slots, offers[slots.consumer], connections, invoker, scheduler, self._heartbeat.soon.set, siblings)
             for slots in all_slots
         ]
-        self._feeds = [
+        feeds = [
             Feed(subscription, connections, intake.is_paused)
             for intake in self._intakes
             for subscription in app.subscriptions.values()
             if subscription.consumer == intake.consumer and not self.labels
         ]
+        self._heartbeat.roster = self._roster = Roster([*self._intakes, *feeds], connections, self._start)
 
     def _warn_unless_current(self, session: Session) -> None:
         for workflow, graph in self._app.graphs.items():
@@ -180,14 +180,14 @@ class Worker:
         while not done() and time.monotonic() < deadline:
             self._tick(0.01)
 
-    def _drain(self, readers: list[threading.Thread]) -> None:
+    def _drain(self, reading: threading.Thread) -> None:
         scheduler, began = self._scheduler, time.monotonic()
         self.stop()
         for intake in self._intakes:
             intake.slots.closed = True
         self._heartbeat.soon.set()
         self._stopping.set()
-        self._wait(lambda: not any(reader.is_alive() for reader in readers), began + _PATIENCE)
+        self._wait(lambda: not reading.is_alive(), began + _PATIENCE)
         self._hand_back(scheduler.unstarted())
         deadline = began + self._settings.drain_timeout
         self._wait(lambda: not scheduler.held or scheduler.all_stuck, deadline)
@@ -209,6 +209,11 @@ class Worker:
             self._producer.deliver(replays, _PATIENCE)
             return
         log.warning("%d replayed records were left undone. Replay again.", len(replays))
+
+
+def _listed(consumers: list[str]) -> str:
+    more = f" and {len(consumers) - KEPT_WHILE_IDLE:,} more" if len(consumers) > KEPT_WHILE_IDLE else ""
+    return ", ".join(consumers[:KEPT_WHILE_IDLE]) + more or "no consumer"
 
 
 def _chosen(app: App, names: Sequence[str] | None) -> list[str]:

@@ -14,6 +14,8 @@ from fanfold_topics.admin import Admin, Place
 from fanfold_topics.names import ORCHESTRATOR, Names
 
 _UNCLAIMED_SECONDS = 2.0
+_GROUPS_AT_A_TIME = 8
+"""Each takes a Kafka client of its own, and timers wait meanwhile."""
 
 
 @dataclass
@@ -29,6 +31,7 @@ class LostStepFinder:
         self._checkpoint: _Checkpoint | None = None
         self._marks: dict[Place, tuple[int, set[StepLost]]] = {}
         """For a partition: an end offset, and the unclaimed steps that had been published before it."""
+        self._last_topic = ""
 
     @property
     def pending(self) -> bool:
@@ -58,7 +61,9 @@ class LostStepFinder:
     def _suspects(self, session: Session, now: float) -> set[StepLost]:
         # Offsets are read before claims, because a worker claims before it commits.
         passed: set[StepLost] = set()
-        for topic in {topic for topic, _ in self._marks}:
+        topics = sorted({topic for topic, _ in self._marks}, key=lambda topic: (topic <= self._last_topic, topic))
+        for topic in topics[:_GROUPS_AT_A_TIME]:
+            self._last_topic = topic
             group = self._names.group(topic.removeprefix(self._names.work("")))
             for place, position in self._admin.positions(
                 group, [one for one in self._marks if one[0] == topic]

@@ -1,6 +1,7 @@
 """Keeps each `triage` group at its consumer's oldest open letter, so that Kafka's lag monitors see DLQ lag."""
 
 import logging
+import math
 import time
 
 from confluent_kafka import TopicPartition
@@ -13,8 +14,9 @@ from fanfold_topics.names import Names
 
 log = logging.getLogger("fanfold.orchestrator")
 
-# Kafka forgets the offsets of a group without members some days after its last commit.
-_RECOMMIT_SECONDS = 600
+_GROUPS_AT_A_TIME = 8
+"""Each takes a Kafka client of its own, and timers wait meanwhile."""
+_NEVER = (-1, -math.inf)
 
 
 class TriageGroups:
@@ -23,20 +25,21 @@ class TriageGroups:
         self._committed: dict[str, tuple[int, float]] = {}
 
     def update(self, session: Session, verify: bool) -> bool:
-        """False if a letter is still on its way to Kafka. With `verify`, mend what others may have moved."""
+        """False if more is to be done, or a letter is still on its way to Kafka. `verify` mends what others moved."""
         places = {name: (self._names.dlq(name), 0) for name in consumer_names(session)}
         # The ends first: a letter written after this lies beyond them.
         ends = self._admin.end_offsets(places.values())
         oldest = oldest_open_letters(session)
-        for name, place in places.items():
-            offset, group = oldest.get(name, ends[place]), self._names.triage_group(name)
-            last, at = self._committed.get(name, (-1, 0.0))
-            if verify and offset == last:
-                last = self._admin.committed(group, [place]).get(place, -1)
-            if offset >= 0 and (offset != last or time.monotonic() - at > _RECOMMIT_SECONDS):
-                self._admin.move(group, {place: offset})
-                self._committed[name] = offset, time.monotonic()
-        return -1 not in oldest.values()
+        offsets = {name: offset for name, place in places.items() if (offset := oldest.get(name, ends[place])) >= 0}
+        known = {name: self._committed.get(name, _NEVER) for name in offsets}
+        moved = {name for name, offset in offsets.items() if offset != known[name][0]}
+        urgent = {name for name in moved if ends[places[name]]}  # an empty topic has no lag to show
+        due = sorted(offsets if verify else moved, key=lambda name: (name not in urgent, known[name][1]))
+        for name in due[:_GROUPS_AT_A_TIME]:
+            # Moving it to where it is also keeps Kafka from forgetting the offset of a group without members.
+            self._admin.move(self._names.triage_group(name), {places[name]: offsets[name]})
+            self._committed[name] = offsets[name], time.monotonic()
+        return len(urgent) <= _GROUPS_AT_A_TIME and -1 not in oldest.values()
 
     def trim(self, retention: float) -> None:
         """DLQ topics have no time limit, for the sake of open letters. Closed ones expire here, as on other topics."""
