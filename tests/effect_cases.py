@@ -119,6 +119,57 @@ class EffectCases:
         with pytest.raises(NotFound, match="There is no effect 987654"):
             shop.resolve_effect(shop.run("shop", job(a="book x")), 987654, "made")
 
+    # A corrected item
+
+    def corrected(self, shop, before, after, workflow="shop"):
+        run = shop.run(workflow, job(a=f"{before}, reject"), "blocked")
+        shop.correct(run, order(after, "a"))
+        return run
+
+    @pytest.mark.parametrize("workflow", ["shop", "batched"])
+    def test_a_corrected_input_updates_the_effect_that_it_changes(self, shop, workflow):
+        run = self.corrected(shop, "book x a, file -5 a", "book x a, file 5 a", workflow)
+        shop.reach(run, "succeeded")
+        assert shop.receiver.writes == ["book x", "file -5", "refile -5 as 5"]
+
+    @pytest.mark.parametrize(("effects", "writes"), [("keep", []), ("redo", ["refund -5", "charge 5"])])
+    def test_a_corrected_input_that_changes_an_effect_without_an_update_waits(self, shop, effects, writes):
+        run = shop.reach(self.corrected(shop, "charge -5", "charge 5"), "blocked")
+        assert "made with other arguments" in shop.reason(run)
+        shop.resume(run, effects=effects)
+        shop.reach(run, "succeeded")
+        assert shop.receiver.writes == ["charge -5", *writes]
+
+    def test_an_effect_that_a_corrected_input_no_longer_makes_is_left_over(self, shop):
+        run = shop.reach(self.corrected(shop, "book x, charge -5", "book x"), "blocked")
+        assert "no longer makes 1 effect" in shop.reason(run)
+        shop.resume(run, effects="redo")
+        assert shop.states(shop.reach(run, "succeeded")) == {"book x": "made", "charge -5": "undone"}
+
+    def test_a_corrected_input_that_changes_an_effects_key_waits(self, shop):
+        run = shop.reach(self.corrected(shop, "file -5 old", "file 5 new"), "blocked")
+        assert f"fanfold resume {shop.id_of(run)} --same-effects" in shop.advice(run)
+        shop.resume(run, identity="same")
+        shop.reach(run, "succeeded")
+        assert shop.receiver.writes == ["file -5", "refile -5 as 5"]
+
+    def test_an_idempotent_call_in_doubt_is_not_repeated_with_arguments_that_were_corrected(self, shop):
+        shop.receiver.plan("charge -5", 500, 500, 500)
+        run = shop.run("shop", job(a="charge -5"), "blocked")
+        shop.correct(run, order("charge 5", "a"))
+        assert "may have been made with other arguments" in shop.reason(shop.reach(run, "blocked"))
+        shop.resolve_effect(run, shop.effects(run)[0].id, "not_made")
+        shop.reach(run, "succeeded")
+        assert shop.receiver.writes == ["charge 5"]
+
+    def test_a_redrive_waits_if_its_arguments_differ_and_goes_on_if_they_do_not(self, shop):
+        shop.receiver.plan("pass on", *[500] * 6)
+        run = shop.run("shop", job(a="book x, pass on, book y y", b="charge try-ATTEMPT, pass on"), "blocked")
+        shop.redrive(run)
+        until(lambda: "book y" in shop.receiver.writes)
+        assert "'charge' with the key 'b' was made with other arguments" in shop.reason(shop.reach(run, "blocked"))
+        assert sorted(shop.receiver.writes) == ["book x", "book y", "charge try-1"]
+
     # Compensation
 
     def test_a_cancel_must_say_whether_to_undo(self, shop):
@@ -219,6 +270,7 @@ class EffectCases:
         assert shop.rerun(run, job(a="book a"), effects="keep") == []
         assert shop.rerun(run) == []
         assert shop.states(run)["book c"] == "kept"
+        assert shop.states(run)["mail b"] == "kept"
 
     @pytest.mark.parametrize("workflow", ["lenient", "batched"])
     def test_reused_and_carried_items_leave_nothing_over(self, shop, workflow):

@@ -12,9 +12,12 @@ from fanfold.cli.options import (
     JsonText,
     KeepEffects,
     Labels,
+    NewEffects,
     RedoEffects,
+    SameEffects,
     Why,
     at_most_one,
+    effect_identity,
     effect_policy,
     pairs,
     read_json,
@@ -91,18 +94,21 @@ def resume(
     budget: Budget = None,
     keep_effects: KeepEffects = False,
     redo_effects: RedoEffects = False,
+    same_effects: SameEffects = False,
+    new_effects: NewEffects = False,
     by: By = None,
     why: Why = "",
     json: Json = False,
 ) -> None:
     name, effects = _run_or_consumer(run, consumer), effect_policy(keep_effects, redo_effects)
-    if consumer is not None and (budget or effects):
+    identity = effect_identity(same_effects, new_effects)
+    if consumer is not None and (budget or effects or identity):
         raise Refused("A budget and a choice about effects belong to a run, not to a consumer.")
     with command_client() as client:
         if consumer is not None:
             client.resume_consumer(name, by=by, why=why)
             return _report_consumer(name, False, json)
-        client.resume(name, budget=budget, effects=effects, by=by, why=why)
+        client.resume(name, budget=budget, effects=effects, identity=identity, by=by, why=why)
         return _report(client, name, json)
 
 

@@ -36,6 +36,8 @@ Processes = Annotated[
 Generation = Annotated[int | None, _help("By default, the current one.")]
 KeepEffects = Annotated[bool, _help("Keep the effects that differ from an earlier generation's.")]
 RedoEffects = Annotated[bool, _help("Undo the effects that differ, and make them anew.")]
+SameEffects = Annotated[bool, _help("Effects that may repeat earlier ones are those, so do not make them.")]
+NewEffects = Annotated[bool, _help("Effects that may repeat earlier ones are new, so make them.")]
 
 
 def read_bytes(source: str) -> bytes:
@@ -84,6 +86,11 @@ def at_most_one(**flags: bool) -> str | None:
 
 def effect_policy(keep: bool, redo: bool) -> Any:
     chosen = at_most_one(keep_effects=keep, redo_effects=redo)
+    return chosen and chosen.removesuffix("_effects")
+
+
+def effect_identity(same: bool, new: bool) -> Any:
+    chosen = at_most_one(same_effects=same, new_effects=new)
     return chosen and chosen.removesuffix("_effects")
 
 

@@ -23,7 +23,7 @@ from fanfold.queries.versions import VersionView
 from fanfold.queries.waits import WaitView
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.budgets import BudgetLike
-from fanfold_schemas.commands import EffectPolicy
+from fanfold_schemas.commands import EffectPolicy, Identity
 from fanfold_schemas.durations import Duration
 
 class Client:
@@ -164,13 +164,15 @@ class Client:
         *,
         budget: BudgetLike | None = None,
         effects: EffectPolicy | None = None,
+        identity: Identity | None = None,
         by: str | None = None,
         why: str = "",
     ) -> None:
         """Let a paused or blocked run go on.
 
         `budget` is a new total for the run. `effects` is for a rerun whose effects differ from the earlier ones: `"keep"`
-        leaves those, and `"redo"` undoes them and makes the new ones.
+        leaves those, and `"redo"` undoes them and makes the new ones. `identity` is for effects that may repeat earlier
+        ones under another name, node or key: `"same"` takes them for those, and `"new"` makes them.
         """
 
     def cancel(
@@ -329,6 +331,7 @@ class Client:
         version: str | None = ...,
         shadow: bool = ...,
         effects: EffectPolicy | None = ...,
+        identity: Identity | None = ...,
         by: str | None = ...,
         why: str = ...,
     ) -> int:
@@ -347,6 +350,8 @@ class Client:
             shadow: Make no effects, and leave the run's outcome alone.
             effects: For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes
                 the new.
+            identity: For effects that may repeat earlier ones under another name, node or key: whether they are the
+                same or new.
             by: Who is acting. By default, the user's login name.
             why: The reason, which is recorded with the action.
         """
@@ -363,6 +368,7 @@ class Client:
         version: str | None = ...,
         shadow: bool = ...,
         effects: EffectPolicy | None = ...,
+        identity: Identity | None = ...,
         by: str | None = ...,
         why: str = ...,
     ) -> RerunReport:
@@ -381,6 +387,8 @@ class Client:
             shadow: Make no effects, and leave the run's outcome alone.
             effects: For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes
                 the new.
+            identity: For effects that may repeat earlier ones under another name, node or key: whether they are the
+                same or new.
             by: Who is acting. By default, the user's login name.
             why: The reason, which is recorded with the action.
         """
@@ -644,10 +652,13 @@ class Client:
         version: str | None = ...,
         shadow: bool = ...,
         effects: EffectPolicy | None = ...,
+        identity: Identity | None = ...,
         by: str | None = ...,
         why: str = ...,
     ) -> RerunPlan:
-        """Say which nodes and items a rerun would run, and what they cost last time. Nothing is started.
+        """Say which nodes and items a rerun would run, what they cost last time, and which effects are at stake.
+
+        Nothing is started.
 
         Keyword Args:
             start: The node to run from; by default, all. `NODE.CHILD_NODE` reaches into child runs.
@@ -660,6 +671,8 @@ class Client:
             shadow: Make no effects, and leave the run's outcome alone.
             effects: For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes
                 the new.
+            identity: For effects that may repeat earlier ones under another name, node or key: whether they are the
+                same or new.
             by: Who is acting. By default, the user's login name.
             why: The reason, which is recorded with the action.
         """
@@ -827,13 +840,15 @@ class AsyncClient:
         *,
         budget: BudgetLike | None = None,
         effects: EffectPolicy | None = None,
+        identity: Identity | None = None,
         by: str | None = None,
         why: str = "",
     ) -> None:
         """Let a paused or blocked run go on.
 
         `budget` is a new total for the run. `effects` is for a rerun whose effects differ from the earlier ones: `"keep"`
-        leaves those, and `"redo"` undoes them and makes the new ones.
+        leaves those, and `"redo"` undoes them and makes the new ones. `identity` is for effects that may repeat earlier
+        ones under another name, node or key: `"same"` takes them for those, and `"new"` makes them.
         """
 
     async def cancel(
@@ -992,6 +1007,7 @@ class AsyncClient:
         version: str | None = ...,
         shadow: bool = ...,
         effects: EffectPolicy | None = ...,
+        identity: Identity | None = ...,
         by: str | None = ...,
         why: str = ...,
     ) -> int:
@@ -1010,6 +1026,8 @@ class AsyncClient:
             shadow: Make no effects, and leave the run's outcome alone.
             effects: For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes
                 the new.
+            identity: For effects that may repeat earlier ones under another name, node or key: whether they are the
+                same or new.
             by: Who is acting. By default, the user's login name.
             why: The reason, which is recorded with the action.
         """
@@ -1026,6 +1044,7 @@ class AsyncClient:
         version: str | None = ...,
         shadow: bool = ...,
         effects: EffectPolicy | None = ...,
+        identity: Identity | None = ...,
         by: str | None = ...,
         why: str = ...,
     ) -> RerunReport:
@@ -1044,6 +1063,8 @@ class AsyncClient:
             shadow: Make no effects, and leave the run's outcome alone.
             effects: For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes
                 the new.
+            identity: For effects that may repeat earlier ones under another name, node or key: whether they are the
+                same or new.
             by: Who is acting. By default, the user's login name.
             why: The reason, which is recorded with the action.
         """
@@ -1307,10 +1328,13 @@ class AsyncClient:
         version: str | None = ...,
         shadow: bool = ...,
         effects: EffectPolicy | None = ...,
+        identity: Identity | None = ...,
         by: str | None = ...,
         why: str = ...,
     ) -> RerunPlan:
-        """Say which nodes and items a rerun would run, and what they cost last time. Nothing is started.
+        """Say which nodes and items a rerun would run, what they cost last time, and which effects are at stake.
+
+        Nothing is started.
 
         Keyword Args:
             start: The node to run from; by default, all. `NODE.CHILD_NODE` reaches into child runs.
@@ -1323,6 +1347,8 @@ class AsyncClient:
             shadow: Make no effects, and leave the run's outcome alone.
             effects: For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes
                 the new.
+            identity: For effects that may repeat earlier ones under another name, node or key: whether they are the
+                same or new.
             by: Who is acting. By default, the user's login name.
             why: The reason, which is recorded with the action.
         """

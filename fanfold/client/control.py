@@ -10,7 +10,7 @@ from fanfold.queries.waits import labelled_payload
 from fanfold_foundation.catalog import token_secret
 from fanfold_foundation.postgres import Session
 from fanfold_schemas.budgets import BudgetLike, budget_of
-from fanfold_schemas.commands import EffectPolicy, build
+from fanfold_schemas.commands import EffectPolicy, Identity, build
 from fanfold_schemas.errors import NotFound, Refused
 from fanfold_schemas.ids import check_run_id, digest
 from fanfold_schemas.sentences import no_such
@@ -72,15 +72,18 @@ def resume(
     *,
     budget: BudgetLike | None = None,
     effects: EffectPolicy | None = None,
+    identity: Identity | None = None,
     by: str | None = None,
     why: str = "",
 ) -> Operation[None]:
     """Let a paused or blocked run go on.
 
     `budget` is a new total for the run. `effects` is for a rerun whose effects differ from the earlier ones: `"keep"`
-    leaves those, and `"redo"` undoes them and makes the new ones.
+    leaves those, and `"redo"` undoes them and makes the new ones. `identity` is for effects that may repeat earlier
+    ones under another name, node or key: `"same"` takes them for those, and `"new"` makes them.
     """
-    yield from send_command(backend, "resume", by, why, run_id=run_id, budget=budget_of(budget), effects=effects)
+    choices = {"budget": budget_of(budget), "effects": effects, "identity": identity}
+    yield from send_command(backend, "resume", by, why, run_id=run_id, **choices)
 
 
 def cancel(

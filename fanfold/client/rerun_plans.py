@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Unpack
 
+from fanfold.client.effect_plans import PlannedEffects, plan_effects
 from fanfold.client.reruns import RerunOptions, check_rerun
 from fanfold.queries.usage import Usage, generation_usage, last_paid, total
 from fanfold_foundation.postgres import Session
@@ -41,10 +42,15 @@ class RerunPlan:
     """The names of the nodes that would keep their outputs."""
     usage: Usage
     """What the nodes that would run cost last time."""
+    effects: list[PlannedEffects]
+    """The effects that the run has made, and what is at stake for each. A shadow has none at stake."""
 
 
 def plan_rerun(session: Session, run_id: str, **options: Unpack[RerunOptions]) -> RerunPlan:
-    """Say which nodes and items a rerun would run, and what they cost last time. Nothing is started."""
+    """Say which nodes and items a rerun would run, what they cost last time, and which effects are at stake.
+
+    Nothing is started.
+    """
     checked = check_rerun(session, run_id, options)
     base, decision = checked.run.current, checked.decision
     first = generation_usage(session, run_id, 1) if base.number == 1 else None
@@ -65,7 +71,11 @@ def plan_rerun(session: Session, run_id: str, **options: Unpack[RerunOptions]) -
             usage = _paid(session, visit, None)
         planned.append(PlannedNode(name, count, usage, reason))
     reused = [node.name for node in checked.graph.nodes if node.name not in decision.reasons]
-    return RerunPlan(run_id, base.number, checked.input is not None, planned, reused, total(n.usage for n in planned))
+    asked, usage = checked.asked, total(node.usage for node in planned)
+    effects = (
+        [] if asked.shadow else plan_effects(session, checked.run, checked.graph, decision.reasons, asked.identity)
+    )
+    return RerunPlan(run_id, base.number, checked.input is not None, planned, reused, usage, effects)
 
 
 def _keys_to_run(session: Session, visit: Visit, scope: RerunScope, with_unfinished: bool) -> list[str]:

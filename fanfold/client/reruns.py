@@ -20,7 +20,7 @@ from fanfold_orchestrator.core.rules.rerun_plans import RerunDecision, check_inp
 from fanfold_orchestrator.store.reader import read_outdated_nodes, read_runs
 from fanfold_schemas import values
 from fanfold_schemas.causes.runs import AncestorCompensated
-from fanfold_schemas.commands import Body, EffectPolicy, Rerun, RerunScope, build
+from fanfold_schemas.commands import Body, EffectPolicy, Identity, Rerun, RerunScope, build
 from fanfold_schemas.errors import FanfoldError, NotFound, Refused
 from fanfold_schemas.graph import INPUT, GraphSpec
 from fanfold_schemas.validation import check_of
@@ -43,6 +43,8 @@ class RerunOptions(TypedDict, total=False):
     """Make no effects, and leave the run's outcome alone."""
     effects: EffectPolicy | None
     """For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes the new."""
+    identity: Identity | None
+    """For effects that may repeat earlier ones under another name, node or key: whether they are the same or new."""
     by: str | None
     """Who is acting. By default, the user's login name."""
     why: str
@@ -151,7 +153,8 @@ def check_rerun(session: Session, run_id: str, options: RerunOptions) -> Checked
     start, version, shadow = options.get("start"), options.get("version"), options.get("shadow", False)
     scope: dict[str, object] = {"start": start, "items": options.get("items", ()), "reuse": options.get("reuse", ())}
     scope["moving"] = bool(version) and start is None
-    asked = build("rerun", run_id=run_id, scope=scope, shadow=shadow, effects=options.get("effects"), version=version)
+    choices = {"effects": options.get("effects"), "identity": options.get("identity")}
+    asked = build("rerun", run_id=run_id, scope=scope, shadow=shadow, version=version, **choices)
     assert isinstance(asked, Rerun)
     run = _snapshot(session, run_id)
     graph = catalog.current_graph(session, run.workflow) or run.current.spec

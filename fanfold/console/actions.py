@@ -12,7 +12,7 @@ from fanfold.presentation.links import link
 from fanfold.queries.generations import find_generation
 from fanfold.queries.letter_sets import Selection, selected_ids
 from fanfold.queries.usage import usage_text
-from fanfold_schemas.commands import EffectPolicy
+from fanfold_schemas.commands import EffectPolicy, Identity
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import digest
 from fanfold_schemas.people import through
@@ -42,6 +42,7 @@ class _RunForm(BaseModel):
     action: Literal["pause", "resume", "cancel", "cancel_undo", "cancel_keep"]
     budget: Text = None
     effects: EffectPolicy | None = None
+    identity: Identity | None = None
     generation: Number | None = None
 
 
@@ -52,7 +53,7 @@ def control_run(ctx: RequestContext, form: Form) -> FormResult:
         ctx.client.pause(it.run_id, **actor)
         return FormResult(message="Paused. Steps in flight will finish.")
     if it.action == "resume":
-        ctx.client.resume(it.run_id, budget=it.budget, effects=it.effects, **actor)
+        ctx.client.resume(it.run_id, budget=it.budget, effects=it.effects, identity=it.identity, **actor)
         return FormResult(message="Resumed.")
     undo = {"cancel_undo": True, "cancel_keep": False}.get(it.action)
     ctx.client.cancel(it.run_id, undo, generation=it.generation, **actor)
@@ -154,6 +155,7 @@ class _RerunForm(BaseModel):
     start: Text = None
     items: str = ""
     effects: EffectPolicy | None = None
+    identity: Identity | None = None
 
 
 @router.post("/rerun")
@@ -169,6 +171,7 @@ def rerun(ctx: RequestContext, form: Form) -> FormResult:
         reuse=[str(name) for name in form.getlist("reuse")],
         shadow=it.action == "shadow",
         effects=it.effects,
+        identity=it.identity,
         by=actor["by"],
         why=actor["why"],
     )
@@ -179,4 +182,5 @@ def rerun(ctx: RequestContext, form: Form) -> FormResult:
     again = (f"{n.node} ({counted(n.items, 'item')})" if n.items else n.node for n in plan.nodes)
     lines = [f"Runs again: {', '.join(again)}", f"Reused: {', '.join(plan.reused) or 'nothing'}"]
     lines += (f"{each.node}: {each.reason}" for each in plan.nodes)
+    lines += (f"{each.name} in {each.node}, {each.count:,} made: {each.explanation}" for each in plan.effects)
     return FormResult(message="\n".join([*lines, f"Last time that took: {usage_text(plan.usage)}"]), stay=True)

@@ -17,7 +17,7 @@ from fanfold.doctor.results import CheckResult
 from fanfold.http_api.request_context import Id, Number, RequestContext, Text
 from fanfold_foundation.catalog import token_secret
 from fanfold_schemas import values
-from fanfold_schemas.commands import Budget, EffectPolicy
+from fanfold_schemas.commands import Budget, EffectPolicy, Identity
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.people import TOKEN_BEARER, through
 from fanfold_schemas.tokens import read_token
@@ -57,6 +57,7 @@ class RunRequest(ActionRequest):
 class ResumeRequest(RunRequest):
     budget: Budget | float | str | None = None
     effects: EffectPolicy | None = None
+    identity: Identity | None = None
 
 
 class CancelRequest(RunRequest):
@@ -92,6 +93,7 @@ class RerunFields(ActionRequest):
     """Move the run from this version to the current one."""
     shadow: bool = False
     effects: EffectPolicy | None = None
+    identity: Identity | None = None
 
 
 class RerunRequest(RerunFields, RunRequest):

@@ -8,8 +8,8 @@ from fanfold_schemas.errors import Blank, Remedy
 
 _SIMULATED = {
     "cancel": {"undo"},
-    "resume": {"effects"},
-    "rerun": {"start", "items", "set", "reuse", "effects"},
+    "resume": {"effects", "identity"},
+    "rerun": {"start", "items", "set", "reuse", "effects", "identity"},
     "redrive": set(),
     "discard": set(),
     "resolve": {"input", "output"},

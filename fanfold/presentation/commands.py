@@ -48,7 +48,7 @@ def _option(operation: str, name: str, value: object) -> tuple[str, object]:
     """The option that stands for one argument of a method."""
     if name == "undo":
         return "undo" if value else "keep", True
-    if name == "effects":
+    if name in ("effects", "identity"):
         return f"{value}_effects", True
     if name == "key" and isinstance(value, int):
         return "index", value

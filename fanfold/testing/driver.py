@@ -41,7 +41,7 @@ class SimulationDriver:
         self._inbox: list[Message] = []
         self._secret = os.urandom(16)
         self.store = MemoryStore(app.graphs, self._registry())
-        self.ledger = self.store.effects = MemoryLedger(self.store.runs, self.store.visits)
+        self.ledger = self.store.effects = MemoryLedger(self.store.runs, self.store.visits, self.store.all_letters)
         self.values = self.store.stored_values
         self._pacing = Pacing(packs=False)
         self._worker: tuple[Invoker, weakref.finalize[[], SimulationDriver]] | None = None

@@ -23,7 +23,7 @@ class SimulatedEffect:
     node: str
     """The node whose handler called it."""
     name: str
-    """The name of its function."""
+    """The name of its function, or the one given as `name=`."""
     key: str
     """The `key=` that it was called with. By default, that is the item's key."""
     item_key: str
@@ -43,12 +43,17 @@ class SimulatedEffect:
 
 
 def simulated_effect(row: EffectRow, app: App, store: ValueStore) -> SimulatedEffect:
-    listed: tuple[EffectDefinition, ...] = app.handlers[row.workflow, row.node].effects
-    function = next(effect.function for effect in listed if effect.name == row.name)
+    """What no longer fits the code is shown as JSON gives it."""
     data = values.resolve(store, row.result or values.NULL)
-    result = values.parse(data)
-    with suppress(ValueError):  # then it is shown as JSON gives it
-        result = function.decode_result(data)
-    differing = function.decode(row.differing_arguments) if row.differing_arguments else None
+    result, arguments = values.parse(data), values.parse(row.arguments)
+    differing = values.parse(row.differing_arguments or values.NULL)
+    handler = app.handlers.get((row.workflow, row.node))
+    listed: tuple[EffectDefinition, ...] = handler.effects if handler else ()
+    for function in (effect.function for effect in listed if effect.name == row.name):
+        with suppress(ValueError):
+            result = function.decode_result(data)
+        with suppress(ValueError):
+            arguments = function.decode(row.arguments)
+            differing = function.decode(row.differing_arguments) if row.differing_arguments else None
     owner = row.run_id, row.node, row.name, row.key, row.item_key, row.lap
-    return SimulatedEffect(row.id, *owner, row.state, function.decode(row.arguments), result, row.error, differing)
+    return SimulatedEffect(row.id, *owner, row.state, arguments, result, row.error, differing)

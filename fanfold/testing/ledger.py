@@ -1,10 +1,14 @@
 """The ledger of effects in memory. Like the one in Postgres, it only fences, compares versions and stores rows."""
 
+import itertools
 import threading
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from types import MappingProxyType
 
+from fanfold.testing.history import MemoryHistory
 from fanfold.testing.leftovers import leftovers_of
 from fanfold_consumers.concurrency.bridge import Bridge
 from fanfold_consumers.effects.errors import EffectRefused
@@ -17,10 +21,10 @@ from fanfold_consumers.ports.ledger import (
     StaleCompletion,
 )
 from fanfold_consumers.step.execution import step_ref
-from fanfold_orchestrator.core.model import Generation, Run, Visit
+from fanfold_orchestrator.core.model import Generation, Letter, Run, Visit
 from fanfold_schemas.effects import rules
 from fanfold_schemas.effects.rows import NOW, Caller, EffectRequest, EffectRow, EffectSnapshot, GenerationRef
-from fanfold_schemas.effects.states import TO_UNDO, UNCERTAIN, EffectState
+from fanfold_schemas.effects.states import ABSENT, TO_UNDO, UNCERTAIN, EffectState
 from fanfold_schemas.graph import UNDO
 from fanfold_schemas.ids import digest
 
@@ -31,36 +35,49 @@ class MemoryLedger:
     # Backoffs take no real time. A call that outlasts its step's timeout is waited for, but not for ten minutes.
     timing = LedgerTiming(patience_seconds=10, backoffs=(0, 0, 0, 0), poll_seconds=0.001)
 
-    def __init__(self, runs: Mapping[str, Run], visits: Mapping[int, Visit]) -> None:
+    def __init__(
+        self, runs: Mapping[str, Run], visits: Mapping[int, Visit], letters: Mapping[int, Letter] = MappingProxyType({})
+    ) -> None:
         self._runs, self._visits = runs, visits
         self._rows: dict[int, EffectRow] = {}
         self._ids: dict[tuple[str, str, str, str], int] = {}
+        self._next_id = itertools.count(1)
+        self._eras: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        """How many rows each tree of runs has of each era."""
+        self._vacated: Counter[tuple[str, str, str, str]] = Counter()
         self._lock = threading.RLock()
+        self.history = MemoryHistory(runs, visits, letters, lambda: self.rows)
 
     @property
     def rows(self) -> list[EffectRow]:
         with self._lock:
-            return list(self._rows.values())
+            return sorted(self._rows.values())
 
     # For steps.
 
-    async def claim(self, bridge: Bridge, caller: Caller, holder: str, request: EffectRequest) -> LedgerAnswer:
+    async def claim(
+        self, bridge: Bridge, caller: Caller, holder: str, request: EffectRequest, is_new: bool
+    ) -> LedgerAnswer:
         visit, allowed = self._fence(caller)
-        run = visit.owner.run
+        run, generation = visit.owner.run, GenerationRef(visit.run_id, visit.generation)
         identity = (run.id, visit.node, request.name, request.key)
+        reruns = [(one.run_id, one.number) for one in self._at_or_above(generation) if one.number > 1]
+        era = f"{request.app_code}/{reruns}"
         with self._lock:
-            if is_first := allowed and identity not in self._ids:
-                self._ids[identity] = len(self._ids) + 1
+            corrected_at = self.history.corrected_at(visit, caller.step_id, request.batch)
+            eras = self._eras[run.root or run.id]
+            has_past = eras.total() > eras[era]
+            if is_first := allowed and identity not in self._ids and (is_new or not (has_past or corrected_at)):
                 self.save(
                     EffectRow(
-                        **request._asdict(),
-                        id=self._ids[identity],
+                        **{name: value for name, value in request._asdict().items() if name != "app_code"},
+                        id=next(self._next_id),
                         run_id=run.id,
                         root=run.root,
                         workflow=run.workflow,
                         node=visit.node,
                         state="claimed",
-                        seed=digest(run.created_at, *identity),
+                        seed=digest(run.created_at, *identity, self._vacated[identity]),
                         made_in=visit.generation,
                         seen_in=visit.generation,
                         lap=visit.number,
@@ -71,10 +88,30 @@ class MemoryLedger:
                         holder_step=caller.step_id,
                         held_since=NOW,
                         claimed_at=NOW,
+                        era=era,
+                        asked_at=NOW,
                     )
                 )
             effect = self._snapshot(self._rows[self._ids[identity]]) if identity in self._ids else None
-        return LedgerAnswer(is_first, allowed, visit.generation, visit.owner.effects, effect)
+        return LedgerAnswer(
+            is_first, allowed, visit.generation, visit.owner.effects, effect, era, has_past, corrected_at
+        )
+
+    def take_over(self, caller: Caller, row: EffectRow, request: EffectRequest | None) -> None:
+        assert request, "only a delivery takes an effect over without asking for it"
+        visit, allowed = self._fence(caller)
+        run = visit.owner.run
+        after = row._replace(
+            run_id=run.id, root=run.root, workflow=run.workflow, node=visit.node, name=request.name, key=request.key,
+            lap=visit.number, item_key=request.item_key, batch=request.batch, step_id=caller.step_id,
+            era="", asked_at=NOW, formerly="/".join(row.identity),
+        )  # fmt: skip
+        with self._lock:
+            in_the_way = self._rows.get(self._ids.get(after.identity, 0))
+            if allowed and self._rows[row.id].version == row.version and (not in_the_way or in_the_way.state in ABSENT):
+                self._forget(in_the_way)
+                self._vacated[row.identity] += 1
+                self.save(after if row.run_id == run.id else after._replace(made_in=0, seen_in=0, redo_in=None))
 
     async def change(self, bridge: Bridge, caller: Caller, before: EffectRow, after: EffectRow) -> LedgerAnswer:
         visit, allowed = self._fence(caller)
@@ -100,7 +137,8 @@ class MemoryLedger:
         """No step of a simulation has a process of its own."""
 
     def read(self, ids: Sequence[int]) -> list[EffectSnapshot]:
-        return self._latest_first(self._rows[effect] for effect in ids if effect in self._rows)
+        with self._lock:
+            return self._latest_first(self._rows[effect] for effect in ids if effect in self._rows)
 
     def begin_compensation(self, generation: GenerationRef) -> bool:
         with self._lock:
@@ -114,14 +152,22 @@ class MemoryLedger:
 
     def leftovers(self, generation: GenerationRef) -> Leftovers:
         rerun = self._generation(generation)
-        found = self._latest_first(leftovers_of(rerun, self.rows, self._runs, self._visits))
-        return Leftovers({seen.row.id: seen.row.version for seen in found}, rerun.effects)
+        rows = [seen.row for seen in self._latest_first(leftovers_of(rerun, self.history, self._runs, self._visits))]
+        permanent = {row.id for row in rows if row.remedy == "keep"}
+        return Leftovers({row.id: row.version for row in rows}, permanent, rerun.effects)
 
     # For the orchestrator.
 
     def save(self, row: EffectRow) -> None:
         with self._lock:
-            self._rows[row.id] = row.saved_at(time.perf_counter())
+            self._forget(self._rows.get(row.id))
+            self._rows[row.id], self._ids[row.identity] = row.saved_at(time.perf_counter()), row.id
+            self._eras[row.root or row.run_id][row.era] += 1
+
+    def _forget(self, row: EffectRow | None) -> None:
+        if row:
+            del self._rows[row.id], self._ids[row.identity]
+            self._eras[row.root or row.run_id][row.era] -= 1
 
     def compensating(self, start: GenerationRef) -> GenerationRef | None:
         """The nearest generation, at or above `start`, that has ended or is ending with undo."""
@@ -149,6 +195,8 @@ class MemoryLedger:
         return self._runs[generation.run_id].generations[generation.number]
 
     def _at_or_above(self, start: GenerationRef) -> Iterator[Generation]:
+        if not start.number:  # as for an effect that was taken over from another run
+            return
         yield (generation := self._generation(start))
         if generation.run.parent and generation.parent_generation:
             yield from self._at_or_above(GenerationRef(generation.run.parent, generation.parent_generation))

@@ -1,24 +1,30 @@
 """The effects that a rerun no longer makes. This is `fanfold_consumers.effects.leftovers`, for runs in memory."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
+from fanfold.testing.history import MemoryHistory
 from fanfold_consumers.step.execution import step_ref
 from fanfold_orchestrator.core.model import Generation, Run, Visit
 from fanfold_schemas.effects.rows import EffectRow
-from fanfold_schemas.effects.states import TO_UNDO
 
 
 def leftovers_of(
-    rerun: Generation, rows: Iterable[EffectRow], runs: Mapping[str, Run], visits: Mapping[int, Visit]
+    rerun: Generation, history: MemoryHistory, runs: Mapping[str, Run], visits: Mapping[int, Visit]
 ) -> Iterator[EffectRow]:
     owners = _Owners(rerun, visits)
     orphans = {run.id for run in runs.values() if run.parent == rerun.run_id and owners.has_dropped_child(run)}
     while descendants := {run.id for run in runs.values() if run.parent in orphans} - orphans:
         orphans |= descendants
-    for row in rows:
-        if row.state in TO_UNDO and row.remedy != "keep":
-            is_earlier = row.run_id == rerun.run_id and row.seen_in < rerun.number
-            if row.run_id in orphans or (is_earlier and owners.has_dropped_effect(row)):
+    corrections = history.corrections_of_succeeded_items(rerun)
+    for row in history.rows():
+        if row.state == "made" or (row.state == "undoing" and row.remedy != "keep"):
+            if row.run_id != rerun.run_id:
+                is_left_over = row.run_id in orphans
+            elif row.seen_in < rerun.number:
+                is_left_over = owners.has_dropped_effect(row)
+            else:
+                is_left_over = row.asked_at < corrections.get((row.node, row.lap, row.item_key), 0)
+            if is_left_over:
                 yield row
 
 

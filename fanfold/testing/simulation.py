@@ -19,7 +19,7 @@ from fanfold_schemas import values
 from fanfold_schemas.causes import decode_cause
 from fanfold_schemas.causes.effects import UnknownEffect
 from fanfold_schemas.causes.runs import AncestorCompensated
-from fanfold_schemas.commands import EffectPolicy, build
+from fanfold_schemas.commands import EffectPolicy, Identity, build
 from fanfold_schemas.durations import Duration, seconds
 from fanfold_schemas.effects.rows import GenerationRef
 from fanfold_schemas.errors import FanfoldError, NotFound, Refused, Remedy
@@ -191,9 +191,15 @@ class Simulation:
         self._command("cancel", run_id=self.run_id, undo=undo)
         return self
 
-    def resume(self, *, effects: EffectPolicy | None = None) -> Self:
-        """Let a blocked run go on. `effects` is `"keep"` or `"redo"`, for a rerun whose effects have changed."""
-        self._command("resume", run_id=self.run_id, effects=effects)
+    def resume(self, *, effects: EffectPolicy | None = None, identity: Identity | None = None) -> Self:
+        """Let a blocked run go on, with the options of `Client.resume` for effects that have changed."""
+        self._command("resume", run_id=self.run_id, effects=effects, identity=identity)
+        return self
+
+    def deploy(self, flow: Workflow, *, stubs: Mapping[Any, Any] | None = None) -> Self:
+        """Replace the code with an edited `flow`, as a deploy does. A rerun then uses its graph."""
+        self._driver.deploy(Stubs(app_of(flow), stubs or {}))
+        self._go_on(self._driver.now)
         return self
 
     @errors_worded(as_simulation_call)
@@ -205,6 +211,7 @@ class Simulation:
         set: Mapping[str, Any] | None = None,
         reuse: Sequence[str] = (),
         effects: EffectPolicy | None = None,
+        identity: Identity | None = None,
     ) -> Self:
         """Run it again, with the options of `Client.rerun`. From then on, this object shows the new generation."""
         base, changed = self._generation, None
@@ -214,7 +221,7 @@ class Simulation:
             after = encode(edited(self._read(base.input), set, base.spec.input_schema), "input")
             changed = None if after == encode(before, "input") else after.decode()
         scope = {"start": start, "items": items, "reuse": reuse}
-        self._command("rerun", run_id=self.run_id, scope=scope, input=changed, effects=effects)
+        self._command("rerun", run_id=self.run_id, scope=scope, input=changed, effects=effects, identity=identity)
         return self
 
     @errors_worded(as_simulation_call)

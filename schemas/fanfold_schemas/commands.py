@@ -17,6 +17,8 @@ Text = Annotated[str, StringConstraints(max_length=1000, pattern=r"^[^\x00]*$")]
 Labels = Annotated[dict[Text, Text], Field(max_length=32)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 EffectPolicy = Literal["keep", "redo"]
+Identity = Literal["same", "new"]
+"""What a person says of effects that may be earlier ones under another name, node or key."""
 ChildState = Literal[
     "running", "waiting", "blocked", "held", "halted", "succeeded", "failed", "discarded", "unevaluated"
 ]
@@ -42,6 +44,14 @@ class Delivery(_Body):
     cause: RunId
     lane: Text | None = None
     """Its concurrency key: deliveries that share one run one at a time, in order."""
+    subject: Text | None = None
+    """What its effects belong to, which other deliveries may share. 0.1.0 sent none."""
+    sender: Text | None = None
+    """What the ids of its messages are made from."""
+    event_id: Text | None = None
+    event_at: float | None = None
+    generation: Count | None = None
+    """Of the run that the event is about."""
 
 
 class Trigger(_Body):
@@ -89,6 +99,7 @@ class Resume(_Body):
     run_id: RunId
     budget: Budget | None = None
     effects: EffectPolicy | None = None
+    identity: Identity | None = None
 
 
 class Cancel(_Body):
@@ -133,6 +144,7 @@ class Rerun(_Body):
     input: Value | None = None
     shadow: bool = False
     effects: EffectPolicy | None = None
+    identity: Identity | None = None
     version: Text | None = None
     """Refuses the rerun unless the run is on this version, and another is current."""
 

@@ -65,6 +65,19 @@ CREATE TABLE ns.subscriptions (
     first_offsets bigint[] NOT NULL DEFAULT '{}'
 );
 
+-- Every subscriber that has ever been registered, so that a renamed one is not taken for a new one.
+CREATE TABLE ns.known_subscribers (
+    name text PRIMARY KEY,
+    identity text NOT NULL,  -- the name under which its effects are recorded: its first
+    topic text NOT NULL,
+    effects text[] NOT NULL,
+    replaced boolean NOT NULL DEFAULT false  -- by a subscriber with the same identity
+);
+GRANT INSERT, UPDATE ON ns.known_subscribers TO fanfold_worker;
+
+-- The ids of a delivery's messages are made from its subject. 0.1.0 made them from the delivery's id, which is kept here.
+CREATE TABLE ns.first_senders (subject text COLLATE "C" PRIMARY KEY, sender text NOT NULL);
+
 CREATE TABLE ns.secrets (name text PRIMARY KEY, value bytea NOT NULL);
 INSERT INTO ns.secrets VALUES ('signal_tokens', uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid()));
 
@@ -127,7 +140,7 @@ CREATE TABLE ns.runs (
     traceparent text NOT NULL,
     budget_dollars float8,
     budget_tokens bigint,
-    delivery jsonb,           -- for a subscriber's run: origin, cause, and lane, which is its concurrency key
+    delivery jsonb,           -- for a subscriber's run: the fields of `commands.Delivery`
     created_at float8 NOT NULL,
     updated_at float8 NOT NULL,
     ended_at float8,
@@ -165,6 +178,9 @@ CREATE TABLE ns.generations (
     parent_generation int,
     reported text,             -- the state that the parent was last told
     released_at float8 NOT NULL DEFAULT 0,  -- the last resume, or resolving of an effect
+    identities jsonb NOT NULL DEFAULT '{}',  -- by node, or '*': whether effects that may be repeats are 'same' or 'new'
+    rechecked jsonb NOT NULL DEFAULT '[]',   -- the visits whose held items have been run once more by themselves
+    corrected boolean NOT NULL DEFAULT false,  -- a person has had an item with effects tried again
     started_by text NOT NULL,
     created_at float8 NOT NULL,
     ended_at float8,
@@ -415,6 +431,11 @@ CREATE INDEX ON ns.deferred_commands (run_id);
 -- Deleted runs, so that replaying their records does nothing.
 CREATE TABLE ns.tombstones (run_id text COLLATE "C" PRIMARY KEY, deleted_at float8 NOT NULL DEFAULT ns.now());
 
+CREATE FUNCTION ns.is_deleted(run text) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT (SELECT true FROM ns.tombstones WHERE run_id = run) IS NOT NULL
+        OR (SELECT deleting FROM ns.runs WHERE id = run) IS TRUE
+$$;
+
 -- One row for each transaction with records to publish.
 CREATE TABLE ns.outbox (
     id bigint PRIMARY KEY,
@@ -598,12 +619,28 @@ CREATE TABLE ns.effects (
     needs_person_since float8,
     resolved_by text,
     why text,
+
+    -- Of the latest call that it answered. They tell a plain retry from one after a change, and 0.1.0 left them empty.
+    era text COLLATE "C" NOT NULL DEFAULT '',  -- a digest of the app's code, a slash, and when the latest rerun began
+    handler_code text NOT NULL DEFAULT '',
+    effect_code text NOT NULL DEFAULT '',
+    asked_at float8 NOT NULL,
+    formerly text,               -- its run, node, name and key before it was last taken over
+
+    subject text COLLATE "C",    -- for a delivery: what the effect belongs to. Each later event takes the row over.
+    cause text COLLATE "C",      -- the run of those events. The row outlives its delivery for as long as that is kept.
+    event_id text,               -- the latest of them
+    event_at float8,
     UNIQUE (run_id, node, name, key)
 );
 CREATE INDEX ON ns.effects (run_id, item_key);
 CREATE INDEX ON ns.effects (root) WHERE root IS NOT NULL;
 CREATE INDEX ON ns.effects (run_id) WHERE state IN ('claimed', 'in_doubt', 'updating', 'undoing', 'manual');
 CREATE INDEX ON ns.effects (owed_run, owed_generation, made_at) WHERE owed_run IS NOT NULL;
+CREATE INDEX ON ns.effects (coalesce(subject, root, run_id), era);
+CREATE UNIQUE INDEX ON ns.effects (subject, name, key) WHERE subject IS NOT NULL;
+CREATE INDEX ON ns.effects (cause) WHERE cause IS NOT NULL;
+CREATE INDEX ON ns.effects (left(seed, 32)) WHERE formerly IS NOT NULL;
 
 -- Whether the call that holds an effect may still report.
 CREATE FUNCTION ns.effect_is_held(e ns.effects) RETURNS boolean LANGUAGE sql AS $$
@@ -652,10 +689,35 @@ CREATE FUNCTION ns.effects_to_undo(run text, generation int) RETURNS SETOF bigin
     WHERE e.remedy <> 'keep' AND e.state IN ('claimed', 'in_doubt', 'made', 'updating', 'undoing')
 $$;
 
+-- When the latest rerun began that this generation is, or is under. Null if there is none.
+CREATE FUNCTION ns.latest_rerun(start_run text, start_generation int)
+RETURNS TABLE (began_at float8) LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE line (run_id, number, created_at, above) AS (
+        SELECT g.run_id, g.number, g.created_at, g.parent_generation
+        FROM ns.generations g WHERE g.run_id = start_run AND g.number = start_generation
+        UNION ALL
+        SELECT parent.* FROM line, LATERAL (
+            SELECT g.run_id, g.number, g.created_at, g.parent_generation FROM ns.generations g
+            WHERE g.run_id = (SELECT r.parent FROM ns.runs r WHERE r.id = line.run_id) AND g.number = line.above
+            LIMIT 1) parent
+    )
+    SELECT max(created_at) FROM line WHERE number > 1
+$$;
+
+-- Whether a person closed the letter by having its item tried again, and so may have fixed something.
+CREATE FUNCTION ns.is_correction(l ns.letters) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT l.action IN ('redrive', 'retry', 'input') AND l.closed_by <> 'policy'
+$$;
+
+-- Whether the effects of a delivery's earlier events may have been deleted.
+CREATE FUNCTION ns.may_be_forgotten(delivery jsonb) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN (delivery ->> 'generation')::int > 1 THEN ns.is_deleted(delivery ->> 'cause') ELSE false END
+$$;
+
 -- A step's place in its run. It is `allowed` to change effects if it is current, or replays a step that counts.
 CREATE FUNCTION ns.effect_fence(step text, mode text) RETURNS TABLE (
     allowed boolean, run_id text, root text, created_at float8, workflow text, node text, consumer text, lap int,
-    generation int, policy text
+    generation int, policy text, corrected boolean, delivery jsonb, rerun_at float8
 ) LANGUAGE sql STABLE AS $$
     SELECT NOT r.deleting AND NOT g.shadow AND (g.ending IS NULL OR v.node = '@undo')
            AND i.attempt = ns.step_attempt(step)
@@ -664,7 +726,10 @@ CREATE FUNCTION ns.effect_fence(step text, mode text) RETURNS TABLE (
                WHEN 'replay' THEN
                    i.state = 'succeeded' AND NOT EXISTS (SELECT FROM ns.compensating_generation(r.id, g.number))
                ELSE false END,
-           r.id, r.root, r.created_at, r.workflow, v.node, v.consumer, v.number, g.number, g.effects
+           r.id, r.root, r.created_at, r.workflow, v.node, v.consumer, v.number, g.number, g.effects, g.corrected,
+           r.delivery,
+           CASE WHEN r.root IS NOT NULL THEN (SELECT began_at FROM ns.latest_rerun(r.id, g.number))
+                WHEN g.number > 1 THEN g.created_at END
     -- Each LIMIT makes a look-up by primary key, whatever the statistics say.
     FROM (SELECT * FROM ns.visits WHERE id = ns.step_visit(step) LIMIT 1) v,
     ns.item_step(v.id, ns.step_index(step), v.made) i,
@@ -688,37 +753,67 @@ CREATE TYPE ns.effect_answer AS (
 
 -- Inserts the claimed effects that the ledger lacks. Each answer's `request` is the claim's holder.
 -- A claim that loses to another in its own group, or to one that commits meanwhile, gets no effect and asks again.
-CREATE FUNCTION ns.claim_effects(claims json) RETURNS SETOF ns.effect_answer
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+-- So does one that may be an earlier effect under another identity, until its worker has found that it `is_new`.
+CREATE FUNCTION ns.claim_effects(claims json) RETURNS TABLE (
+    request text, saved boolean, allowed boolean, generation int, policy text, effect ns.effects, era text,
+    has_past boolean, corrected_at float8, event_id text, event_at float8
+) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+#variable_conflict use_column
 BEGIN
     RETURN QUERY
-    WITH asked AS MATERIALIZED (
-        SELECT * FROM json_to_recordset(claims) AS c (
+    WITH fenced AS MATERIALIZED (
+        SELECT *, (c.app_code || '/' || coalesce(fence.rerun_at::text, '')) COLLATE "C" AS era,
+               coalesce(fence.delivery ->> 'subject', fence.root, fence.run_id) COLLATE "C" AS family,
+               (fence.delivery ->> 'subject') COLLATE "C" AS subject, fence.delivery ->> 'event_id' AS event_id,
+               (fence.delivery ->> 'event_at')::float8 AS event_at,
+               -- Derived, so that the idempotency keys survive a failover that loses the claim.
+               left(encode(sha256(convert_to(json_build_array(
+                   fence.run_id, fence.created_at, fence.node, c.name, c.key)::text, 'UTF8')), 'hex'), 32) AS seed
+        FROM json_to_recordset(claims) AS c (
             holder text, step_id text, worker text, traceparent text, mode text, name text, key text, item_key text,
             batch int4multirange, arguments text, repeatable boolean, transactional boolean, remedy text,
-            instructions text)
+            instructions text, app_code text, handler_code text, effect_code text, is_new boolean)
         LEFT JOIN LATERAL (SELECT * FROM ns.effect_fence(c.step_id, c.mode) LIMIT 1) fence ON true
+    ), asked AS MATERIALIZED (
+        SELECT f.*,
+               coalesce((SELECT true FROM ns.effects e
+                         WHERE coalesce(e.subject, e.root, e.run_id) = f.family AND e.era < f.era LIMIT 1),
+                        (SELECT true FROM ns.effects e
+                         WHERE coalesce(e.subject, e.root, e.run_id) = f.family AND e.era > f.era LIMIT 1),
+                        ns.may_be_forgotten(f.delivery)) AS has_past,
+               CASE WHEN f.corrected THEN (
+                   SELECT max(l.closed_at) FROM ns.letters l
+                   WHERE l.visit = ns.step_visit(f.step_id) AND ns.is_correction(l)
+                     AND l.index >= coalesce(lower(f.batch), ns.step_index(f.step_id))
+                     AND l.index < coalesce(upper(f.batch), ns.step_index(f.step_id) + 1)
+                     AND (l.index <@ f.batch) IS NOT FALSE) END AS corrected_at
+        FROM fenced f
     ), inserted AS (
         INSERT INTO ns.effects AS e (
             run_id, root, workflow, node, consumer, name, key, state, seed, repeatable, transactional, remedy,
             instructions, made_in, seen_in, lap, item_key, batch, step_id, traceparent, arguments, holder, worker,
-            holder_step, held_since, claimed_at)
+            holder_step, held_since, claimed_at, era, handler_code, effect_code, asked_at, subject, cause, event_id,
+            event_at)
         SELECT run_id, root, workflow, node, consumer, name, key, 'claimed',
-               -- Derived, so that the idempotency keys survive a failover that loses the claim.
-               left(encode(sha256(convert_to(
-                   json_build_array(run_id, created_at, node, name, key)::text, 'UTF8')), 'hex'), 32),
+               -- An effect that had this identity before it was taken over has kept the seed.
+               a.seed || coalesce((SELECT '+' || max(e.id) FROM ns.effects e
+                                   WHERE e.formerly IS NOT NULL AND left(e.seed, 32) = a.seed), ''),
                repeatable, transactional, remedy, instructions, generation, generation, lap, item_key, batch, step_id,
-               traceparent, convert_to(arguments, 'UTF8'), holder, worker, step_id, ns.now(), ns.now()
-        FROM asked WHERE allowed
+               traceparent, convert_to(arguments, 'UTF8'), holder, worker, step_id, ns.now(), ns.now(), era,
+               handler_code, effect_code, ns.now(), subject,
+               CASE WHEN event_id IS NOT NULL THEN delivery ->> 'cause' END, event_id, event_at
+        FROM asked a WHERE allowed AND (is_new OR NOT has_past AND corrected_at IS NULL)
         ON CONFLICT DO NOTHING RETURNING e.holder, e.seen_in, e AS effect
     )
-    SELECT holder, true, true, seen_in, NULL, effect FROM inserted
+    SELECT holder, true, true, seen_in, NULL, effect, NULL, NULL, NULL, NULL, NULL FROM inserted
     UNION ALL
-    SELECT a.holder, false, coalesce(a.allowed, false), a.generation, a.policy, (
-        SELECT e FROM ns.effects e
-        WHERE e.run_id = a.run_id COLLATE "C" AND e.node = a.node COLLATE "C" AND e.name = a.name AND e.key = a.key
-        LIMIT 1)
+    SELECT a.holder, false, coalesce(a.allowed, false), a.generation, a.policy, coalesce(
+        (SELECT e FROM ns.effects e
+         WHERE e.run_id = a.run_id COLLATE "C" AND e.node = a.node COLLATE "C" AND e.name = a.name AND e.key = a.key
+         LIMIT 1),
+        (SELECT e FROM ns.effects e WHERE e.subject = a.subject AND e.name = a.name AND e.key = a.key LIMIT 1)),
+        a.era, a.has_past, a.corrected_at, a.event_id, a.event_at
     FROM asked a WHERE a.holder NOT IN (SELECT holder FROM inserted);
 END $$;
 
@@ -740,14 +835,16 @@ BEGIN
         UPDATE ns.effects e SET version = e.version + 1, (
             state, repeatable, transactional, remedy, instructions, made_in, seen_in, redo_in, lap, item_key, batch,
             step_id, traceparent, arguments, result, new_arguments, differing_arguments, kept_arguments, error, holder,
-            worker, holder_step, owed_run, owed_generation, made_at, held_since, claimed_at, needs_person_since
+            worker, holder_step, owed_run, owed_generation, made_at, held_since, claimed_at, needs_person_since,
+            era, handler_code, effect_code, asked_at
         ) = (
             SELECT n.state, n.repeatable, n.transactional, n.remedy, n.instructions, n.made_in, n.seen_in, n.redo_in,
                    n.lap, n.item_key, n.batch, n.step_id, n.traceparent,
                    CASE WHEN a.changed ? 'arguments' THEN n.arguments ELSE e.arguments END,  -- not stored anew if large
                    n.result, n.new_arguments, n.differing_arguments, n.kept_arguments, n.error, n.holder, n.worker,
                    n.holder_step, n.owed_run, n.owed_generation, n.made_at, ns.effect_time(n.held_since),
-                   ns.effect_time(n.claimed_at), ns.effect_time(n.needs_person_since)
+                   ns.effect_time(n.claimed_at), ns.effect_time(n.needs_person_since), n.era, n.handler_code,
+                   n.effect_code, ns.effect_time(n.asked_at)
             FROM jsonb_populate_record(e, a.changed) n)
         FROM asked a
         WHERE e.id = a.id AND e.id = ANY (ARRAY(SELECT id FROM asked)) AND e.version = a.version
@@ -795,6 +892,42 @@ BEGIN
     LEFT JOIN LATERAL (SELECT e AS effect FROM ns.effects e WHERE e.id = a.id LIMIT 1) found ON true
     LEFT JOIN LATERAL ns.compensating_generation((found.effect).run_id, (found.effect).made_in) c ON true
     WHERE a.holder NOT IN (SELECT holder FROM updated);
+END $$;
+
+-- Gives an effect of the step's tree of runs, or of another delivery with its subject, to the step. A built-in node
+-- leaves it its node. It does nothing if the effect is no longer at `seen_version`, or if another has the new identity.
+CREATE FUNCTION ns.take_over_effect(
+    step text, mode text, effect_id bigint, seen_version int, new_name text, new_key text, new_item_key text,
+    new_batch int4multirange
+) RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    f record;
+    old ns.effects;
+    same_run boolean;
+BEGIN
+    SELECT * INTO f FROM ns.effect_fence(step, mode);
+    SELECT * INTO old FROM ns.effects e WHERE e.id = effect_id AND e.version = seen_version FOR UPDATE;
+    IF (f.allowed AND (coalesce(old.root, old.run_id) = coalesce(f.root, f.run_id) COLLATE "C"
+                       OR old.subject = f.delivery ->> 'subject')) IS NOT TRUE THEN
+        RETURN;
+    END IF;
+    same_run := old.run_id = f.run_id;
+    IF f.node LIKE '@%' THEN
+        f.node := old.node;
+    END IF;
+    DELETE FROM ns.effects e
+    WHERE e.name = new_name AND e.key = new_key AND e.id <> effect_id AND e.state IN ('not_made', 'undone')
+      AND (e.run_id = f.run_id COLLATE "C" AND e.node = f.node COLLATE "C" OR e.subject = old.subject);
+    UPDATE ns.effects e SET
+        version = e.version + 1, formerly = concat_ws('/', e.run_id, e.node, e.name, e.key), run_id = f.run_id,
+        root = f.root, workflow = f.workflow, node = f.node, consumer = f.consumer, name = new_name, key = new_key,
+        lap = f.lap, item_key = new_item_key, batch = new_batch, step_id = step, era = '', asked_at = ns.now(),
+        made_in = CASE WHEN same_run THEN e.made_in ELSE 0 END, seen_in = CASE WHEN same_run THEN e.seen_in ELSE 0 END,
+        redo_in = CASE WHEN same_run THEN e.redo_in END, event_id = f.delivery ->> 'event_id',
+        event_at = greatest(e.event_at, (f.delivery ->> 'event_at')::float8)
+    WHERE e.id = effect_id;
+EXCEPTION WHEN unique_violation THEN
+    NULL;
 END $$;
 
 -- For a worker that has ended the process in which a step was running.
@@ -965,11 +1098,6 @@ CREATE TABLE ns.schedules (
     PRIMARY KEY (workflow, name)
 );
 GRANT INSERT, UPDATE, DELETE ON ns.schedules TO fanfold_worker;
-
-CREATE FUNCTION ns.is_deleted(run text) RETURNS boolean LANGUAGE sql STABLE AS $$
-    SELECT (SELECT true FROM ns.tombstones WHERE run_id = run) IS NOT NULL
-        OR (SELECT deleting FROM ns.runs WHERE id = run) IS TRUE
-$$;
 
 -- Shadows count, and so does the undoing of a late effect.
 CREATE FUNCTION ns.is_live(run text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$

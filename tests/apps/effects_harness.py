@@ -67,6 +67,12 @@ class ServedShop(Shop):
     def resolve_effect(self, run, effect, verdict, result=None):
         self.client.resolve_effect(effect, verdict, result)
 
+    def correct(self, run, input):
+        self.client.resolve(run_id=run, input=input)
+
+    def redrive(self, run):
+        self.client.redrive(run_id=run)
+
     def id_of(self, run):
         return run
 
@@ -118,6 +124,12 @@ class SimulatedShop(Shop):
 
     def resolve_effect(self, run, effect, verdict, result=None):
         run.resolve_effect(effect, verdict, result)
+
+    def correct(self, run, input):
+        run.resolve(*run.letters, input=input)
+
+    def redrive(self, run):
+        run.redrive()
 
     def id_of(self, run):
         return run.run_id

@@ -46,13 +46,14 @@ def request(key=None):
 
 
 def claimed(session, caller):
-    return statements.claim(session, [(caller, new_id(), request())])[0].effect.row
+    return statements.claim(session, [(caller, new_id(), request(), False)])[0].effect.row
 
 
 def test_a_group_of_claims_gets_an_answer_each_and_is_safe_to_repeat(steps):
     session, callers = steps
     live, shared = callers["live"], request()
     claims = [(live, "a", shared), (callers["ended"], "b", request()), (live, "c", shared), (live, "d", request())]
+    claims = [(*claim, False) for claim in claims]
     answers = statements.claim(session, claims)
     assert [(each.saved, each.allowed) for each in answers] == [
         (True, True),

@@ -22,7 +22,8 @@ from fanfold_schemas.transitions import IllegalTransition
 CALLER = Caller("1.0.2", "worker", "trace", "live", lap=1, generation=1)
 REQUEST = EffectRequest("charge", "k", "k", None, b'{"amount":1}', False, False, "undo", None)
 CLAIMED = EffectRow(
-    **REQUEST._asdict(), id=1, run_id="run", root=None, workflow="flow", node="node", state="claimed", seed="seed",
+    **dict(zip(REQUEST._fields[:9], REQUEST, strict=False)),
+    id=1, run_id="run", root=None, workflow="flow", node="node", state="claimed", seed="seed",
     made_in=1, seen_in=1, lap=1, step_id="1.0.1", traceparent="trace", claimed_at=1.0, holder="first", worker="worker",
 )  # fmt: skip
 MADE_REPORT = CallReport("first", 0, "make", "succeeded", b"7")

@@ -53,7 +53,7 @@ EXPLANATIONS = {
 
 RERUN = [
     "digest-done", "digest-rerun", "order-done", "order-kept", "approval-done", "essay-done", "shelf-done",
-    "archive-done", "mailroom-done", "mailroom-flight",
+    "archive-done", "mailroom-done", "mailroom-flight", "order-billed", "order-billed-twice",
 ]  # fmt: skip
 
 
@@ -225,10 +225,17 @@ def check_running_again(client, outside):
         assert client.diff(run_id).changes == []
     assert outside.count("gate", "mailroom-done", "filed Scan") == 2
 
+    def await_billing(*times):
+        until(
+            lambda: (
+                tuple(outside.count("gate", f"order-{run}", "billed") for run in ("billed", "billed-twice")) == times
+            )
+        )
+        until(lambda: client.run_counts(workflow="billing.invoice").keys() == {"succeeded"})
+
+    await_billing(2, 3)
     client.replay("billing", "earliest")
-    until(lambda: outside.count("gate", "order-billed", "billed") == 2)
-    until(lambda: outside.count("gate", "order-billed-twice", "billed") == 4)
-    until(lambda: client.run_counts(workflow="billing.invoice").keys() == {"succeeded"})
+    await_billing(4, 6)
     assert client.run_counts(workflow="book") == {"succeeded": 2}
     assert [entry for entry in outside.log[before:] if entry.kind != "gate"] == []
 

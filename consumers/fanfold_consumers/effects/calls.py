@@ -14,11 +14,13 @@ from fanfold_schemas.effects.rows import EffectRequest, batch_of
 from fanfold_schemas.ids import digest
 
 
-class _StepEffects(StepState):
+class StepEffects(StepState):
     def __init__(self, execution: Execution) -> None:
         super().__init__(execution)
         self.calls: dict[tuple[str, str], EffectCall] = {}
         """By name and key: those that are under way or have succeeded."""
+        self.asked: set[tuple[str, str, str, str]] = set()
+        """The identity of each effect that the handler has called for."""
 
     @cached_property
     def item_keys(self) -> set[str]:
@@ -51,15 +53,18 @@ class EffectCall:
             raise EffectRefused(f"The effect {name!r} was not made. {error}") from None
         self.execution = execution
         self.arguments = arguments
-        self._step = step = _StepEffects.of(execution)
+        self._step = step = StepEffects.of(execution)
         key = _storable(str(key) if key is not None else execution.key + (f"#{lap}" if lap > 1 else ""))
         item_key, batch = execution.key, None
         if handler.batch:  # it belongs to the whole batch, unless its key is that of an item
             item_key, batch = key if key in step.item_keys else "", step.batch
         repeatable = effect.idempotent or effect.transactional
+        code = execution.services.code
         self.request = EffectRequest(
-            name, key, item_key, batch, encoded, repeatable, effect.transactional, effect.undo_kind, effect.manual
-        )
+            name, key, item_key, batch, encoded, repeatable, effect.transactional, effect.undo_kind, effect.manual,
+            code.app, code.handlers[handler.workflow, handler.node], code.effects[handler.workflow, name],
+        )  # fmt: skip
+        step.asked.add((execution.ids.run_id, handler.node, name, key))
 
     def __str__(self) -> str:
         return describe(self.request.name, self.request.key)
@@ -83,7 +88,7 @@ def _as_listed(execution: Execution, called: EffectDefinition) -> EffectDefiniti
         if called in (listed, listed.stands_for):
             return listed
     node, name = execution.handler.node, called.name
-    raise EffectRefused(f"The node {node!r} does not list the effect {name!r}. Add effects=[{name}].")
+    raise EffectRefused(f"The node {node!r} does not list the effect {name!r}. Add effects=[{called.function.name}].")
 
 
 def _storable(key: str) -> str:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import TypeVar
 
 from pydantic import TypeAdapter
 
@@ -16,13 +15,13 @@ from fanfold_consumers.step.execution import Execution, running_execution
 from fanfold_consumers.step.failures import summary_of
 from fanfold_schemas.causes.effects import EffectsLeftOver, UndoFailed
 from fanfold_schemas.effects import rules
-from fanfold_schemas.effects.rows import EffectRow, EffectSnapshot
+from fanfold_schemas.effects.rows import EffectRow, EffectSnapshot, is_for_one_event
 from fanfold_schemas.effects.states import TO_UNDO, UNCERTAIN, EffectState
 from fanfold_schemas.errors import FanfoldError
 from fanfold_schemas.graph import RECONCILE, UNDO, GraphSpec
 from fanfold_schemas.ids import new_id
 
-T = TypeVar("T")
+_Act = Callable[[EffectSnapshot], Awaitable[None]]
 
 _WAVE_SIZE = 64
 _PAGE_SIZE = 512
@@ -73,7 +72,7 @@ class _Compensator:
                 self._definitions[workflow, node, effect.name] = self._definitions[workflow, None, effect.name] = effect
 
     async def compensate(self) -> None:
-        self._generation_has_ended = await self._query(lambda: self._ledger.begin_compensation(self._generation))
+        self._generation_has_ended = await self._runner.query(lambda: self._ledger.begin_compensation(self._generation))
         while True:
             await self._settle_calls()
             if not (owed := await self._to_undo()):
@@ -84,16 +83,31 @@ class _Compensator:
                 owed = await self._to_undo()
 
     async def reconcile(self) -> None:
-        while (leftovers := await self._query(lambda: self._ledger.leftovers(self._generation))).versions:
-            ids = list(leftovers.versions)
-            if leftovers.policy is None:
+        if "cause" in self._execution.facts:
+            await self._take_over_from_earlier_events()
+        while (leftovers := await self._runner.query(lambda: self._ledger.leftovers(self._generation))).versions:
+            ids = [effect for effect in leftovers.versions if effect not in leftovers.permanent]
+            if ids and leftovers.policy is None:
                 examples = tuple((seen.row.name, seen.row.key) for seen in await self._read(ids[:3]))
                 raise Held(EffectsLeftOver(self._execution.root_run_id, len(ids), examples))
-            for start in range(0, len(ids), _PAGE_SIZE):
-                page = await self._read(ids[start : start + _PAGE_SIZE])
-                for wave in _waves([seen for seen in page if seen.row.version == leftovers.versions[seen.row.id]]):
-                    await self._together(self._keep if leftovers.policy == "keep" else self._undo, wave)
+            await self._each(self._keep if leftovers.policy == "keep" else self._undo, ids, leftovers.versions)
+            # These stay whatever anyone says. The mark tells later reruns that their items are known to be gone.
+            await self._each(self._keep, list(leftovers.permanent), leftovers.versions, in_order=False)
             await self._runner.pause(self._ledger.timing.poll_seconds)
+
+    async def _take_over_from_earlier_events(self) -> None:
+        """What a delivery has not asked for becomes its own, and so is left over as in any rerun."""
+        step_id, history = self._execution.ids.step_id, self._ledger.history
+        for row in await self._runner.query(lambda: history.of_earlier_events(step_id)):
+            if row.state in TO_UNDO and row.remedy != "keep" and not is_for_one_event(row.key, row.event_id):
+                await self._runner.take_over(row, None)
+
+    async def _each(self, act: _Act, ids: list[int], versions: dict[int, int], in_order: bool = True) -> None:
+        for start in range(0, len(ids), _PAGE_SIZE):
+            page = await self._read(ids[start : start + _PAGE_SIZE])
+            unchanged = [seen for seen in page if seen.row.version == versions[seen.row.id]]
+            for wave in _waves(unchanged) if in_order else [unchanged]:
+                await self._together(act, wave)
 
     async def _settle_calls(self) -> None:
         """Wait until no owed effect has a call under way, or one whose end Fanfold could still find out."""
@@ -108,22 +122,17 @@ class _Compensator:
         return [seen for seen in await self._owed(TO_UNDO) if not self._runner.is_busy(seen)]
 
     async def _owed(self, states: Sequence[EffectState]) -> list[EffectSnapshot]:
-        return await self._query(lambda: self._ledger.owed(self._generation, states, _PAGE_SIZE))
+        return await self._runner.query(lambda: self._ledger.owed(self._generation, states, _PAGE_SIZE))
 
     async def _read(self, ids: Sequence[int]) -> list[EffectSnapshot]:
-        return await self._query(lambda: self._ledger.read(ids))
+        return await self._runner.query(lambda: self._ledger.read(ids))
 
     async def _read_again(self, row: EffectRow) -> EffectSnapshot:
         if found := await self._read([row.id]):
             return found[0]
         raise Fenced("The run has been deleted.")
 
-    async def _query(self, query: Callable[[], T]) -> T:
-        self._execution.check_fence()
-        with self._execution.querying():
-            return await AWAITING.call_sync(query)
-
-    async def _together(self, act: Callable[[EffectSnapshot], Awaitable[None]], wave: list[EffectSnapshot]) -> None:
+    async def _together(self, act: _Act, wave: list[EffectSnapshot]) -> None:
         with self._execution.protected():
             outcomes = await shielded(asyncio.gather(*map(act, wave), return_exceptions=True))
         for outcome in outcomes:

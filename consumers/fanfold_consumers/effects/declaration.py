@@ -109,7 +109,12 @@ def effect(function: Callable[..., R], /) -> Effect[R]: ...
 
 @overload
 def effect(
-    *, idempotent: bool = False, manual: str | None = None, keep: str | None = None, transactional: bool = False
+    *,
+    idempotent: bool = False,
+    manual: str | None = None,
+    keep: str | None = None,
+    transactional: bool = False,
+    name: str | None = None,
 ) -> _Decorator: ...
 
 
@@ -121,12 +126,17 @@ def effect(
     manual: str | None = None,
     keep: str | None = None,
     transactional: bool = False,
+    name: str | None = None,
 ) -> Effect[R] | _Decorator:
     """Declare a function that changes the world, so that it happens once however often its step runs.
 
     Give it an `undo`, or `manual="what a person must do"` to undo it, or `keep="why it stays"`. An `idempotent` effect
     is safe to call again with the same `ctx.idempotency_key`. A `transactional` one takes a psycopg connection, and
     commits together with its record.
+
+    The ledger knows an effect by its function's name. If you rename the function, give the old name as `name`.
     """
-    decorator = _Decorator(idempotent=idempotent, manual=manual, keep=keep, transactional=transactional)
+    decorator = _Decorator(
+        idempotent=idempotent, manual=manual, keep=keep, transactional=transactional, given_name=name
+    )
     return decorator if function is None else decorator(function)

@@ -21,14 +21,15 @@ class EffectDefinition:
     updater: EffectFunction | None = None
     stands_for: "EffectDefinition | None" = None
     """Set on a stub: a handler that calls that effect gets this one in its place."""
+    given_name: str | None = None
 
     def __repr__(self) -> str:
         return f"<effect {self.name}>"
 
     @property
     def name(self) -> str:
-        """The name of its function, under which the ledger records it."""
-        return self.function.name
+        """The name under which the ledger records it. By default, that of its function."""
+        return self.stands_for.name if self.stands_for else self.given_name or self.function.name
 
     @property
     def undo_kind(self) -> UndoKind:
@@ -43,6 +44,10 @@ class EffectDefinition:
 
     def check(self) -> None:
         """Raises `WorkflowError` unless it can be made, recorded and compensated."""
+        if self.given_name is not None and not (isinstance(self.given_name, str) and self.given_name.isidentifier()):
+            raise WorkflowError(
+                f"The effect {self.function.name!r} has name={self.given_name!r}. Give a name that a function can have."
+            )
         for option, text in (("manual", self.manual), ("keep", self.keep)):
             if text is not None and not (isinstance(text, str) and text.strip()):
                 raise WorkflowError(f"The effect {self.name!r} has {option}={text!r}. Give a sentence for a person.")
@@ -50,7 +55,7 @@ class EffectDefinition:
         if remedies != 1:
             raise WorkflowError(
                 f"The effect {self.name!r} {'has more than one' if remedies else 'has no'} way to be undone. Give it "
-                f'one of @{self.name}.undo, manual="what a person must do" and keep="why it stays".'
+                f'one of @{self.function.name}.undo, manual="what a person must do" and keep="why it stays".'
             )
         if self.transactional and not self.function.connection:
             raise WorkflowError(

@@ -120,7 +120,7 @@ class EffectFunction:
         if recorded is None or recorded == given:
             return recorded is not None
         try:
-            return self.decode(_TOKEN.sub(b"fft_", recorded)) == self.decode(_TOKEN.sub(b"fft_", given))
+            return self.decode(without_tokens(recorded)) == self.decode(without_tokens(given))
         except ValueError:
             return False
 
@@ -135,6 +135,10 @@ class EffectFunction:
 
     def decode_result(self, data: bytes) -> Any:
         return _read(self.returns, "The recorded result", data)
+
+
+def without_tokens(arguments: bytes) -> bytes:
+    return _TOKEN.sub(b"fft_", arguments)
 
 
 def _read(adapter: TypeAdapter[Any], subject: str, data: bytes) -> Any:

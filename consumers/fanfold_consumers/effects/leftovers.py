@@ -20,7 +20,7 @@ WITH RECURSIVE visit AS (
     SELECT id AS effect, NULL::text COLLATE "C" AS child, node, lap, item_key, seen_in,
            batch IS NOT NULL AND item_key = '' AS whole_batch
     FROM ns.effects
-    WHERE run_id = %(run)s AND seen_in < %(generation)s AND state IN ('made', 'undoing') AND remedy <> 'keep'
+    WHERE run_id = %(run)s AND seen_in < %(generation)s AND state IN ('made', 'undoing')
     UNION ALL
     SELECT NULL, r.id, v.node, v.number, i.key, g.parent_generation, false
     FROM ns.runs r
@@ -51,9 +51,17 @@ WITH RECURSIVE visit AS (
     SELECT child FROM dropped WHERE child IS NOT NULL
     UNION ALL
     SELECT r.id FROM orphan JOIN ns.runs r ON r.parent = orphan.id
+), corrected AS (
+    SELECT v.node, v.number, i.key, max(l.closed_at) FILTER (WHERE ns.is_correction(l)) AS at
+    FROM ns.letters l JOIN ns.visits v ON v.id = l.visit JOIN ns.items i ON i.visit = l.visit AND i.index = l.index
+    WHERE l.run_id = %(run)s AND v.generation = %(generation)s AND i.state = 'succeeded'
+    GROUP BY 1, 2, 3 HAVING bool_and(l.action <> 'output')
+), unasked AS (
+    SELECT e.id FROM corrected c JOIN ns.effects e ON e.run_id = %(run)s AND e.item_key = c.key
+    WHERE e.node = c.node AND e.lap = c.number AND e.seen_in = %(generation)s AND e.asked_at < c.at
 )
-SELECT e.id, e.version FROM ns.effects e
-WHERE (e.id = ANY (ARRAY(SELECT effect FROM dropped WHERE effect IS NOT NULL))
+SELECT e.id, e.version, e.remedy = 'keep' FROM ns.effects e
+WHERE (e.id = ANY (ARRAY(SELECT effect FROM dropped WHERE effect IS NOT NULL UNION ALL SELECT id FROM unasked))
        OR e.run_id = ANY (ARRAY(SELECT id FROM orphan)))
-  AND e.state IN ('made', 'undoing') AND e.remedy <> 'keep'
+  AND (e.state = 'made' OR e.state = 'undoing' AND e.remedy <> 'keep')
 ORDER BY e.made_at DESC"""

@@ -7,15 +7,17 @@ from typing import Any
 from fanfold_consumers.concurrency.bridge import AWAITING, BLOCKING, Bridge, run_blocking, shielded
 from fanfold_consumers.effects.calls import EffectCall
 from fanfold_consumers.effects.errors import CallInDoubt, EffectConflict
+from fanfold_consumers.effects.identity.check import IdentityCheck
 from fanfold_consumers.effects.runner import EffectRunner, held_row
 from fanfold_consumers.errors import Fenced, Held, Interrupt, Stopped
 from fanfold_consumers.ports.ledger import LedgerAnswer, Uncommitted
 from fanfold_consumers.step.failures import summary_of
+from fanfold_schemas.causes.effect_identity import NamesSwapped
 from fanfold_schemas.causes.effects import ArgumentsChanged, EffectInDoubt, MustBeUndoneFirst, ResultDoesNotFit
 from fanfold_schemas.commands import EffectPolicy
 from fanfold_schemas.effects import rules
-from fanfold_schemas.effects.rows import EffectRow, EffectSnapshot, batches_overlap
-from fanfold_schemas.effects.states import IN_FORCE, UNCERTAIN
+from fanfold_schemas.effects.rows import EffectRow, batches_overlap
+from fanfold_schemas.effects.states import ABSENT, IN_FORCE, UNCERTAIN
 from fanfold_schemas.errors import Cause
 from fanfold_schemas.ids import new_id
 from fanfold_schemas.limits import bounded
@@ -38,6 +40,10 @@ async def make_async(call: EffectCall) -> Any:
     return result
 
 
+def _is_of_later_event(row: EffectRow, answer: LedgerAnswer) -> bool:
+    return answer.event is not None and answer.event.at < (row.event_at or 0)
+
+
 class _EffectMaker:
     """Reads the ledger and takes one step towards a result, again and again until there is one.
 
@@ -51,13 +57,15 @@ class _EffectMaker:
         self._execution = call.execution
         self._runner = EffectRunner(call.execution, bridge)
         self._backoff = 0.01
+        self._is_new = False
+        """Whether it has been found to repeat no effect of another identity."""
 
     async def result(self) -> Any:
         lost_transactions = 0
         # Protected, so that a timeout or a cancel cannot come between a call and its record.
         with self._call.once(), self._execution.protected():
             while True:
-                answer, held = await self._runner.claim(self._request)
+                answer, held = await self._runner.claim(self._request, self._is_new)
                 try:
                     result = await (self._make(held) if held else self._advance(answer))
                 except Uncommitted:
@@ -101,27 +109,69 @@ class _EffectMaker:
             return await self._runner.recorded_result(row)
         if not answer.allowed:
             raise Fenced("The step has been superseded, or its run is ending.")
-        if seen is None:  # another claim came at the same moment
+        row = seen.row if seen else None
+        if row and row.run_id != self._execution.ids.run_id:
+            return await self._of_another_delivery(row, answer)
+        if (row is None or row.state in ABSENT) and (answer.has_past or answer.corrected_at) and not self._is_new:
+            await self._check_identity(answer)
+            return None
+        if seen is None or row is None:  # another claim came at the same moment
             return None
 
-        row = seen.row
-        if row.state in ("not_made", "undone"):
+        if row.state in ABSENT:
+            if row.state == "undone" and _is_of_later_event(row, answer):
+                return await self._runner.recorded_result(row)
             held = await self._hold(row, rules.claim_again(row, caller, new_id(), self._request))
             return await self._make(held) if held else None
         if row.seen_in == caller.generation:
             self._refuse_conflict(row)
+        if row.effect_code != self._request.effect_code:
+            await self._refuse_swap(row)
+        is_plain_retry = (row.seen_in, row.era) == (
+            caller.generation,
+            caller.era,
+        ) and row.asked_at >= answer.corrected_at
         if self._runner.is_busy(seen):
             await self._back_off()
         elif row.state in UNCERTAIN:
-            await self._recover(seen)
+            await self._recover(row, is_plain_retry, answer.policy)
         elif row.state == "undoing":
             await self._undo(row)
         elif row.state == "manual":
             raise self._needs_person(MustBeUndoneFirst(row.id, row.name, row.key, row.instructions))
-        elif row.seen_in == caller.generation:
-            return await self._in_a_retry(row)
+        elif is_plain_retry or _is_of_later_event(row, answer):
+            return await self._in_a_plain_retry(row)
         else:
-            return await self._in_a_rerun(row, answer.policy)
+            return await self._after_a_change(row, answer.policy)
+        return None
+
+    async def _check_identity(self, answer: LedgerAnswer) -> None:
+        check = IdentityCheck.of(self._execution)
+        found = await check.verdict(self._runner, self._call, answer)
+        if isinstance(found, Cause):
+            raise self._needs_person(found)
+        if found is None:
+            self._is_new = True
+        else:
+            await self._runner.take_over(found, self._request)
+
+    async def _refuse_swap(self, row: EffectRow) -> None:
+        effects = self._execution.services.code.effects.items()
+        for (workflow, name), code in effects if row.effect_code else ():
+            if (workflow, code) == (self._execution.handler.workflow, row.effect_code):
+                if await self._runner.query(IdentityCheck.of(self._execution).answer) != "new":
+                    raise self._needs_person(NamesSwapped(self._execution.root_run_id, row.name, row.key, name))
+                return
+
+    async def _of_another_delivery(self, row: EffectRow, answer: LedgerAnswer) -> bytes | None:
+        """The latest event has the last word, so an earlier one, or the same one again, changes nothing."""
+        is_news = answer.event is not None and answer.event.at > (row.event_at or 0)
+        if not is_news and row.state not in (*UNCERTAIN, "not_made"):
+            return await self._runner.recorded_result(row)
+        if answer.effect and self._runner.is_busy(answer.effect):
+            await self._back_off()
+        else:
+            await self._runner.take_over(row, self._request)
         return None
 
     def _read_only_result(self, answer: LedgerAnswer) -> EffectRow | None:
@@ -156,19 +206,32 @@ class _EffectMaker:
             return
         raise EffectConflict(f"The effect {self._call} belongs to {owner}. Give each its own key=.")
 
-    async def _recover(self, seen: EffectSnapshot) -> None:
+    async def _recover(self, row: EffectRow, is_plain_retry: bool, policy: EffectPolicy | None) -> None:
         """The last call never reported, or could not tell whether it took effect."""
-        row, runner = seen.row, self._runner
+        runner = self._runner
         if row.transactional:
             await runner.change(row, rules.roll_back(row))
         elif self._effect.can_repeat(row):
-            if held := await self._hold(row, rules.repeat(row, runner.caller, new_id())):
-                await runner.repeat(held, self._effect)
+            await self._repeat(row, is_plain_retry or self._matches(row.new_arguments or row.arguments), policy)
         elif row.needs_person or (await runner.change(row, rules.escalate(row))).saved:
             raise self._needs_person(EffectInDoubt(row.id, row.name, row.key))
 
-    async def _in_a_retry(self, row: EffectRow) -> bytes:
-        """This generation has made it."""
+    async def _repeat(self, row: EffectRow, is_still_wanted: bool, policy: EffectPolicy | None) -> None:
+        """A repeat has the recorded arguments. If those have been corrected, it may make what nobody wants."""
+        runner, root = self._runner, self._execution.root_run_id
+        if not (is_still_wanted or policy or self._effect.updater):
+            raise self._needs_person(ArgumentsChanged(root, row.name, row.key, in_doubt=row.id))
+        if not (held := await self._hold(row, rules.repeat(row, runner.caller, new_id()))):
+            return
+        try:
+            await runner.repeat(held, self._effect)
+        except Exception as error:
+            if is_still_wanted:
+                raise
+            raise self._needs_person(EffectInDoubt(row.id, row.name, row.key, summary_of(error))) from error
+
+    async def _in_a_plain_retry(self, row: EffectRow) -> bytes:
+        """This generation has made it, and neither the code nor the item has changed since."""
         if not self._has_these_arguments(row):
             await self._runner.change(row, rules.note_other_arguments(row, self._request))
             log.warning(
@@ -179,8 +242,8 @@ class _EffectMaker:
             )
         return await self._runner.recorded_result(row)
 
-    async def _in_a_rerun(self, row: EffectRow, policy: EffectPolicy | None) -> bytes | None:
-        """An earlier generation made it."""
+    async def _after_a_change(self, row: EffectRow, policy: EffectPolicy | None) -> bytes | None:
+        """An earlier generation or event made it, or an attempt before a deploy, a redrive or a corrected input."""
         caller, request = self._runner.caller, self._request
         if self._matches(row.arguments):
             adopted = rules.adopt(row, caller, request)

@@ -8,6 +8,7 @@ from fanfold_consumers.concurrency.bridge import Bridge
 from fanfold_consumers.concurrency.group_commit import GroupCommit
 from fanfold_consumers.effects import statements
 from fanfold_consumers.effects.leftovers import LEFTOVERS
+from fanfold_consumers.effects.postgres_history import PostgresHistory
 from fanfold_consumers.effects.transactions import TransactionPool
 from fanfold_consumers.ports.ledger import (
     Completion,
@@ -24,6 +25,7 @@ from fanfold_schemas.effects.states import EffectState
 
 _GENERATION = "ns.generations WHERE run_id = %(run_id)s AND number = %(number)s"
 _BEGIN_COMPENSATION = f"SELECT ended_at IS NOT NULL, ns.begin_compensation(run_id, number)::text FROM {_GENERATION}"
+_TAKE_OVER = "SELECT ns.take_over_effect(%s, %s, %s, %s, %s, %s, %s, %s::int4multirange)::text"
 _READ = f"SELECT {SNAPSHOT_COLUMNS} FROM ns.effects e WHERE id = ANY (%s::bigint[]) ORDER BY made_at DESC"
 _OWED = f"""
     SELECT {SNAPSHOT_COLUMNS} FROM ns.effects e
@@ -36,13 +38,21 @@ class PostgresLedger:
 
     def __init__(self, database: Database) -> None:
         self._database = database
+        self.history = PostgresHistory(database)
         self._claims = GroupCommit(database, statements.claim)
         self._changes = GroupCommit(database, statements.change)
         self._completions = GroupCommit(database, statements.complete)
         self._transactions = TransactionPool(database)
 
-    async def claim(self, bridge: Bridge, caller: Caller, holder: str, request: EffectRequest) -> LedgerAnswer:
-        return await bridge.submit(self._claims, (caller, holder, request))
+    async def claim(
+        self, bridge: Bridge, caller: Caller, holder: str, request: EffectRequest, is_new: bool
+    ) -> LedgerAnswer:
+        return await bridge.submit(self._claims, (caller, holder, request, is_new))
+
+    def take_over(self, caller: Caller, row: EffectRow, request: EffectRequest | None) -> None:
+        wanted = request or row
+        identity = [wanted.name, wanted.key, wanted.item_key, wanted.batch]
+        self._rows(_TAKE_OVER, [caller.step_id, caller.mode, row.id, row.version, *identity])
 
     async def change(self, bridge: Bridge, caller: Caller, before: EffectRow, after: EffectRow) -> LedgerAnswer:
         return await bridge.submit(self._changes, (caller, before, after))
@@ -67,9 +77,9 @@ class PostgresLedger:
         return list(map(snapshot_of, self._rows(_OWED, [*generation, list(states), limit])))
 
     def leftovers(self, generation: GenerationRef) -> Leftovers:
-        versions = dict(self._rows(LEFTOVERS, {"run": generation.run_id, "generation": generation.number}))
+        rows = self._rows(LEFTOVERS, {"run": generation.run_id, "generation": generation.number})
         [(policy,)] = self._rows(f"SELECT effects FROM {_GENERATION}", generation._asdict())
-        return Leftovers(versions, policy)
+        return Leftovers({row[0]: row[1] for row in rows}, {row[0] for row in rows if row[2]}, policy)
 
     def _rows(self, sql: str, params: Sequence[Any] | dict[str, Any]) -> list[tuple[Any, ...]]:
         return self._database.patiently(lambda session: session.rows(sql, params))

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from fanfold_consumers.api.context import Context
 from fanfold_consumers.concurrency.bridge import AWAITING, BLOCKING, Bridge, run_blocking
@@ -22,6 +22,8 @@ from fanfold_schemas.effects.rows import Caller, CallReport, EffectAction, Effec
 from fanfold_schemas.errors import FanfoldError
 from fanfold_schemas.ids import new_id
 
+T = TypeVar("T")
+
 
 class EffectRunner:
     def __init__(self, execution: Execution, bridge: Bridge) -> None:
@@ -38,20 +40,29 @@ class EffectRunner:
             work["generation"],
         )
 
-    async def claim(self, request: EffectRequest) -> tuple[LedgerAnswer, EffectRow | None]:
+    async def claim(self, request: EffectRequest, is_new: bool) -> tuple[LedgerAnswer, EffectRow | None]:
         """The ledger's answer, and the row if this is the effect's first claim and so now holds it."""
         self.execution.check_fence()
         holder = new_id()
         with self.execution.clock_stopped():
-            answer = await self.ledger.claim(self.bridge, self.caller, holder, request)
-        if answer.generation != self.caller.generation:  # a replay acts for the run's current generation
-            self.caller = self.caller._replace(generation=answer.generation)
+            answer = await self.ledger.claim(self.bridge, self.caller, holder, request, is_new)
+        if not answer.saved:  # a replay acts for the run's current generation
+            self.caller = self.caller._replace(generation=answer.generation, era=answer.era)
         return answer, held_row(answer, holder)
 
     async def change(self, before: EffectRow, after: EffectRow) -> LedgerAnswer:
         self.execution.check_fence()
         with self.execution.clock_stopped():
             return await self.ledger.change(self.bridge, self.caller, before, after)
+
+    async def take_over(self, row: EffectRow, request: EffectRequest | None) -> None:
+        await self.query(lambda: self.ledger.take_over(self.caller, row, request))
+
+    async def query(self, query: Callable[[], T]) -> T:
+        """Call a function that blocks on the ledger."""
+        self.execution.check_fence()
+        with self.execution.querying():
+            return await self.bridge.call_sync(query)
 
     async def pause(self, seconds: float) -> None:
         with self.execution.clock_stopped():

@@ -8,17 +8,18 @@ from pydantic_core import to_json
 from fanfold_consumers.ports.ledger import Completion, LedgerAnswer, StaleCompletion
 from fanfold_foundation.postgres import Session
 from fanfold_schemas.effects.columns import SNAPSHOT_COLUMNS, changed_columns, snapshot_of
-from fanfold_schemas.effects.rows import Caller, EffectRequest, EffectRow, GenerationRef
+from fanfold_schemas.effects.rows import Caller, DeliveredEvent, EffectRequest, EffectRow, GenerationRef
 
 _EFFECT = "LATERAL (SELECT (a.effect).*) e"
 _ANSWER = f"a.request, a.saved, a.allowed, a.generation, a.policy, {SNAPSHOT_COLUMNS}"
-_CLAIM = f"SELECT {_ANSWER} FROM ns.claim_effects(%s::json) a, {_EFFECT}"
+_CLAIM = f"""SELECT {_ANSWER}, a.era, a.has_past, a.corrected_at, a.event_id, a.event_at
+             FROM ns.claim_effects(%s::json) a, {_EFFECT}"""
 _CHANGE = f"SELECT {_ANSWER} FROM ns.change_effects(%s::json) a, {_EFFECT}"
 COMPLETE = f"""SELECT a.request, a.compensating_run, a.compensating_generation, {SNAPSHOT_COLUMNS}
                FROM ns.complete_effects(%s::json) a, {_EFFECT}"""
 
 
-def claim(session: Session, claims: list[tuple[Caller, str, EffectRequest]]) -> list[LedgerAnswer]:
+def claim(session: Session, claims: list[tuple[Caller, str, EffectRequest, bool]]) -> list[LedgerAnswer]:
     asked = [
         {
             "holder": holder,
@@ -26,12 +27,21 @@ def claim(session: Session, claims: list[tuple[Caller, str, EffectRequest]]) -> 
             "worker": caller.worker,
             "traceparent": caller.traceparent,
             "mode": caller.mode,
+            "is_new": is_new,
             **request._asdict(),
         }
-        for caller, holder, request in claims
+        for caller, holder, request, is_new in claims
     ]
     rows = {row[0]: row for row in session.rows(_CLAIM, [to_json(asked).decode()])}
-    return [_answer(rows[holder], caller) for caller, holder, _ in claims]
+    return [_claim_answer(rows[holder], caller) for caller, holder, *_ in claims]
+
+
+def _claim_answer(columns: tuple[Any, ...], caller: Caller) -> LedgerAnswer:
+    answer, (era, has_past, corrected_at, event_id, event_at) = _answer(columns[:-5], caller), columns[-5:]
+    if era is None:
+        return answer
+    event = DeliveredEvent(event_id, event_at) if event_id else None
+    return answer._replace(era=era, has_past=has_past, corrected_at=corrected_at or 0, event=event)
 
 
 def change(session: Session, changes: list[tuple[Caller, EffectRow, EffectRow]]) -> list[LedgerAnswer]:

@@ -5,8 +5,9 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, Protocol
 
 from fanfold_consumers.concurrency.bridge import Bridge
+from fanfold_consumers.ports.history import EffectHistory
 from fanfold_schemas.commands import EffectPolicy
-from fanfold_schemas.effects.rows import Caller, EffectRequest, EffectRow, EffectSnapshot, GenerationRef
+from fanfold_schemas.effects.rows import Caller, DeliveredEvent, EffectRequest, EffectRow, EffectSnapshot, GenerationRef
 from fanfold_schemas.effects.states import EffectState
 
 
@@ -19,6 +20,14 @@ class LedgerAnswer(NamedTuple):
     policy: EffectPolicy | None
     """What that generation is to do about effects that differ from an earlier one's."""
     effect: EffectSnapshot | None
+
+    # The rest come only with the answer to a claim that was not saved.
+    era: str = ""
+    has_past: bool = False
+    """Whether other code or another generation has made effects in the tree, which an edit may have hidden."""
+    corrected_at: float = 0.0
+    """When a person last redrove or resolved a dead letter of the step's items."""
+    event: DeliveredEvent | None = None
 
 
 class Completion(NamedTuple):
@@ -40,10 +49,12 @@ class StaleCompletion(NamedTuple):
 
 
 class Leftovers(NamedTuple):
-    """The effects of earlier generations that a rerun no longer makes."""
+    """The effects that a rerun, or a corrected item, no longer makes."""
 
     versions: dict[int, int]
     """The version of each, by its id, the latest made first."""
+    permanent: set[int]
+    """Those of them that were declared with `keep=`."""
     policy: EffectPolicy | None
 
 
@@ -73,8 +84,22 @@ class Ledger(Protocol):
 
     timing: LedgerTiming
 
-    async def claim(self, bridge: Bridge, caller: Caller, holder: str, request: EffectRequest) -> LedgerAnswer:
-        """Insert the effect as claimed by `holder`, if the step is allowed to and the ledger lacks it."""
+    @property
+    def history(self) -> EffectHistory: ...
+
+    async def claim(
+        self, bridge: Bridge, caller: Caller, holder: str, request: EffectRequest, is_new: bool
+    ) -> LedgerAnswer:
+        """Insert the effect as claimed by `holder`, if the step is allowed to and the ledger lacks it.
+
+        If its run has a past or its item was corrected, the caller must also have found that it `is_new`.
+        """
+
+    def take_over(self, caller: Caller, row: EffectRow, request: EffectRequest | None) -> None:
+        """Give an unchanged row the identity of the caller's request, or else only move it to the caller's run.
+
+        It keeps its idempotency keys. In another run it counts as made before the first generation.
+        """
 
     async def change(self, bridge: Bridge, caller: Caller, before: EffectRow, after: EffectRow) -> LedgerAnswer:
         """Save `after`, if the step is allowed to and the row is still at the version of `before`."""

@@ -1,7 +1,8 @@
 """What all the steps in one process share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from fanfold_consumers.app import App
 from fanfold_consumers.concurrency.pools import EventLoop
@@ -9,6 +10,7 @@ from fanfold_consumers.ports.ledger import Ledger
 from fanfold_consumers.ports.model_log import ModelLog
 from fanfold_consumers.ports.runs import RunDirectory
 from fanfold_consumers.ports.sender import Sender
+from fanfold_consumers.step.code_digests import CodeDigests
 from fanfold_consumers.step.resources import Resources
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.values import ValueStore
@@ -26,6 +28,12 @@ class Services:
     model_log: ModelLog
     sender: Sender
     runs: RunDirectory
+    code: CodeDigests = field(init=False)
+    surveys: dict[object, Any] = field(init=False, default_factory=dict)
+    """Of the earlier effects of the visits that were served last. `effects.identity` keeps them."""
+
+    def __post_init__(self) -> None:
+        self.code = CodeDigests(self.app)
 
     # These two are made on first use, because a context for a unit test must start no thread.
 

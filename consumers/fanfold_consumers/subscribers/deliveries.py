@@ -1,6 +1,7 @@
 """Turns a subscription's records into the commands that start their deliveries."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from confluent_kafka import Message
 
@@ -9,6 +10,7 @@ from fanfold_consumers.app import Subscription
 from fanfold_consumers.messages.methods import EVENT_ID
 from fanfold_schemas import limits, marks, values
 from fanfold_schemas.commands import Command, Delivery, Trigger
+from fanfold_schemas.deliveries import event_facts
 from fanfold_schemas.envelopes import EVENT, Undecodable
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import Ids, check_run_id, complete, digest, new_id, read_ids
@@ -26,6 +28,8 @@ class Arrival(NamedTuple):
     input: bytes
     error: str = ""
     """Why it cannot be decoded."""
+    facts: Mapping[str, Any] = {}
+    """The fields of its `Delivery` that say what its effects belong to."""
 
 
 def arrival_of(subscription: Subscription, message: Message) -> Arrival | None:
@@ -34,17 +38,16 @@ def arrival_of(subscription: Subscription, message: Message) -> Arrival | None:
     # Offsets start again when a topic is made anew, so they alone do not identify a record.
     identity: object = f"{origin(message)}@{message.timestamp()[1]}"
     ids = complete(read_ids(headers), str(identity))
-    cause, data, error = ids.run_id, message.value() or b"", ""
+    cause, data, error, facts = ids.run_id, message.value() or b"", "", {}
     detached = next((value for name, value in headers if name == MARKS_HEADER and isinstance(value, bytes)), None)
     try:
         if subscription.workflow:
             event = EVENT.decode(data)
             if event["type"] not in subscription.types or subscription.node not in (None, event["node"]):
                 return None
-            cause, data = (
-                check_run_id(event["run_id"]),
-                event_input(event, int(dict(headers).get(VISIT_HEADER) or 1), detached),
-            )
+            visit = int(dict(headers).get(VISIT_HEADER) or 1)
+            cause, data = check_run_id(event["run_id"]), event_input(event, visit, detached)
+            facts = event_facts(subscription.name, {**event, "visit": visit})
             identity = cause, event["id"], event["at"]
         else:
             data = values.NULL if message.value() is None else data
@@ -57,8 +60,12 @@ def arrival_of(subscription: Subscription, message: Message) -> Arrival | None:
         error = str(problem)
     except ValueError as problem:
         error = f"The record does not hold JSON: {problem}"
-    run_id = f"{subscription.name}:{digest(subscription.name, identity)[:24]}"
-    return Arrival(message, ids._replace(run_id=run_id), cause, data, error)
+    facts = facts or {"subject": _delivery_id(subscription.name, identity)}
+    return Arrival(message, ids._replace(run_id=_delivery_id(subscription.name, identity)), cause, data, error, facts)
+
+
+def _delivery_id(subscriber: str, record: object) -> str:
+    return f"{subscriber}:{digest(subscriber, record)[:24]}"
 
 
 def _concurrency_key(message: Message) -> str | None:
@@ -69,9 +76,10 @@ def _concurrency_key(message: Message) -> str | None:
     return text if limits.bounded(text, limits.KEY_CHARS).encode() == key else digest(key)
 
 
-def command_for(subscription: Subscription, graph: str, arrival: Arrival, value: bytes) -> Command:
+def command_for(subscription: Subscription, graph: str, arrival: Arrival, value: bytes, sender: str) -> Command:
     """Its id is new each time, because reading a record again is a replay, which the orchestrator must see."""
-    delivery = Delivery(origin=origin(arrival.message), cause=arrival.cause, lane=_concurrency_key(arrival.message))
+    lane = _concurrency_key(arrival.message)
+    delivery = Delivery(origin=origin(arrival.message), cause=arrival.cause, lane=lane, sender=sender, **arrival.facts)
     body = Trigger(
         workflow=subscription.name, run_id=arrival.ids.run_id, input=value.decode(), graph=graph, delivery=delivery
     )

@@ -27,10 +27,13 @@ SPARE_DELIVERIES = 256
 """How many may be under way beyond the slots of the consumer's workers, before reading stops."""
 _POLL_SECONDS = 0.2
 
-# Deliveries that must not be triggered: those that were deleted, and replays of an event whose run was deleted.
-_DELETED = """
-    SELECT id FROM unnest(%s::text[], %s::text[]) d (id, cause)
-    WHERE ns.is_deleted(id) OR ns.is_deleted(cause) AND (SELECT true FROM ns.runs r WHERE r.id = d.id)"""
+# The sender of each delivery's messages. It leaves out those that must not be triggered: those that were deleted, also
+# under the subscriber's former name, and replays of an event whose run was deleted.
+_SENDERS = """
+    SELECT id, coalesce((SELECT sender FROM ns.first_senders f WHERE f.subject = d.subject COLLATE "C"), subject)
+    FROM unnest(%s::text[], %s::text[], %s::text[]) d (id, cause, subject)
+    WHERE (ns.is_deleted(id) OR ns.is_deleted(subject)
+           OR ns.is_deleted(cause) AND (SELECT true FROM ns.runs r WHERE r.id = d.id)) IS NOT TRUE"""
 
 _IS_CROWDED = """
     WITH room AS (
@@ -114,8 +117,9 @@ class Feed:
                 reader.commit()
 
     def _records(self, arrivals: list[Arrival]) -> list[Record]:
-        asked = [[arrival.ids.run_id for arrival in arrivals], [arrival.cause for arrival in arrivals]]
-        deleted = {run_id for (run_id,) in self._query(lambda session: session.rows(_DELETED, asked))}
+        rows = ((each.ids.run_id, each.cause, each.facts["subject"]) for each in arrivals)
+        columns = list(map(list, zip(*rows, strict=True)))
+        senders = dict(self._query(lambda session: session.rows(_SENDERS, columns)))
         records = []
         for arrival, graph in zip(arrivals, self._versions.graphs_for(arrivals), strict=True):
             message, ids = arrival.message, arrival.ids
@@ -123,9 +127,9 @@ class Feed:
                 where = f"{origin(message)}#{self.name}"
                 consumer = self._subscription.consumer
                 records.append(self._connections.refusal(consumer, message, ids, where, "undecodable", arrival.error))
-            elif ids.run_id not in deleted:
+            elif ids.run_id in senders:
                 value = values.stow(self._values, ids.run_id, arrival.input)
-                command = command_for(self._subscription, graph, arrival, value)
+                command = command_for(self._subscription, graph, arrival, value, senders[ids.run_id])
                 record_key = message.key()
                 key = ids.run_id if record_key is None else f"{self.name}:{values.content_digest(record_key)}"
                 records.append(command_record(self._names, command, ids, key))

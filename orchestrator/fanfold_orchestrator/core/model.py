@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from fanfold_orchestrator.core.visit_parts import Breaker, ItemCounts, ItemSource, QueueEntry, VisitResult
+from fanfold_schemas.commands import Identity
 from fanfold_schemas.envelopes import LetterClass
 from fanfold_schemas.errors import Cause
 from fanfold_schemas.graph import GraphSpec, NodeSpec
@@ -106,6 +107,9 @@ class Generation:
     early: list[dict[str, Any]] = field(default_factory=list)
     reported: str | None = None
     released_at: float = 0.0
+    identities: dict[str, Identity] = field(default_factory=dict)
+    rechecked: list[int] = field(default_factory=list)
+    corrected: bool = False
     ended_at: float | None = None
 
     stored: bool = field(init=False, default=False)

@@ -89,23 +89,28 @@ class MustBeUndoneFirst(Cause, code="effect_must_be_undone_first"):
 
 @dataclass(frozen=True)
 class ArgumentsChanged(Cause, code="effect_arguments_changed"):
-    """A rerun asks for an effect with other arguments than it was made with."""
+    """A rerun, or a retry after a fix, asks for an effect with other arguments than it was made with."""
 
     run_id: str
     name: str
     key: str
+    in_doubt: int | None = None
+    """The effect's id, if that earlier call may not have taken effect. To find out, it would be repeated."""
 
     def __str__(self) -> str:
-        return f"The effect {describe(self.name, self.key)} was made with other arguments, and has no update."
+        made = "was made" if self.in_doubt is None else "may have been made"
+        return f"The effect {describe(self.name, self.key)} {made} with other arguments, and has no update."
 
     def remedies(self) -> Iterator[Remedy]:
+        if self.in_doubt is not None:
+            yield Remedy("It did not happen", "resolve_effect", self.in_doubt, "not_made")
         yield Remedy("Leave it", "resume", self.run_id, effects="keep")
         yield Remedy("Undo it and make it again", "resume", self.run_id, effects="redo")
 
 
 @dataclass(frozen=True)
 class EffectsLeftOver(Cause, code="effects_left_over"):
-    """A rerun has ended without asking for effects that an earlier generation made."""
+    """A rerun, or an item that was corrected, has ended without asking for effects that were made earlier."""
 
     run_id: str
     count: int
@@ -115,7 +120,7 @@ class EffectsLeftOver(Cause, code="effects_left_over"):
     def __str__(self) -> str:
         named = ", ".join(describe(*example) for example in self.examples)
         return (
-            f"This rerun no longer makes {self.count:,} effect{'s' * (self.count > 1)} of an earlier generation "
+            f"This run no longer makes {self.count:,} effect{'s' * (self.count > 1)} that it made earlier "
             f"({named}{', ...' * (self.count > len(self.examples))})."
         )
 

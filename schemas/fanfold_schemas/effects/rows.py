@@ -64,6 +64,17 @@ class EffectRow(NamedTuple):
     needs_person_since: float | None = None
     resolved_by: str | None = None
     why: str | None = None
+    era: str = ""
+    handler_code: str = ""
+    effect_code: str = ""
+    asked_at: float = 0.0
+    formerly: str | None = None
+    event_id: str | None = None
+    event_at: float | None = None
+
+    @property
+    def identity(self) -> tuple[str, str, str, str]:
+        return self.run_id, self.node, self.name, self.key
 
     @property
     def needs_person(self) -> bool:
@@ -108,6 +119,8 @@ class Caller(NamedTuple):
     lap: int
     generation: int
     """For a replay, the run's current generation."""
+    era: str = ""
+    """The ledger gives it, with the answer to a claim."""
 
 
 class EffectRequest(NamedTuple):
@@ -122,6 +135,16 @@ class EffectRequest(NamedTuple):
     transactional: bool
     remedy: UndoKind
     instructions: str | None
+    app_code: str = ""
+    handler_code: str = ""
+    effect_code: str = ""
+
+
+class DeliveredEvent(NamedTuple):
+    """The event that a delivery handles."""
+
+    id: str
+    at: float
 
 
 class CallReport(NamedTuple):
@@ -136,6 +159,15 @@ class CallReport(NamedTuple):
     error: str | None = None
     transactional: bool = False
     """The call's writes are rolled back unless this report is accepted."""
+
+
+def app_code_of(era: str) -> str:
+    """An era is the digest of the app's code, a slash, and when the latest rerun began."""
+    return era.partition("/")[0]
+
+
+def is_for_one_event(key: str, event_id: str | None) -> bool:
+    return event_id is not None and event_id in re.findall(r"[0-9]+", key)
 
 
 def batch_of(indexes: Iterable[int]) -> str:

@@ -44,6 +44,10 @@ def _owned(row: EffectRow, caller: Caller, request: EffectRequest) -> EffectRow:
         transactional=request.transactional,
         remedy=request.remedy,
         instructions=request.instructions,
+        era=caller.era,
+        handler_code=request.handler_code,
+        effect_code=request.effect_code,
+        asked_at=NOW,
     )
 
 
@@ -91,7 +95,7 @@ def _for_redo(row: EffectRow, redo: Redo | None) -> EffectRow:
 
 
 def adopt(row: EffectRow, caller: Caller, request: EffectRequest) -> EffectRow:
-    """A rerun asks for an earlier generation's effect, with the same arguments."""
+    """A rerun, or a retry after a fix, asks for an earlier effect with the same arguments."""
     return _owned(move(row, "adopt"), caller, request)
 
 
@@ -101,7 +105,7 @@ def adopt_as_it_is(row: EffectRow, caller: Caller, request: EffectRequest) -> Ef
 
 
 def note_other_arguments(row: EffectRow, request: EffectRequest) -> EffectRow:
-    """A retry asked for something else, and gets the recorded result."""
+    """A plain retry asked for something else, and gets the recorded result."""
     return row._replace(differing_arguments=request.arguments)
 
 

@@ -14,6 +14,8 @@ EffectEvent = Literal[
 EFFECT_STATES: tuple[EffectState, ...] = get_args(EffectState)
 IN_FORCE: tuple[EffectState, ...] = ("made", "kept")
 """It has happened, and has not been undone."""
+ABSENT: tuple[EffectState, ...] = ("not_made", "undone")
+"""It is known not to stand."""
 UNCERTAIN: tuple[EffectState, ...] = ("claimed", "updating", "in_doubt")
 """A call that makes or updates it has begun, and how that ended is not known."""
 TO_UNDO: tuple[EffectState, ...] = ("made", "undoing")
@@ -24,7 +26,7 @@ EFFECT_TRANSITIONS: Transitions[EffectState, EffectEvent] = Transitions(
     initial=["claimed"],
     table={
         # Making it. A person's verdict on a doubt is `succeed`, `fail` or `end_update`.
-        "claim": (["not_made", "undone"], "claimed"),
+        "claim": (ABSENT, "claimed"),
         "repeat": (["claimed", "in_doubt"], "claimed"),
         "succeed": (["claimed", "in_doubt"], "made"),
         "fail": (["claimed", "in_doubt"], "not_made"),

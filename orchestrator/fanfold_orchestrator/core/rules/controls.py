@@ -3,7 +3,7 @@
 from fanfold_orchestrator.core.changes import ConsumerControl
 from fanfold_orchestrator.core.messages import CommandMessage
 from fanfold_orchestrator.core.model import Answer, Generation, Run
-from fanfold_orchestrator.core.rules import bulk_actions, children, progress, stranded, visits
+from fanfold_orchestrator.core.rules import bulk_actions, children, identities, progress, stranded, visits
 from fanfold_orchestrator.core.rules.runs import run_named
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas.causes.runs import EffectsAtStake
@@ -73,6 +73,8 @@ def resume(unit: UnitOfWork, body: Resume) -> None:
         run.budget_dollars = run.budget_dollars if body.budget.dollars is None else body.budget.dollars
         run.budget_tokens = run.budget_tokens if body.budget.tokens is None else body.budget.tokens
     for generation in generations:
+        if body.identity:
+            identities.answer(generation, body.identity)
         _resume(unit, generation, body.effects)
 
 

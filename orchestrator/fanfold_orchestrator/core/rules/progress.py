@@ -64,11 +64,17 @@ def _step(unit: UnitOfWork, generation: Generation) -> bool:
             return True
     if not all_settled or generation.paused:
         return False
-    if generation.base is not None and not generation.shadow and RECONCILE not in current and has_effects(generation):
+    if RECONCILE not in current and _may_leave_effects_over(generation):
         visits.begin(unit, generation, graph.by_name[RECONCILE])
         return True
     _succeed(unit, generation)
     return False
+
+
+def _may_leave_effects_over(generation: Generation) -> bool:
+    delivery = generation.run.delivery or {}
+    runs_again = generation.base is not None or generation.corrected or (delivery.get("generation") or 1) > 1
+    return runs_again and not generation.shadow and has_effects(generation)
 
 
 def has_effects(generation: Generation) -> bool:

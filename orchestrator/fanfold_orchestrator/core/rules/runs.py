@@ -11,7 +11,9 @@ from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import values
 from fanfold_schemas.causes.runs import MustBeKept, RunIdTaken, UnknownRun
 from fanfold_schemas.causes.setup import UnknownWorkflow
-from fanfold_schemas.commands import Delete, Rerun, StartChild, Trigger
+from fanfold_schemas.commands import Delete, Delivery, Rerun, StartChild, Trigger
+from fanfold_schemas.deliveries import event_facts
+from fanfold_schemas.effects.places import EVERY_NODE
 from fanfold_schemas.errors import NotFound, Refused
 from fanfold_schemas.graph import INPUT, GraphSpec
 
@@ -61,10 +63,23 @@ def trigger(unit: UnitOfWork, message: CommandMessage, body: Trigger) -> dict[st
     if body.budget:
         run.budget_dollars, run.budget_tokens = body.budget.dollars, body.budget.tokens
     if body.delivery:
-        run.delivery = body.delivery.model_dump()
+        run.delivery = body.delivery.model_dump() | _subject_if_missing(unit, body, body.delivery)
     start_generation(unit, run, graph, value, by)
     unit.runs[run.id] = run
     return {"run_id": run.id, "started": True}
+
+
+def _subject_if_missing(unit: UnitOfWork, body: Trigger, delivery: Delivery) -> dict[str, Any]:
+    """For a trigger that 0.1.0 left in Kafka."""
+    if delivery.subject:
+        return {}
+    if not delivery.origin.startswith(unit.names.events("")):
+        return {"subject": body.run_id}
+    try:
+        facts = event_facts(body.workflow, values.parse(unit.content(body.input.encode())))
+    except (KeyError, TypeError, AttributeError):
+        raise Refused("The input of a delivery from a workflow's events is not an event.") from None
+    return facts | {"sender": facts["subject"]}
 
 
 def rerun(unit: UnitOfWork, message: CommandMessage, body: Rerun) -> dict[str, Any]:
@@ -73,7 +88,8 @@ def rerun(unit: UnitOfWork, message: CommandMessage, body: Rerun) -> dict[str, A
     if visit := plan_rerun(run, graph, body, body.input is not None, unit.prefetched.outdated).awaiting:
         child_ids = [children.child_id(visit, key) for key in scope.items]
         for child in child_ids:
-            inner = Rerun(run_id=child, scope=children.scope_within(visit, scope.start), effects=body.effects)
+            within = children.scope_within(visit, scope.start)
+            inner = Rerun(run_id=child, scope=within, effects=body.effects, identity=body.identity)
             unit.send(f"{message.command.id}:{child}", inner, message.ids._replace(run_id=child), by)
         return {"generation": base.number, "children": child_ids}
     text, was_paused = base.input.decode() if body.input is None else body.input, base.paused
@@ -83,6 +99,8 @@ def rerun(unit: UnitOfWork, message: CommandMessage, body: Rerun) -> dict[str, A
     parent = (None, None) if body.shadow else (base.parent_step, base.parent_generation)
     generation = start_generation(unit, run, graph, value, by, scope, body.shadow, body.effects, parent)
     generation.paused = was_paused and scope.moving and not body.shadow
+    if body.identity:
+        generation.identities = {EVERY_NODE: body.identity}
     return {"generation": generation.number}
 
 

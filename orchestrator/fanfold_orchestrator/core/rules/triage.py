@@ -89,6 +89,7 @@ def _act_on_item(unit: UnitOfWork, triage: Triage, visit: Visit, item: Item) -> 
             _correct(unit, visit, item, unit.content(value))
         elif lacks_key(visit, item):
             item.concurrency_key = concurrency_keys.key_of(visit, unit.content(item.input))
+        visit.owner.corrected |= bool(visit.spec.effects)
         timers.restart(unit, visit, item)
 
 

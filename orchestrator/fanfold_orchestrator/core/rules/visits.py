@@ -10,6 +10,7 @@ from fanfold_orchestrator.core.rules import (
     concurrency_keys,
     events,
     fanouts,
+    identities,
     items,
     routes,
     status,
@@ -110,6 +111,8 @@ def settle(unit: UnitOfWork, visit: Visit) -> Cause | None:
         return None
     if upstream and source.streaming and upstream.state != "open" and source.cursor >= upstream.counts.succeeded:
         fanouts.finish(unit, visit)
+    if counts.held:
+        identities.recheck(unit, visit)
     finished = not counts.live and (source.drained or breaker.is_tripped(visit))
     if breaker.is_past_tolerance(visit):
         return _settle_failure(unit, visit, finished)

@@ -1,0 +1,120 @@
+"""What a rerun has at stake among the effects that its run has made, as far as the two graphs can tell."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fanfold_foundation.postgres import Session
+from fanfold_orchestrator.core.model import Run
+from fanfold_schemas.effects.places import Place, key_scheme, places_in
+from fanfold_schemas.graph import GraphSpec
+
+Outlook = Literal["reused", "compared", "rekeyed", "unlisted"]
+
+_IN_WORDS: dict[Outlook, str] = {
+    "reused": "They stay, because their node does not run again.",
+    "compared": "They are not made again. One whose arguments have changed is updated, or the run blocks and asks.",
+    "rekeyed": "Their items get other keys. The run blocks and asks before it makes one that may be a repeat.",
+    "unlisted": "The code no longer lists them here. The run blocks and asks before it makes one that may be a repeat.",
+}
+_ANSWERED = {
+    "same": "They are matched with the calls that would repeat them, and are not made again.",
+    "new": "They may all be made again, since you have said that the effects are new.",
+}
+_STANDS = "e.state NOT IN ('not_made', 'undone', 'kept')"
+_COUNTS = f"""
+    WITH RECURSIVE below (id, owner, seen_in) AS (
+        SELECT r.id, v.node, g.parent_generation FROM ns.runs r
+        CROSS JOIN LATERAL (
+            SELECT parent_step, parent_generation FROM ns.generations
+            WHERE run_id = r.id AND NOT shadow AND parent_step IS NOT NULL ORDER BY number DESC LIMIT 1) g
+        JOIN ns.visits v ON v.id = ns.step_visit(g.parent_step) WHERE r.parent = %(run)s
+        UNION ALL
+        SELECT r.id, owner, seen_in FROM below JOIN ns.runs r ON r.parent = below.id
+    )
+    SELECT e.node, false, e.node, e.name, e.seen_in, count(*) FROM ns.effects e
+    WHERE e.run_id = %(run)s AND {_STANDS} GROUP BY 1, 4, 5
+    UNION ALL
+    SELECT b.owner, true, e.node, e.name, b.seen_in, count(*) FROM below b JOIN ns.effects e ON e.run_id = b.id
+    WHERE {_STANDS} GROUP BY 1, 3, 4, 5
+    ORDER BY 1, 3, 4"""
+_OF_SUBSCRIBERS = f"""
+    SELECT e.workflow, e.name, count(*) FROM ns.effects e WHERE e.cause = %s AND {_STANDS}
+    GROUP BY 1, 2 ORDER BY 1, 2"""
+
+
+@dataclass(frozen=True)
+class PlannedEffects:
+    """The effects of one name that a node has made, and what a rerun would do about them."""
+
+    node: str
+    """The node. It is `NODE.CHILD_NODE` in child runs, and a subscriber's name for one of the run's events."""
+    name: str
+    """The effects' name."""
+    count: int
+    """How many have been made, or may have been."""
+    outlook: Outlook
+    """reused or compared if they keep their identity. Otherwise rekeyed, or unlisted if their node or name is gone."""
+    explanation: str
+    """The same in words."""
+
+
+def plan_effects(
+    session: Session, run: Run, graph: GraphSpec, running: Collection[str], identity: str | None
+) -> list[PlannedEffects]:
+    """`running` holds the nodes that would run again."""
+    counts = Counter[tuple[str, str, Outlook]]()
+    for *where, seen_in, count in session.rows(_COUNTS, {"run": run.id}):
+        place, before = Place._make(where), run.generations.get(seen_in, run.current).spec
+        node = f"{place.owner}.{place.node}" if place.in_child else place.node
+        counts[node, place.name, _outlook(place, before, graph, running)] += count
+    for subscriber, name, count in session.rows(_OF_SUBSCRIBERS, [run.id]):
+        counts[subscriber, name, "compared"] = count
+    return [
+        PlannedEffects(node, name, count, outlook, _explanation(outlook, identity))
+        for (node, name, outlook), count in counts.items()
+    ]
+
+
+def _explanation(outlook: Outlook, identity: str | None) -> str:
+    return _ANSWERED[identity] if identity and outlook in ("rekeyed", "unlisted") else _IN_WORDS[outlook]
+
+
+def _outlook(place: Place, before: GraphSpec, graph: GraphSpec, running: Collection[str]) -> Outlook:
+    if place not in places_in(graph):
+        return "compared" if _is_declared_moved(place, graph) else "unlisted"
+    if place.owner not in running:
+        return "reused"
+    return "compared" if list(_keying(before, place)) == list(_keying(graph, place)) else "rekeyed"
+
+
+def _is_declared_moved(place: Place, graph: GraphSpec) -> bool:
+    return any(
+        now.name == place.name and {place.owner, place.node} & set(getattr(each.by_name[now.owner], "formerly", ()))
+        for each in graph.tree()
+        for now in places_in(each)
+    )
+
+
+def _keying(graph: GraphSpec, place: Place) -> Iterator[object]:
+    """All that the keys of the place's items are made from. A key made from content changes with the item's type."""
+    yield key_scheme(graph, place.owner)
+    node = graph.by_name.get(place.owner)
+    while node and node.is_wide:
+        source = graph.by_name.get(node.over or "")
+        if not node.key and not (source and source.is_wide and not source.many):
+            yield json.dumps(_layout(source.output_schema if source else graph.input_schema))
+        node = source
+    if child := graph.children.get(place.owner):
+        for inner in sorted(each for each in places_in(child) if each[2:] == place[2:]):
+            yield from _keying(child, inner)
+
+
+def _layout(schema: Any) -> Any:
+    """Without the words for people. The order of fields counts."""
+    if not isinstance(schema, dict):
+        return list(map(_layout, schema)) if isinstance(schema, list) else schema
+    words = {name for name in ("title", "description") if isinstance(schema.get(name), str)}
+    return {name: _layout(part) for name, part in schema.items() if name not in words}

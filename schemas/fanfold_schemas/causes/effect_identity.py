@@ -1,0 +1,93 @@
+"""Why Fanfold cannot tell whether an effect, or a subscriber, is new or an earlier one under another identity."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from fanfold_schemas.causes.effects import describe
+from fanfold_schemas.errors import Cause, Remedy
+
+Change = Literal["name", "node", "item_keys", "item", "key", "lap"]
+"""What differs between a call and the earlier effect that it may repeat."""
+
+_HOW: dict[Change, str] = {
+    "name": "under another name. If it was renamed, declare it with @effect(name={name!r})",
+    "node": "in the node {node!r}. If it has moved from there, give its new node formerly={node!r}",
+    "item_keys": "before the node's items were keyed in another way",
+    "item": "for an item that is gone, or that has changed and so has another key",
+    "key": "under another key",
+    "lap": "in another lap of the loop",
+}
+
+
+@dataclass(frozen=True)
+class MayBeRepeat(Cause, code="effect_may_be_a_repeat"):
+    """The ledger lacks an effect, but has one that may be the same."""
+
+    run_id: str
+    name: str
+    key: str
+    change: Change
+    earlier: int
+    earlier_name: str
+    earlier_key: str
+    earlier_node: str
+    unmatched: bool = False
+    """It has been said that the effects are the same, but no earlier one matches this call."""
+    provisional: bool = False
+    """The doubt may lift once the node's other items have run, so the step is then run once more."""
+
+    def __str__(self) -> str:
+        earlier = f"effect {self.earlier}, {describe(self.earlier_name, self.earlier_key)}"
+        how = _HOW[self.change].format(name=self.earlier_name, node=self.earlier_node)
+        call = f"The effect {describe(self.name, self.key)} has not been called"
+        if self.unmatched:
+            return (
+                f"{call}. It matches no earlier effect, yet some are left, such as {earlier}, made {how}. "
+                "If it is one of them, call it with that one's key=."
+            )
+        return f"{call}, because it may repeat {earlier}, made {how}."
+
+    def remedies(self) -> Iterator[Remedy]:
+        if not self.unmatched:
+            yield Remedy("They are the same effects, so do not make them again", "resume", self.run_id, identity="same")
+        yield Remedy("They are new effects, so make them", "resume", self.run_id, identity="new")
+
+
+@dataclass(frozen=True)
+class NamesSwapped(Cause, code="effect_names_swapped"):
+    """The ledger has an effect under this name, but it was made by the function that now has another."""
+
+    run_id: str
+    name: str
+    key: str
+    other: str
+
+    def __str__(self) -> str:
+        return (
+            f"The effect {describe(self.name, self.key)} was made by the function that is now named {self.other!r}. "
+            f"If that was renamed, declare it with @effect(name={self.name!r}), and give this one a name of its own."
+        )
+
+    def remedies(self) -> Iterator[Remedy]:
+        yield Remedy("Go on, once that is declared", "resume", self.run_id)
+        yield Remedy("The names are right as they are", "resume", self.run_id, identity="new")
+
+
+@dataclass(frozen=True)
+class EarlierEventsUnknown(Cause, code="earlier_events_unknown"):
+    """A rerun's event is delivered after its run was deleted, and with it the record of any earlier event's effects."""
+
+    run_id: str
+    cause: str
+    name: str
+
+    def __str__(self) -> str:
+        return (
+            f"The effect {self.name!r} has not been called. The run {self.cause!r} was rerun and has been deleted, "
+            "so it is not known whether an earlier event of that run has already made it."
+        )
+
+    def remedies(self) -> Iterator[Remedy]:
+        yield Remedy("Make it", "resume", self.run_id, identity="new")
+        yield Remedy("Do not make it", "cancel", self.run_id)

@@ -1,0 +1,280 @@
+-- An edit can change an effect's identity, so the ledger keeps what it takes to notice one, and can give an effect
+-- another identity. A subscriber's effects belong to the subject of its event, and no longer to one delivery.
+
+ALTER TABLE ns.generations
+    ADD identities jsonb NOT NULL DEFAULT '{}',
+    ADD rechecked jsonb NOT NULL DEFAULT '[]',
+    ADD corrected boolean NOT NULL DEFAULT false;
+
+ALTER TABLE ns.effects
+    ADD era text COLLATE "C" NOT NULL DEFAULT '',
+    ADD handler_code text NOT NULL DEFAULT '',
+    ADD effect_code text NOT NULL DEFAULT '',
+    ADD asked_at float8 NOT NULL DEFAULT date_part('epoch', now()),
+    ADD formerly text,
+    ADD subject text COLLATE "C",
+    ADD cause text COLLATE "C",
+    ADD event_id text,
+    ADD event_at float8;
+ALTER TABLE ns.effects ALTER asked_at DROP DEFAULT;
+
+-- Every subscriber that has ever been registered, so that a renamed one is not taken for a new one.
+CREATE TABLE ns.known_subscribers (
+    name text PRIMARY KEY,
+    identity text NOT NULL,  -- the name under which its effects are recorded: its first
+    topic text NOT NULL,
+    effects text[] NOT NULL,
+    replaced boolean NOT NULL DEFAULT false  -- by a subscriber with the same identity
+);
+GRANT INSERT, UPDATE ON ns.known_subscribers TO fanfold_worker;
+
+-- The ids of a delivery's messages are made from its subject. 0.1.0 made them from the delivery's id, which is kept here.
+CREATE TABLE ns.first_senders (subject text COLLATE "C" PRIMARY KEY, sender text NOT NULL);
+
+INSERT INTO ns.known_subscribers (name, identity, topic, effects)
+SELECT s.name, s.name, s.topic, ARRAY(SELECT DISTINCT e.name FROM ns.effects e WHERE e.workflow = s.name)
+FROM ns.subscriptions s;
+
+-- A delivery's input is its event. The fields before `detail` are all that is needed, and hold nothing that json refuses.
+-- 0.1.0's events do not say which lap of a loop they are about, but these types come once in each.
+CREATE TEMPORARY TABLE delivered ON COMMIT DROP AS
+WITH event AS MATERIALIZED (
+    SELECT r.id, r.workflow, r.delivery ->> 'cause' AS cause,
+           (convert_from(substring(data FOR position(',"detail":'::bytea IN data) - 1), 'UTF8') || '}')::json AS fields
+    FROM ns.runs r JOIN ns.generations g ON g.run_id = r.id AND g.number = 1,
+    LATERAL (SELECT CASE WHEN substring(g.input FOR 1) <> '@' THEN g.input ELSE (
+        SELECT b.data FROM ns.blobs b, convert_from(substring(g.input FROM 2), 'UTF8') reference
+        WHERE b.run_id = reference::json ->> 'run' AND b.id = reference::json ->> 'blob') END AS data OFFSET 0) stored
+    WHERE r.delivery ->> 'origin' ~ '^[^.]+\.events\.' AND position('{"id":'::bytea IN data) = 1
+), lapped AS (
+    SELECT *, CASE WHEN fields ->> 'type' IN ('node.succeeded', 'node.waiting', 'node.routed', 'item.succeeded')
+        THEN row_number() OVER (
+            PARTITION BY workflow, cause, fields ->> 'generation', fields ->> 'type', fields ->> 'node', fields ->> 'key'
+            ORDER BY (fields ->> 'at')::float8, (fields ->> 'id')::bigint)
+        ELSE 1 END AS lap
+    FROM event
+)
+SELECT id, cause, fields ->> 'id' AS event_id, (fields ->> 'at')::float8 AS event_at, fields -> 'at' AS at,
+       (fields ->> 'generation')::int AS generation,
+       left(encode(sha256(convert_to(concat_ws(
+           E'\n', workflow, cause, fields ->> 'type', fields ->> 'node', lap, fields ->> 'key'), 'UTF8')), 'hex'), 32) AS subject
+FROM lapped;
+
+UPDATE ns.runs r SET version = version + 1, delivery = delivery || jsonb_build_object(
+    'subject', d.subject, 'event_id', d.event_id, 'event_at', d.at, 'generation', d.generation)
+FROM delivered d WHERE d.id = r.id;
+UPDATE ns.runs SET version = version + 1, delivery = delivery || jsonb_build_object('subject', id)
+WHERE delivery IS NOT NULL AND delivery ->> 'subject' IS NULL;
+
+-- Only a delivery that succeeded has sent its messages, and one that is still to do so will use its own id.
+INSERT INTO ns.first_senders
+SELECT DISTINCT ON (d.subject) d.subject, d.id FROM delivered d JOIN ns.runs r ON r.id = d.id
+ORDER BY d.subject, r.status = 'succeeded' DESC, d.event_at DESC;
+
+-- Where 0.1.0 made an effect for several events, the latest stands for the subject. The others stay with their deliveries.
+UPDATE ns.effects e SET subject = latest.subject, cause = latest.cause, event_id = latest.event_id, event_at = latest.event_at
+FROM (SELECT DISTINCT ON (d.subject, e.name, e.key) e.id, d.subject, d.cause, d.event_id, d.event_at
+      FROM delivered d JOIN ns.effects e ON e.run_id = d.id
+      ORDER BY d.subject, e.name, e.key, e.state IN ('not_made', 'undone'), d.event_at DESC) latest
+WHERE e.id = latest.id;
+DELETE FROM ns.effects e USING delivered d WHERE e.run_id = d.id AND e.subject IS NULL AND e.state = 'not_made';
+UPDATE ns.effects e SET subject = r.id FROM ns.runs r WHERE r.id = e.run_id AND r.delivery ->> 'subject' = r.id;
+
+CREATE INDEX ON ns.effects (coalesce(subject, root, run_id), era);
+CREATE UNIQUE INDEX ON ns.effects (subject, name, key) WHERE subject IS NOT NULL;
+CREATE INDEX ON ns.effects (cause) WHERE cause IS NOT NULL;
+CREATE INDEX ON ns.effects (left(seed, 32)) WHERE formerly IS NOT NULL;
+
+DROP FUNCTION ns.claim_effects, ns.change_effects, ns.effect_fence;
+
+-- When the latest rerun began that this generation is, or is under. Null if there is none.
+CREATE FUNCTION ns.latest_rerun(start_run text, start_generation int)
+RETURNS TABLE (began_at float8) LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE line (run_id, number, created_at, above) AS (
+        SELECT g.run_id, g.number, g.created_at, g.parent_generation
+        FROM ns.generations g WHERE g.run_id = start_run AND g.number = start_generation
+        UNION ALL
+        SELECT parent.* FROM line, LATERAL (
+            SELECT g.run_id, g.number, g.created_at, g.parent_generation FROM ns.generations g
+            WHERE g.run_id = (SELECT r.parent FROM ns.runs r WHERE r.id = line.run_id) AND g.number = line.above
+            LIMIT 1) parent
+    )
+    SELECT max(created_at) FROM line WHERE number > 1
+$$;
+
+-- Whether a person closed the letter by having its item tried again, and so may have fixed something.
+CREATE FUNCTION ns.is_correction(l ns.letters) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT l.action IN ('redrive', 'retry', 'input') AND l.closed_by <> 'policy'
+$$;
+
+-- Whether the effects of a delivery's earlier events may have been deleted.
+CREATE FUNCTION ns.may_be_forgotten(delivery jsonb) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN (delivery ->> 'generation')::int > 1 THEN ns.is_deleted(delivery ->> 'cause') ELSE false END
+$$;
+
+-- A step's place in its run. It is `allowed` to change effects if it is current, or replays a step that counts.
+CREATE FUNCTION ns.effect_fence(step text, mode text) RETURNS TABLE (
+    allowed boolean, run_id text, root text, created_at float8, workflow text, node text, consumer text, lap int,
+    generation int, policy text, corrected boolean, delivery jsonb, rerun_at float8
+) LANGUAGE sql STABLE AS $$
+    SELECT NOT r.deleting AND NOT g.shadow AND (g.ending IS NULL OR v.node = '@undo')
+           AND i.attempt = ns.step_attempt(step)
+           AND CASE mode
+               WHEN 'live' THEN i.state = 'running' AND v.state = 'open'
+               WHEN 'replay' THEN
+                   i.state = 'succeeded' AND NOT EXISTS (SELECT FROM ns.compensating_generation(r.id, g.number))
+               ELSE false END,
+           r.id, r.root, r.created_at, r.workflow, v.node, v.consumer, v.number, g.number, g.effects, g.corrected,
+           r.delivery,
+           CASE WHEN r.root IS NOT NULL THEN (SELECT began_at FROM ns.latest_rerun(r.id, g.number))
+                WHEN g.number > 1 THEN g.created_at END
+    -- Each LIMIT makes a look-up by primary key, whatever the statistics say.
+    FROM (SELECT * FROM ns.visits WHERE id = ns.step_visit(step) LIMIT 1) v,
+    ns.item_step(v.id, ns.step_index(step), v.made) i,
+    LATERAL (SELECT * FROM ns.runs WHERE id = v.run_id LIMIT 1) r,
+    LATERAL (SELECT * FROM ns.generations
+             WHERE run_id = r.id AND number = CASE mode WHEN 'replay' THEN r.generation ELSE v.generation END LIMIT 1) g
+$$;
+
+-- Inserts the claimed effects that the ledger lacks. Each answer's `request` is the claim's holder.
+-- A claim that loses to another in its own group, or to one that commits meanwhile, gets no effect and asks again.
+-- So does one that may be an earlier effect under another identity, until its worker has found that it `is_new`.
+CREATE FUNCTION ns.claim_effects(claims json) RETURNS TABLE (
+    request text, saved boolean, allowed boolean, generation int, policy text, effect ns.effects, era text,
+    has_past boolean, corrected_at float8, event_id text, event_at float8
+) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+#variable_conflict use_column
+BEGIN
+    RETURN QUERY
+    WITH fenced AS MATERIALIZED (
+        SELECT *, (c.app_code || '/' || coalesce(fence.rerun_at::text, '')) COLLATE "C" AS era,
+               coalesce(fence.delivery ->> 'subject', fence.root, fence.run_id) COLLATE "C" AS family,
+               (fence.delivery ->> 'subject') COLLATE "C" AS subject, fence.delivery ->> 'event_id' AS event_id,
+               (fence.delivery ->> 'event_at')::float8 AS event_at,
+               -- Derived, so that the idempotency keys survive a failover that loses the claim.
+               left(encode(sha256(convert_to(json_build_array(
+                   fence.run_id, fence.created_at, fence.node, c.name, c.key)::text, 'UTF8')), 'hex'), 32) AS seed
+        FROM json_to_recordset(claims) AS c (
+            holder text, step_id text, worker text, traceparent text, mode text, name text, key text, item_key text,
+            batch int4multirange, arguments text, repeatable boolean, transactional boolean, remedy text,
+            instructions text, app_code text, handler_code text, effect_code text, is_new boolean)
+        LEFT JOIN LATERAL (SELECT * FROM ns.effect_fence(c.step_id, c.mode) LIMIT 1) fence ON true
+    ), asked AS MATERIALIZED (
+        SELECT f.*,
+               coalesce((SELECT true FROM ns.effects e
+                         WHERE coalesce(e.subject, e.root, e.run_id) = f.family AND e.era < f.era LIMIT 1),
+                        (SELECT true FROM ns.effects e
+                         WHERE coalesce(e.subject, e.root, e.run_id) = f.family AND e.era > f.era LIMIT 1),
+                        ns.may_be_forgotten(f.delivery)) AS has_past,
+               CASE WHEN f.corrected THEN (
+                   SELECT max(l.closed_at) FROM ns.letters l
+                   WHERE l.visit = ns.step_visit(f.step_id) AND ns.is_correction(l)
+                     AND l.index >= coalesce(lower(f.batch), ns.step_index(f.step_id))
+                     AND l.index < coalesce(upper(f.batch), ns.step_index(f.step_id) + 1)
+                     AND (l.index <@ f.batch) IS NOT FALSE) END AS corrected_at
+        FROM fenced f
+    ), inserted AS (
+        INSERT INTO ns.effects AS e (
+            run_id, root, workflow, node, consumer, name, key, state, seed, repeatable, transactional, remedy,
+            instructions, made_in, seen_in, lap, item_key, batch, step_id, traceparent, arguments, holder, worker,
+            holder_step, held_since, claimed_at, era, handler_code, effect_code, asked_at, subject, cause, event_id,
+            event_at)
+        SELECT run_id, root, workflow, node, consumer, name, key, 'claimed',
+               -- An effect that had this identity before it was taken over has kept the seed.
+               a.seed || coalesce((SELECT '+' || max(e.id) FROM ns.effects e
+                                   WHERE e.formerly IS NOT NULL AND left(e.seed, 32) = a.seed), ''),
+               repeatable, transactional, remedy, instructions, generation, generation, lap, item_key, batch, step_id,
+               traceparent, convert_to(arguments, 'UTF8'), holder, worker, step_id, ns.now(), ns.now(), era,
+               handler_code, effect_code, ns.now(), subject,
+               CASE WHEN event_id IS NOT NULL THEN delivery ->> 'cause' END, event_id, event_at
+        FROM asked a WHERE allowed AND (is_new OR NOT has_past AND corrected_at IS NULL)
+        ON CONFLICT DO NOTHING RETURNING e.holder, e.seen_in, e AS effect
+    )
+    SELECT holder, true, true, seen_in, NULL, effect, NULL, NULL, NULL, NULL, NULL FROM inserted
+    UNION ALL
+    SELECT a.holder, false, coalesce(a.allowed, false), a.generation, a.policy, coalesce(
+        (SELECT e FROM ns.effects e
+         WHERE e.run_id = a.run_id COLLATE "C" AND e.node = a.node COLLATE "C" AND e.name = a.name AND e.key = a.key
+         LIMIT 1),
+        (SELECT e FROM ns.effects e WHERE e.subject = a.subject AND e.name = a.name AND e.key = a.key LIMIT 1)),
+        a.era, a.has_past, a.corrected_at, a.event_id, a.event_at
+    FROM asked a WHERE a.holder NOT IN (SELECT holder FROM inserted);
+END $$;
+
+-- Saves the `changed` columns of each effect that is still at the `version` that its step saw.
+-- A step may change only the effects of its own tree of runs, and none that awaits a person.
+CREATE FUNCTION ns.change_effects(changes json) RETURNS SETOF ns.effect_answer
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+BEGIN
+    RETURN QUERY
+    WITH asked AS MATERIALIZED (
+        SELECT c.*, coalesce(fence.allowed, false) AS allowed, fence.generation, fence.policy,
+               coalesce(fence.root, fence.run_id) AS tree
+        FROM json_to_recordset(changes) AS c (
+            request text, id bigint, version int, changed jsonb, step_id text, mode text, seen_generation int)
+        LEFT JOIN LATERAL (SELECT * FROM ns.effect_fence(c.step_id, c.mode) LIMIT 1) fence ON true
+        ORDER BY c.id  -- so that groups lock their rows in one order
+    ), updated AS (
+        UPDATE ns.effects e SET version = e.version + 1, (
+            state, repeatable, transactional, remedy, instructions, made_in, seen_in, redo_in, lap, item_key, batch,
+            step_id, traceparent, arguments, result, new_arguments, differing_arguments, kept_arguments, error, holder,
+            worker, holder_step, owed_run, owed_generation, made_at, held_since, claimed_at, needs_person_since,
+            era, handler_code, effect_code, asked_at
+        ) = (
+            SELECT n.state, n.repeatable, n.transactional, n.remedy, n.instructions, n.made_in, n.seen_in, n.redo_in,
+                   n.lap, n.item_key, n.batch, n.step_id, n.traceparent,
+                   CASE WHEN a.changed ? 'arguments' THEN n.arguments ELSE e.arguments END,  -- not stored anew if large
+                   n.result, n.new_arguments, n.differing_arguments, n.kept_arguments, n.error, n.holder, n.worker,
+                   n.holder_step, n.owed_run, n.owed_generation, n.made_at, ns.effect_time(n.held_since),
+                   ns.effect_time(n.claimed_at), ns.effect_time(n.needs_person_since), n.era, n.handler_code,
+                   n.effect_code, ns.effect_time(n.asked_at)
+            FROM jsonb_populate_record(e, a.changed) n)
+        FROM asked a
+        WHERE e.id = a.id AND e.id = ANY (ARRAY(SELECT id FROM asked)) AND e.version = a.version
+          AND a.allowed AND a.generation = a.seen_generation AND coalesce(e.root, e.run_id) = a.tree COLLATE "C"
+          AND e.needs_person_since IS NULL
+        RETURNING a.request, a.generation, a.policy, e AS effect
+    )
+    SELECT request, true, true, generation, policy, effect FROM updated
+    UNION ALL
+    SELECT a.request, false, a.allowed, a.generation, a.policy, (SELECT e FROM ns.effects e WHERE e.id = a.id)
+    FROM asked a WHERE a.request NOT IN (SELECT request FROM updated);
+END $$;
+
+-- Gives an effect of the step's tree of runs, or of another delivery with its subject, to the step. A built-in node
+-- leaves it its node. It does nothing if the effect is no longer at `seen_version`, or if another has the new identity.
+CREATE FUNCTION ns.take_over_effect(
+    step text, mode text, effect_id bigint, seen_version int, new_name text, new_key text, new_item_key text,
+    new_batch int4multirange
+) RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    f record;
+    old ns.effects;
+    same_run boolean;
+BEGIN
+    SELECT * INTO f FROM ns.effect_fence(step, mode);
+    SELECT * INTO old FROM ns.effects e WHERE e.id = effect_id AND e.version = seen_version FOR UPDATE;
+    IF (f.allowed AND (coalesce(old.root, old.run_id) = coalesce(f.root, f.run_id) COLLATE "C"
+                       OR old.subject = f.delivery ->> 'subject')) IS NOT TRUE THEN
+        RETURN;
+    END IF;
+    same_run := old.run_id = f.run_id;
+    IF f.node LIKE '@%' THEN
+        f.node := old.node;
+    END IF;
+    DELETE FROM ns.effects e
+    WHERE e.name = new_name AND e.key = new_key AND e.id <> effect_id AND e.state IN ('not_made', 'undone')
+      AND (e.run_id = f.run_id COLLATE "C" AND e.node = f.node COLLATE "C" OR e.subject = old.subject);
+    UPDATE ns.effects e SET
+        version = e.version + 1, formerly = concat_ws('/', e.run_id, e.node, e.name, e.key), run_id = f.run_id,
+        root = f.root, workflow = f.workflow, node = f.node, consumer = f.consumer, name = new_name, key = new_key,
+        lap = f.lap, item_key = new_item_key, batch = new_batch, step_id = step, era = '', asked_at = ns.now(),
+        made_in = CASE WHEN same_run THEN e.made_in ELSE 0 END, seen_in = CASE WHEN same_run THEN e.seen_in ELSE 0 END,
+        redo_in = CASE WHEN same_run THEN e.redo_in END, event_id = f.delivery ->> 'event_id',
+        event_at = greatest(e.event_at, (f.delivery ->> 'event_at')::float8)
+    WHERE e.id = effect_id;
+EXCEPTION WHEN unique_violation THEN
+    NULL;
+END $$;
