@@ -175,7 +175,7 @@ def _is_beyond(backend: Backend, cause: CauseView, session: Session) -> bool:
 def _with_app_named(app: str, view: RunView) -> RunView:
     """A query cannot know which app a worker should serve, so its remedies leave that blank."""
     remedies = [
-        replace(each, arguments=each.arguments | {"app": app}) if isinstance(each.arguments.get("app"), Blank) else each
+        replace(each, arguments=each.arguments | {"app": app}) if each.arguments.get("app") == Blank("APP") else each
         for each in view.remedies
     ]
     return replace(view, next_commands=[as_command(remedy.remedy()) for remedy in remedies])
