@@ -134,6 +134,7 @@ class Experiment:
         self._plan, self._seed, self._home, self._without, self._say = plan, seed, home, without, say
         self._random = Random(seed)
         self._jobs, self._accepted = [], []
+        self._numbering = threading.Lock()
         self._fault_threads = []
 
     def run(self):
@@ -172,7 +173,7 @@ class Experiment:
         stack.callback(lambda: [thread.join() for thread in self._fault_threads])
         stack.callback(fleet.closing.set)
         self._threads = threads = stack.enter_context(ThreadGroup())
-        self._faults = Faults(cluster, servers, fleet, threads.closing, self._client, self._jobs)
+        self._faults = Faults(cluster, servers, fleet, threads.closing, self._client, self._jobs, self._trigger)
         self._operator = Operator(cluster, self._client, outside, fleet.workers, threads)
         until(self._is_whole, 120)
         self._client.runs()  # connects, which takes servers that are up
@@ -183,8 +184,9 @@ class Experiment:
         return self._fleet.is_serving() and self._cluster.sql(_SERVING, list(SLOTS)) == [{"count": seats}]
 
     def _trigger(self):
-        number = len(self._jobs)
-        self._jobs.append(job := Job(name=f"s{self._seed}r{number}", size=self._plan.size, fails=number % 10 == 5))
+        with self._numbering:
+            number = len(self._jobs)
+            self._jobs.append(job := Job(name=f"s{self._seed}r{number}", size=self._plan.size, fails=number % 10 == 5))
 
         def send():
             self._client.trigger("intake", job, run_id=job.name)

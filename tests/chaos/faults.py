@@ -31,11 +31,11 @@ class Closing(Exception):
 
 
 class Faults:
-    def __init__(self, cluster, servers, fleet, closing, client, jobs):
+    def __init__(self, cluster, servers, fleet, closing, client, jobs, trigger):
         self.dealt = []
         self.skipped_records = self.reread_records = 0
         self._cluster, self._servers, self._fleet, self._closing = cluster, servers, fleet, closing
-        self._client, self._jobs = client, jobs
+        self._client, self._jobs, self._trigger = client, jobs, trigger
         self.runs_across_rollouts = 0
         self._brokers, self._postgres, self._deploy = threading.Lock(), threading.Lock(), threading.Lock()
         self._groups = {consumer: threading.Lock() for consumer in SLOTS}
@@ -89,8 +89,9 @@ class Faults:
 
     def kill_worker_under_supervisor(self, random):
         with self._any_of(self._fleet.workers, random) as member:
-            children = Path(f"/proc/{member.process.pid}/task/{member.process.pid}/children")
-            os.kill(int(self._until(lambda: children.read_text().split())[0]), signal.SIGKILL)
+            threads = Path(f"/proc/{member.process.pid}/task")
+            children = self._until(lambda: " ".join(each.read_text() for each in threads.glob("*/children")).split())
+            os.kill(int(children[0]), signal.SIGKILL)
             return member.life, time.time()
 
     def kill_orchestrator_before_publishing(self, random):
@@ -139,10 +140,16 @@ class Faults:
             at, old = time.time(), self._current_version().version
             *first, last = random.sample(self._fleet.workers, len(self._fleet.workers))
             edition = last.edition + 1
+            # Whatever else the load is doing, both versions have a run while both have workers.
+            held = self._trigger().name
+            self._client.wait(held, until=("running", "waiting", "blocked"), timeout="10m")
+            self._client.pause(held)
             for member in first:
                 self._replace(member, edition)
                 if member is first[0]:
                     self.runs_across_rollouts += self._version(old).stranded_runs
+                    self._client.resume(held)
+                self._trigger()
             earlier = [job.name for job in self._jobs]
             self._replace(last, last.edition)
             if self._current_version().version == old:
