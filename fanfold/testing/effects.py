@@ -45,8 +45,8 @@ class SimulatedEffect:
 def simulated_effect(row: EffectRow, app: App, store: ValueStore) -> SimulatedEffect:
     """What no longer fits the code is shown as JSON gives it."""
     data = values.resolve(store, row.result or values.NULL)
-    result, arguments = values.parse(data), values.parse(row.arguments)
-    differing = values.parse(row.differing_arguments or values.NULL)
+    result, arguments = values.parse_plain(data), values.parse_plain(row.arguments)
+    differing = values.parse_plain(row.differing_arguments or values.NULL)
     handler = app.handlers.get((row.workflow, row.node))
     listed: tuple[EffectDefinition, ...] = handler.effects if handler else ()
     for function in (effect.function for effect in listed if effect.name == row.name):

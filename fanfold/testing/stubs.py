@@ -159,7 +159,7 @@ def _stubbed_handler(handler: Handler, stub: Any) -> Handler:
 
 def _stubbed_effect(effect: EffectDefinition, stub: Any) -> EffectDefinition:
     function = stub if is_function(stub) else StubAnswers(stub).for_step
-    if inspect.iscoroutinefunction(function) and not effect.function.is_async:
+    if inspect.iscoroutinefunction(function) and not (effect.function.is_async or effect.function.hides_async):
         raise FanfoldError(f"The effect {effect.name!r} is a plain def, so its stub must be one too.")
     # What was never made must not be undone or updated for real.
     undoer, updater = (one and EffectFunction(_do_nothing) for one in (effect.undoer, effect.updater))
@@ -187,7 +187,7 @@ class _StubFunction(EffectFunction):
             return await result if inspect.isawaitable(result) else result
 
         self.call = call_async if real.is_async else call
-        self.signature, self.adapters, self.returns = real.signature, real.adapters, real.returns
+        self.signature, self.codecs, self.returns = real.signature, real.codecs, real.returns
         self.connection, self.resources, self.supplied = None, {}, frozenset()
         self._given: dict[bytes, Any] = {}
         """The stub's results by their JSON. The handler gets them as they are, whether or not they fit."""

@@ -125,3 +125,27 @@ def test_a_decorated_subscriber_that_yields_is_refused():
     consumer.subscribe("numbers")(plain(streams))
     with pytest.raises(WorkflowError, match="cannot yield"):
         app_of(consumer)
+
+
+@pytest.mark.parametrize("is_awaited", [True, False])
+def test_a_decorated_async_effect_is_made_and_undone(is_awaited):
+    flow, made = Workflow("effects"), []
+
+    @fanfold.effect()
+    @plain
+    async def charge(amount: int) -> str:
+        made.append(amount)
+        return "receipt"
+
+    @charge.undo
+    @plain
+    async def refund(result: str) -> None:
+        made.append(result)
+
+    async def awaiting_it() -> str:
+        return await charge(5)
+
+    flow.task(name="pay", effects=[charge])(awaiting_it if is_awaited else lambda: charge(5))
+    flow.wait("hold", after="pay")
+    run = simulate(flow)
+    assert (run.output_of("pay"), run.cancel(undo=True).status, made) == ("receipt", "cancelled", [5, "receipt"])

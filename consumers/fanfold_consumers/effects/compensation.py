@@ -3,8 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
-from pydantic import TypeAdapter
-
 from fanfold_consumers.app import Handler
 from fanfold_consumers.concurrency.bridge import AWAITING, shielded
 from fanfold_consumers.effects.definition import EffectDefinition
@@ -14,6 +12,7 @@ from fanfold_consumers.ports.ledger import LedgerAnswer
 from fanfold_consumers.step.execution import Execution, running_execution
 from fanfold_consumers.step.failures import summary_of
 from fanfold_schemas.causes.effects import EffectsLeftOver, UndoFailed
+from fanfold_schemas.codec.typed import Codec
 from fanfold_schemas.effects import rules
 from fanfold_schemas.effects.rows import EffectRow, EffectSnapshot, is_for_one_event
 from fanfold_schemas.effects.states import TO_UNDO, UNCERTAIN, EffectState
@@ -25,7 +24,7 @@ _Act = Callable[[EffectSnapshot], Awaitable[None]]
 
 _WAVE_SIZE = 64
 _PAGE_SIZE = 512
-_NOTHING: TypeAdapter[None] = TypeAdapter(None)
+_NOTHING = Codec(None)
 
 
 def builtin_handlers(graph: GraphSpec) -> list[Handler]:

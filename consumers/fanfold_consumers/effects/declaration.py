@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast, overload
 
 from fanfold_consumers.api.context import EffectContext
+from fanfold_consumers.concurrency.bridge import in_event_loop
 from fanfold_consumers.effects.calls import EffectCall
 from fanfold_consumers.effects.definition import EffectDefinition
 from fanfold_consumers.effects.functions import CONTEXT, EffectFunction
@@ -59,7 +60,7 @@ class Effect(EffectDefinition, Generic[R]):
         """Make the effect, unless it has been made under this `key`. By default, the key is the item's."""
         function = self.function
         if function.supplied and (
-            len(args) > len(function.adapters) or any(isinstance(each, EffectContext) for each in args)
+            len(args) > len(function.codecs) or any(isinstance(each, EffectContext) for each in args)
         ):  # the caller has passed what Fanfold would, as a unit test does
             args, kwargs = (), inspect.signature(function.call).bind_partial(*args, **kwargs).arguments
         given = {name: kwargs.pop(name) for name in function.supplied if name in kwargs}
@@ -75,7 +76,8 @@ class Effect(EffectDefinition, Generic[R]):
         if execution is None:
             return cast(R, _call_outside_a_step(function, bound.arguments | given))
         call = EffectCall(execution, self, bound.arguments, bound.arguments.get("key", key))
-        return cast(R, make_async(call) if function.is_async else make(call))
+        is_awaited = function.is_async or (function.hides_async and in_event_loop())
+        return cast(R, make_async(call) if is_awaited else make(call))
 
 
 def _call_outside_a_step(function: EffectFunction, arguments: dict[str, Any]) -> Any:

@@ -64,7 +64,7 @@ class EffectDefinition:
             )
         if self.function.connection and not self.transactional:
             raise WorkflowError(f"The effect {self.name!r} takes a psycopg connection. Declare it transactional=True.")
-        known = [*self.function.adapters, "result"]
+        known = [*self.function.codecs, "result"]
         _ = self.function.returns
         self._check_companion(self.undoer, known)
         self._check_companion(self.updater, [*known, "previous"])

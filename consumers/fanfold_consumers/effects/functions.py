@@ -3,16 +3,19 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, get_origin, get_type_hints
 
 import psycopg
-from pydantic import PydanticUserError, TypeAdapter
+from pydantic import PydanticUserError
 from pydantic_core import from_json, to_json
 
 from fanfold_consumers.app import RESOURCE_MARK, Resource
-from fanfold_consumers.errors import Invalid
-from fanfold_consumers.step import codec
+from fanfold_schemas import marks
+from fanfold_schemas.codec.description import identical
+from fanfold_schemas.codec.forms import plain_form
+from fanfold_schemas.codec.typed import Codec, Misfit
 from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.tokens import TOKEN_PATTERN
 from fanfold_schemas.values import NULL, object_of
@@ -29,8 +32,13 @@ class EffectFunction:
         self.call = call
         self.name = call.__name__
         self.is_async = inspect.iscoroutinefunction(call)
+        inner = inspect.unwrap(call)
+        self.hides_async = not self.is_async and inspect.iscoroutinefunction(inner)
+        """It is an `async def` behind a plain decorator, so only what it returns tells whether to await it."""
         self.parameters = inspect.signature(call).parameters
-        if inspect.isgeneratorfunction(call) or inspect.isasyncgenfunction(call):
+        if any(
+            test(each) for test in (inspect.isgeneratorfunction, inspect.isasyncgenfunction) for each in (call, inner)
+        ):
             raise WorkflowError(f"{self.name!r} yields, which an effect cannot. Return its result.")
         for parameter in self.parameters.values():
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
@@ -76,16 +84,16 @@ class EffectFunction:
         return inspect.Signature([each for name, each in self.parameters.items() if name not in self.supplied])
 
     @cached_property
-    def adapters(self) -> dict[str, TypeAdapter[Any]]:
-        return {name: self._adapter(name) for name in self.signature.parameters}
+    def codecs(self) -> dict[str, Codec]:
+        return {name: self._codec(name) for name in self.signature.parameters}
 
     @cached_property
-    def returns(self) -> TypeAdapter[Any]:
-        return self._adapter("return")
+    def returns(self) -> Codec:
+        return self._codec("return")
 
-    def _adapter(self, name: str) -> TypeAdapter[Any]:
+    def _codec(self, name: str) -> Codec:
         try:
-            return TypeAdapter(self._hints.get(name, Any))
+            return Codec(self._hints.get(name, Any), is_finite=name != "return")
         except PydanticUserError:
             raise WorkflowError(
                 f"In the effect {self.name!r}, {name!r} is {self._hints[name]!r}, which cannot be recorded as JSON. "
@@ -95,20 +103,19 @@ class EffectFunction:
     def encode(self, arguments: Mapping[str, Any]) -> bytes:
         """Raises `ValueError` unless they can be read back, as an undo will need to."""
         members = {}
-        for name, adapter in self.adapters.items():
+        for name, codec in self.codecs.items():
             try:
-                members[name] = codec.encode(adapter, arguments[name], f"The argument {name!r}")
-            except Invalid as error:
-                raise ValueError(str(error)) from None
-            _read(adapter, f"The argument {name!r}", members[name])
+                members[name] = codec.encode(arguments[name])
+            except Misfit as misfit:
+                raise ValueError(f"The argument {name!r} {misfit}") from None
         return object_of(members)
 
     def decode(self, data: bytes) -> dict[str, Any]:
         """A parameter that was added since `data` was recorded has its default."""
         recorded, arguments = from_json(data), {}
-        for name, adapter in self.adapters.items():
+        for name, codec in self.codecs.items():
             if name in recorded:
-                arguments[name] = _read(adapter, f"The recorded {name!r}", to_json(recorded[name]))
+                arguments[name] = _read(codec, f"The recorded {name!r}", to_json(recorded[name]))
             elif (default := self.parameters[name].default) is not inspect.Parameter.empty:
                 arguments[name] = default
             else:
@@ -116,22 +123,29 @@ class EffectFunction:
         return arguments
 
     def same(self, recorded: bytes | None, given: bytes) -> bool:
-        """Compares by value, since a set's JSON has no fixed order, and ignores signal tokens, which always differ."""
+        """Compares by value, since the JSON of one may differ, and ignores signal tokens, which always do."""
         if recorded is None or recorded == given:
             return recorded is not None
+        recorded, given = without_tokens(recorded), without_tokens(given)
         try:
-            return self.decode(without_tokens(recorded)) == self.decode(without_tokens(given))
+            before, now = self.decode(recorded), self.decode(given)
         except ValueError:
             return False
+        was, written = from_json(recorded), from_json(given)
+        return all(
+            _equal(before[name], now[name]) or (name in was and _only_names_types(codec, written[name], was[name]))
+            for name, codec in self.codecs.items()
+        )
 
     def encode_result(self, result: Any) -> bytes | None:
         """None if it cannot be written as JSON. The effect has been made by now, so this must not raise."""
         if self._hints.get("return") is type(None):
             return NULL
-        try:
-            return self.returns.dump_json(result, by_alias=True, warnings=False)
-        except Exception:
-            return None
+        with suppress(Misfit):
+            return self.returns.encode(result)
+        with suppress(Exception):  # reading it then says whether it fits
+            return marks.marked({"validate": True}, to_json(plain_form(result), inf_nan_mode="null"))
+        return None
 
     def decode_result(self, data: bytes) -> Any:
         return _read(self.returns, "The recorded result", data)
@@ -141,8 +155,21 @@ def without_tokens(arguments: bytes) -> bytes:
     return _TOKEN.sub(b"fft_", arguments)
 
 
-def _read(adapter: TypeAdapter[Any], subject: str, data: bytes) -> Any:
+def _equal(one: Any, other: Any) -> bool:
+    with suppress(ValueError):  # an array has no one answer
+        return identical(one, other) or bool(one == other)
+    return False
+
+
+def _only_names_types(codec: Codec, given: Any, recorded: Any) -> bool:
+    """Whether `given` is `recorded` with the types of its loose parts, which 0.1.0 did not record."""
+    if not codec.traits.is_loose or "union" in codec.traits.types or marks.is_marked(recorded):
+        return False
+    return not codec.traits.hides_state and bool(marks.unmarked(given) == recorded)
+
+
+def _read(codec: Codec, subject: str, data: bytes) -> Any:
     try:
-        return codec.decode(adapter, subject, data)
-    except Invalid as error:
-        raise ValueError(str(error).partition("\n")[0]) from None
+        return codec.decode(data)
+    except Misfit as misfit:
+        raise ValueError(f"{subject} {misfit}".partition("\n")[0]) from None

@@ -1,5 +1,6 @@
 """One step's dealings with the ledger: it saves changes, and takes a claimed effect through its call to its record."""
 
+import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
@@ -134,11 +135,13 @@ class EffectRunner:
         with self.execution.clock_stopped():
             await _record(partial(self.ledger.complete, self.bridge), held, report)
 
-    def _call(self, function: EffectFunction, call: Callable[[], Any]) -> Awaitable[Any]:
+    async def _call(self, function: EffectFunction, call: Callable[[], Any]) -> Any:
         """`call` is sync or async, as `function` is."""
+        loop = self.execution.services.event_loop.loop
         if function.is_async:
-            return self.bridge.call_async(call, self.execution.services.event_loop.loop)
-        return self.bridge.call_sync(call)
+            return await self.bridge.call_async(call, loop)
+        result = await self.bridge.call_sync(call)
+        return await self.bridge.call_async(lambda: result, loop) if inspect.iscoroutine(result) else result
 
     async def _call_in_transaction(
         self,

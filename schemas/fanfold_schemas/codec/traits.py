@@ -226,12 +226,10 @@ class Traits:
         self.is_json = types <= _JSON_TYPES
         """Whether it names no type that JSON lacks."""
         self.is_loose = "any" in types or any(map(_allows_extras, nodes))
-        self.needs_its_code = self.validates and any(
-            _hides_state(node)
-            or has_user_serializer(node)
-            or (node["type"] == "function-plain" and is_user_validator(node))
-            for node in nodes
-        )
+        self.hides_state = any(_hides_state(node) or has_user_serializer(node) for node in nodes)
+        """Whether a value may hold more than its plain JSON shows."""
+        is_converted = any(node["type"] == "function-plain" and is_user_validator(node) for node in nodes)
+        self.needs_its_code = self.validates and (self.hides_state or is_converted)
         """Whether its plain JSON gives the value back only by way of the user's code. Its values are always marked."""
 
 
