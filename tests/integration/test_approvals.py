@@ -106,6 +106,29 @@ def test_a_subscriber_answers_the_question_of_its_event(cluster):
         client.signal("r", "review", "approve", visit=2)
 
 
+def test_a_wait_that_carries_over_does_not_count_a_subscribers_signal_again(cluster):
+    flow = new_flow()
+    flow.task(name="part")(lambda: 1)
+    flow.wait("parts", payload=str, count=2)
+    desk = Consumer("desk", owner="team", respond_within="1h")
+
+    @desk.subscribe(flow.events("node.succeeded", node="part"))
+    def report(event: Event[int], ctx: Context) -> None:
+        ctx.signal(event.run_id, "parts", "from the desk")
+
+    def signals_answered():
+        return len(cluster.sql("SELECT id FROM ns.commands WHERE kind = 'signal' AND refusal IS NULL"))
+
+    client = cluster.serve(flow, desk)
+    client.trigger(flow, {"amount": 1}, run_id="r")
+    until(lambda: signals_answered() == 1)
+    waiting(client)
+    client.rerun("r")
+    until(lambda: signals_answered() == 2)
+    client.signal("r", "parts", "by hand")
+    assert client.wait("r", timeout=30) and client.output("r", "parts") == ["from the desk", "by hand"]
+
+
 def test_a_timer_is_no_approval(cluster):
     flow = new_flow()
     flow.wait("cool_off", timeout="1h")

@@ -21,6 +21,7 @@ from fanfold_topics.records import MARKS_HEADER, Record
 TOPIC_PATTERN = r"(?!\.\.?$)[A-Za-z0-9_.-]{1,249}"
 EVENT_ID = "fanfold_event_id"
 """The header by which records on one topic are known to be the same event."""
+_ONCE_IN_A_GENERATION = ("run.started", "run.succeeded", "node.succeeded", "node.waiting", "item.succeeded")
 
 
 class Named(Protocol):
@@ -101,11 +102,19 @@ class MessageMethods:
         target = {"run_id": run_id, "node": node, "visit": 1 if visit is None else visit, "token": token}
         identity = f"signal:{digest(_scope(execution, key), target)}"
         text = write(sent, payload, "The payload").decode()
-        sender = {"key": identity, "person": by, "relayed": by is None}
+        sender = {"key": _key_for(execution, event, key) or identity, "person": by, "relayed": by is None}
         body = _built("signal", payload=text, generation=generation, **sender, **target)
         # A rerun may have a new question for the step to answer. The wait knows the old answer by its key.
         command_id = identity if (generation or 1) == 1 or event else f"{identity}:{generation}"
         _PendingMessages.of(execution).add(command_id, body)
+
+
+def _key_for(execution: Execution, event: Mapping[str, Any] | None, key: str | None) -> str | None:
+    """A rerun publishes such an event again, and a wait that carried over must not count the same signal twice."""
+    if not event or event["type"] not in _ONCE_IN_A_GENERATION:
+        return None
+    occasion = [event.get(name) for name in ("run_id", "type", "node", "visit", "key")]
+    return f"signal:{digest(execution.work['workflow'], occasion, key)}"
 
 
 class _HandledEvent(StepState):
