@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+LIBRARIES := .venv-libraries
 
-.PHONY: test unit stub diagrams browser soak fuzz test-deployment chaos demo bench clean
+.PHONY: test unit stub diagrams browser soak fuzz test-deployment test-libraries test-real-model test-budget chaos demo bench clean
 
 test: $(INSTALLED) browser
 	$(BIN)/ruff check .
@@ -40,6 +41,16 @@ fuzz: $(INSTALLED)
 test-deployment: $(INSTALLED)
 	$(BIN)/pytest --timeout 900 tests/deployment/slow_*.py
 
+# LangSmith's plug-in for pytest would be loaded before the tests have cut the libraries off from the network.
+test-libraries: $(LIBRARIES)/.installed
+	$(LIBRARIES)/bin/pytest -p no:langsmith_plugin tests/libraries/slow_libraries.py
+
+test-real-model: $(LIBRARIES)/.installed
+	$(LIBRARIES)/bin/pytest -p no:langsmith_plugin -s --timeout 1800 tests/libraries/slow_real_model.py
+
+test-budget: $(INSTALLED)
+	$(BIN)/pytest -s --timeout 900 tests/system/slow_budget.py
+
 chaos: $(INSTALLED)
 	PYTHONPATH=tests $(BIN)/python -m chaos
 
@@ -51,11 +62,17 @@ bench: $(INSTALLED)
 
 # The local servers and their data are not touched: they belong to the user, not to this checkout.
 clean:
-	rm -rf .venv dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv $(LIBRARIES) dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 	find . -name __pycache__ -prune -exec rm -rf {} +
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev,examples]'
+	touch $@
+
+$(LIBRARIES)/.installed: pyproject.toml constraints.txt tests/libraries/requirements.txt
+	$(PYTHON) -m venv $(LIBRARIES)
+	grep -v '^jiter==' constraints.txt > $(LIBRARIES)/constraints.txt
+	$(LIBRARIES)/bin/pip install --quiet -c $(LIBRARIES)/constraints.txt -r tests/libraries/requirements.txt -e .
 	touch $@
 
 $(BIN)/pip:

@@ -5,8 +5,10 @@ import collections
 import contextlib
 import gzip
 import json
+import struct
 import threading
 import time
+import zlib
 from dataclasses import dataclass, field
 
 import uvloop
@@ -28,6 +30,10 @@ class Reply:
     seconds: float = 0
     tool_calls: list | None = None
     """(name, arguments) pairs, for a chat completion that is not streamed."""
+    finish_reason: str = "stop"
+    raw: dict | list | bytes | None = None
+    """The whole body, as JSON or bytes, for another provider's API. Bytes are sent in small pieces."""
+    content_type: str = "application/json"
 
 
 @dataclass
@@ -110,6 +116,35 @@ class ModelServer(contextlib.AbstractContextManager):
                     return
 
 
+def server_sent(*events):
+    """A `Reply` with these events."""
+    named = (f"event: {event['type']}\n" if "type" in event else "" for event in events)
+    data = "".join(f"{name}data: {json.dumps(event)}\r\n\r\n" for name, event in zip(named, events, strict=True))
+    return Reply(raw=data.encode(), content_type="text/event-stream")
+
+
+def json_lines(*events):
+    return Reply(
+        raw="".join(f"{json.dumps(event)}\n" for event in events).encode(), content_type="application/x-ndjson"
+    )
+
+
+def aws_frames(*events):
+    """Each is the name of an event or of an exception, and its payload."""
+    data = b""
+    for name, payload in events:
+        kind = "exception" if name.endswith("Exception") else "event"
+        fields = {":message-type": kind, f":{kind}-type": name}
+        headers = b"".join(
+            struct.pack(f">B{len(k)}sBH", len(k), k.encode(), 7, len(v)) + v.encode() for k, v in fields.items()
+        )
+        body = json.dumps(payload).encode()
+        frame = struct.pack(">II", 16 + len(headers) + len(body), len(headers))
+        frame += struct.pack(">I", zlib.crc32(frame)) + headers + body
+        data += frame + struct.pack(">I", zlib.crc32(frame))
+    return Reply(raw=data, content_type="application/vnd.amazon.eventstream")
+
+
 async def _respond(writer, request, reply):
     """Whether the connection stays open."""
 
@@ -117,6 +152,14 @@ async def _respond(writer, request, reply):
         lines = [f"{name.replace('_', '-')}: {value}\r\n" for name, value in {**headers, **reply.headers}.items()]
         return f"HTTP/1.1 {reply.status} Status\r\n{''.join(lines)}\r\n".encode()
 
+    if reply.raw is not None:
+        data = reply.raw if isinstance(reply.raw, bytes) else json.dumps(reply.raw).encode()
+        writer.write(head(content_type=reply.content_type, content_length=len(data)))
+        size = 47 if isinstance(reply.raw, bytes) else len(data)
+        for start in range(0, len(data), size):
+            await asyncio.sleep(0.001 if start else 0)
+            writer.write(data[start : start + size])
+        return True
     text = f"answer {request.number}" if reply.text is None else reply.text
     path = request.target.partition("?")[0]
     dialect = {"messages": _anthropic, "responses": _responses}.get(path.rpartition("/")[2], _chat)
@@ -144,8 +187,10 @@ async def _respond(writer, request, reply):
 
 def _chat(body, reply, text):
     usage = reply.usage or {"prompt_tokens": reply.input_tokens, "completion_tokens": reply.output_tokens}
-    common = {"id": "c", "model": body.get("model"), "created": 1}
-    choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": text}}
+    usage = usage if reply.usage else {**usage, "total_tokens": reply.input_tokens + reply.output_tokens}
+    kind = "chat.completion.chunk" if body.get("stream") else "chat.completion"
+    common = {"id": "c", "object": kind, "model": body.get("model"), "created": 1}
+    choice = {"index": 0, "finish_reason": reply.finish_reason, "message": {"role": "assistant", "content": text}}
     if reply.tool_calls:
         calls = [
             {
@@ -157,7 +202,7 @@ def _chat(body, reply, text):
         ]
         choice |= {"finish_reason": "tool_calls", "message": {"role": "assistant", "tool_calls": calls}}
     events = [{**common, "choices": [{"index": 0, "delta": {"content": letter}}]} for letter in text]
-    events.append({**common, "choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]})
+    events.append({**common, "choices": [{"index": 0, "delta": {}, "finish_reason": reply.finish_reason}]})
     if body.get("stream_options", {}).get("include_usage"):
         events.append({**common, "choices": [], "usage": usage})
     return {**common, "choices": [choice], "usage": usage, "text": text}, [*events, "[DONE]"]

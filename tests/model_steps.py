@@ -8,7 +8,7 @@ import anthropic
 import openai
 from pydantic import TypeAdapter
 
-from fanfold import http_client
+from fanfold import Retry, Workflow, http_client
 from fanfold.presentation.commands import as_command
 from fanfold_consumers.app import App, Handler
 from fanfold_consumers.step.execution import Execution, current_execution
@@ -17,6 +17,7 @@ from fanfold_schemas.ids import Ids, new_id
 
 KEY = "sk-test-0123456789abcdefghijklmnop"
 GPT, CLAUDE = "gpt-4o-mini", "claude-haiku-4-5"
+QUICKLY = Retry(attempts=3, backoff="10ms")
 TRACE = "00-" + "a" * 32 + "-" + "b" * 16 + "-01"
 
 
@@ -32,12 +33,14 @@ class Run:
         return services_on(App("tests"), self.cluster.settings, new_id(), self.database, self.cluster.producer)
 
     @contextlib.contextmanager
-    def step(self, key="k", generation=1, visit=1, replay=False, worker=None, **options):
+    def step(self, key="k", generation=1, visit=1, replay=False, worker=None, items=(0,), fresh=False, **options):
+        """With `batch=`, `items` are the indexes of the batch's items."""
+        attempt = options.pop("attempt", None) or next(self._attempts)
         handler = Handler("flow", "node", self.id, print, (), TypeAdapter(str), **options)
-        step_id = f"7.0.{next(self._attempts)}"
-        steps = [{"step_id": step_id, "key": key, "item": b""}]
+        steps = [{"step_id": f"{6 + generation}.{n}.{attempt}", "key": f"{key}{n or ''}", "item": b""} for n in items]
+        ids, facts = Ids(self.id, steps[0]["step_id"], TRACE), {"fresh": True} if fresh else {}
         work = {"workflow": self.id, "node": "node", "generation": generation, "visit": visit, "steps": steps}
-        execution = Execution(worker or self.services, handler, Ids(self.id, step_id, TRACE), work, {}, replay)
+        execution = Execution(worker or self.services, handler, ids, work, facts, replay)
         token, error = current_execution.set(execution), None
         try:
             yield execution
@@ -46,6 +49,7 @@ class Run:
             raise
         finally:
             current_execution.reset(token)
+            execution.failed = error is not None
             for finish in execution.finishers:
                 finish(error)
 
@@ -90,8 +94,18 @@ def chat(client, prompt="hi", model=GPT, **options):
     return client.chat.completions.create(model=model, messages=messages(prompt), **options).choices[0].message.content
 
 
-async def achat(client, prompt="hi"):
-    return (await client.chat.completions.create(model=GPT, messages=messages(prompt))).choices[0].message.content
+async def achat(client, prompt="hi", model=GPT, **options):
+    completion = await client.chat.completions.create(model=model, messages=messages(prompt), **options)
+    return completion.choices[0].message.content
+
+
+def asker(server, **options):
+    client = gpt(server, openai.AsyncOpenAI, **options)
+    return lambda prompt, **settings: achat(client, prompt, **settings)
+
+
+def workflow(name="flow", **options):
+    return Workflow(name, owner="tests", respond_within="1h", **options)
 
 
 GPT_STREAM = {"model": GPT, "messages": messages("hi"), "stream": True, "stream_options": {"include_usage": True}}

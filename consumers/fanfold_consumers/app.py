@@ -57,6 +57,7 @@ class Handler:
     concurrency: int | None = None
     isolate: bool = False
     cache: bool = True
+    record: bool = True
     effects: tuple[Any, ...] = ()
 
 

@@ -4,7 +4,8 @@ from fanfold.cli.options import Json, Limit, Since
 from fanfold.cli.terminal import say_if_more, write, write_json, write_table
 from fanfold.client.clients import Client
 from fanfold.presentation.commands import command
-from fanfold.presentation.formats import ago, compact, dollars, duration_text
+from fanfold.presentation.formats import ago, compact, duration_text
+from fanfold.queries.usage import cost_text, tokens_text
 from fanfold.queries.waits import WaitView
 
 
@@ -60,8 +61,8 @@ def stats(*, workflow: str | None = None, since: Since = None, json: Json = Fals
             it.retries,
             duration_text(it.queue_p95),
             duration_text(it.work_p95),
-            f"{it.usage.tokens:,}",
-            dollars(it.usage.cost),
+            tokens_text(it.usage),
+            cost_text(it.usage),
             f"{it.repeats}/{it.replay_stopped}/{it.replay_failed}",
         )
         for it in found.nodes

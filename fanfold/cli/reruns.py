@@ -31,11 +31,11 @@ from fanfold.client.operation import run_sync
 from fanfold.client.rerun_plans import RerunPlan
 from fanfold.client.reruns import RerunOptions
 from fanfold.presentation.commands import command
-from fanfold.presentation.formats import compact, dollars, shortened
+from fanfold.presentation.formats import compact, shortened
 from fanfold.presentation.messages import cause_text, error_text
 from fanfold.queries.diff_views import Diff, FieldChange
 from fanfold.queries.runs import RunFilters
-from fanfold.queries.usage import total, usage_text
+from fanfold.queries.usage import cost_text, tokens_text, total, usage_text
 from fanfold.queries.versions import LIVE, find_version
 from fanfold_schemas.errors import FanfoldError, NotFound, Refused
 from fanfold_schemas.sentences import counted
@@ -129,7 +129,9 @@ def _plan(client: Client, run_ids: list[str], options: RerunOptions, json: bool)
         write_json({"plans": plans, "usage": usage, "refused": refused})
     elif plans or not refused:
         rows = [
-            (p.run_id, n.node, n.items, n.usage.tokens, dollars(n.usage.cost), n.reason) for p in plans for n in p.nodes
+            (p.run_id, n.node, n.items, tokens_text(n.usage), cost_text(n.usage), n.reason)
+            for p in plans
+            for n in p.nodes
         ]
         write(table(("run", "would run", "items", "tokens last time", "cost last time", "because"), rows))
         write(f"{counted(len(plans), 'run')}. Last time: {usage_text(usage)}. Requests that have not changed are free.")
@@ -181,8 +183,8 @@ def _write_diff(found: Diff) -> None:
         (
             name,
             *(getattr(tally, kind) for kind in kinds),
-            f"{tally.usage_a.tokens:,} -> {tally.usage_b.tokens:,}",
-            f"{dollars(tally.usage_a.cost)} -> {dollars(tally.usage_b.cost)}",
+            f"{tokens_text(tally.usage_a)} -> {tokens_text(tally.usage_b)}",
+            f"{cost_text(tally.usage_a)} -> {cost_text(tally.usage_b)}",
         )
         for name, tally in (*found.nodes.items(), ("(total)", found))
     ]

@@ -35,6 +35,7 @@ from fanfold.workflow.loader import load_workflow
 from fanfold_foundation.postgres import Session
 from fanfold_foundation.settings import Settings, load_settings
 from fanfold_schemas.budgets import budget_of
+from fanfold_schemas.causes.models import NoCallRecorded
 from fanfold_schemas.causes.versions import NoWorkerForVersion
 from fanfold_schemas.contracts import unservable_nodes
 from fanfold_schemas.errors import Blank, FanfoldError, NotFound, Refused, Unavailable
@@ -196,5 +197,8 @@ def _with_redraws(operation: Operation[RunView], redraw: Callable[[], None]) -> 
 
 def _say_summary(view: RunView, seconds: float) -> None:
     say(f"Succeeded in {duration_text(seconds)}{f': {usage_text(view.usage)}' if view.usage.calls else ''}.")
+    for cause in view.causes:
+        if cause.code == NoCallRecorded.code:
+            say(cause.message)
     if view.open_letters:
         say(f"{counted(view.open_letters, 'dead letter')} left open. See: {command('dlq', 'list', run=view.id)}")

@@ -73,7 +73,8 @@ def show(run: str, /, *, generation: Generation = None, json: Json = False) -> N
             "labels": ", ".join(f"{name}={value}" for name, value in view.labels.items()),
             "started": ago(view.created_at),
             "ended": ago(view.ended_at),
-            "usage": (view.usage.calls and usage_text(view.usage)) or None,
+            "usage": usage_text(view.usage) if view.total_usage.calls and (generation or not others) else None,
+            "usage in all": usage_text(view.total_usage) if view.total_usage.calls and others else None,
             "budget": " + ".join(budget),
             "why": view.why,
             "next": "\n".join(view.next_commands),
@@ -142,15 +143,15 @@ def _write_item(item: ItemDetail) -> None:
             (each.attempt, each.outcome, each.worker, ago(each.ended_at), shortened(each.error))
             for each in item.attempts
         ],
-        ("model", "generation", "from the record", "tokens in", "out", "cost", "took"): [
+        ("model", "generation", "from the record", "tokens in", "out", "cost", "took", "bodies"): [
             (
                 c.model,
                 c.generation,
                 c.cached,
-                c.input_tokens,
-                c.output_tokens,
+                *("unknown" if count is None else count for count in (c.input_tokens, c.output_tokens)),
                 dollars(c.cost),
                 duration_text(c.seconds),
+                "not kept" if c.withheld else "kept",
             )
             for c in item.model_calls
         ],

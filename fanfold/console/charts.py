@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fanfold.console.graph_layout import state_of
-from fanfold.presentation.formats import dollars, duration_text
+from fanfold.presentation.formats import duration_text
 from fanfold.queries.series import NodeSeries, Point
 from fanfold.queries.timings import Timing
+from fanfold.queries.usage import cost_text, tokens_text
 from fanfold.queries.visits import VisitView
 
 
@@ -76,7 +77,7 @@ def _latency(point: Point) -> str:
 
 
 def _tokens_and_cost(point: Point) -> str:
-    return f"{point.usage.tokens:,} · {dollars(point.usage.cost)}" if point.usage.calls else "no model calls"
+    return f"{tokens_text(point.usage)} · {cost_text(point.usage)}" if point.usage.calls else "no model calls"
 
 
 def _outcomes(point: Point) -> dict[str, float]:

@@ -15,6 +15,7 @@ from fanfold.presentation.commands import command
 from fanfold.presentation.formats import compact, dollars, duration_text, shortened
 from fanfold.presentation.links import link, links_for, without_link
 from fanfold.queries.fleet import pending_counts
+from fanfold.queries.usage import cost_text, tokens_text
 from fanfold_schemas.durations import spoken
 from fanfold_schemas.sentences import counted
 
@@ -58,6 +59,8 @@ _templates.filters.update(
     compact=compact,
     shortened=shortened,
     dollars=dollars,
+    cost_text=cost_text,
+    tokens_text=tokens_text,
     counted=counted,
     relative=_relative,
     duration_text=lambda seconds: duration_text(seconds and max(0, seconds)) or "\N{EN DASH}",

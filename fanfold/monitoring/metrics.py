@@ -91,6 +91,7 @@ def _of_nodes(session: Session) -> Iterator[Metric]:
         ("node_model_calls", "calls", "Model calls, with those answered from the record."),
         ("node_cached_model_calls", "cached_calls", "Model calls answered from the record."),
         ("node_unpriced_model_calls", "unpriced_calls", "Model calls whose cost is unknown."),
+        ("node_unmeasured_model_calls", "unmeasured_calls", "Model calls whose tokens are unknown."),
     ):
         yield Metric(name, "counter", text, [(of, getattr(usage, field)) for of, usage in used])
     timed = [({"workflow": row[0], "node": row[1]}, row[2:]) for row in session.rows(_HISTOGRAMS)]

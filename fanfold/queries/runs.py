@@ -6,14 +6,15 @@ from typing import Any, TypedDict, Unpack
 
 from psycopg.types.json import Jsonb
 
-from fanfold.presentation.views import CauseView, RemedyView, remedies_of
+from fanfold.presentation.views import CauseView, RemedyView, cause_view, remedies_of
 from fanfold.queries.diagnosis import diagnose, why_text
 from fanfold.queries.filters import Moment, Where, epoch, one_of, page_size
 from fanfold.queries.generations import find_generation, run_not_found, stored_input, stored_output
 from fanfold.queries.stored_values import load_value
-from fanfold.queries.usage import Usage, run_usage
+from fanfold.queries.usage import Usage, generation_usage, run_usage, total
 from fanfold.queries.visits import VisitView, visits_of
 from fanfold_foundation.postgres import Session
+from fanfold_schemas.causes.models import NoCallRecorded
 from fanfold_schemas.statuses import STATUSES
 
 
@@ -109,7 +110,9 @@ class RunView(RunSummary):
     open_letters: int
     """How many dead letters are open."""
     usage: Usage
-    """The model calls of every generation, as the budget counts them."""
+    """The model calls of the generation that was asked for. If none was named, those of the whole run."""
+    total_usage: Usage
+    """The model calls of every generation, which the budget is held against."""
     why: str
     """Why it is not moving, with a line for each cause."""
     next_commands: list[str]
@@ -187,6 +190,12 @@ def get(session: Session, run_id: str, generation: int | None = None) -> RunView
     ended_at = next((each.ended_at for each in generations if each.number == found.number), None)
     visits = visits_of(session, found)
     causes = diagnose(session, found, visits, run["root"], run["open_letters"])
+    usage = in_all = run_usage(session, run_id, run["parent"] is not None)
+    if generation is not None and len(generations) > 1 and in_all.calls:
+        usage = total(generation_usage(session, run_id, found.number).values())
+    has_budget = run["budget_dollars"] is not None or run["budget_tokens"] is not None
+    if has_budget and found.status in ("succeeded", "failed") and not in_all.calls:
+        causes.append(cause_view(NoCallRecorded()))
     remedies = remedies_of(causes)
     run.update(status=found.status, reason=found.reason, generation=found.number, ended_at=ended_at)
     return RunView(
@@ -194,7 +203,8 @@ def get(session: Session, run_id: str, generation: int | None = None) -> RunView
         shadow=found.shadow,
         generations=generations,
         nodes=visits,
-        usage=run_usage(session, run_id, run["parent"] is not None),
+        usage=usage,
+        total_usage=in_all,
         why=why_text(causes),
         next_commands=[remedy.command for remedy in remedies],
         causes=causes,

@@ -1,4 +1,4 @@
-"""Tokens and cost. A cost that is unknown is None, never zero."""
+"""Tokens and cost. What is unknown is never shown as zero, and never hides what is known."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -23,13 +23,15 @@ class Usage:
     output_tokens: int = 0
     """Tokens received."""
     tokens: int = 0
-    """Tokens sent and received."""
+    """Tokens sent and received, leaving out those of the `unmeasured_calls`."""
     cost: float | None = 0.0
-    """The cost in dollars. None if any call has no known price."""
+    """The cost in dollars, leaving out that of the `unpriced_calls`. None if that leaves nothing."""
     known_cost: float = 0.0
-    """The cost in dollars of the calls whose price is known."""
+    """The same, but 0 in place of None."""
     unpriced_calls: int = 0
-    """How many calls have no known price."""
+    """How many calls have an unknown cost."""
+    unmeasured_calls: int = 0
+    """How many calls reported no usage, so that their tokens are unknown."""
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,12 @@ class ModelCall:
     """The body of the request."""
     response: str
     """The body of the answer."""
+    withheld: bool
+    """Whether its bodies were not stored, because of `record=False` or an unknown endpoint. They are then empty."""
 
 
-SUMS = "sum(calls), sum(cached_calls), sum(input_tokens), sum(output_tokens), sum(cost), sum(unpriced_calls)"
+SUMS = """sum(calls), sum(cached_calls), sum(input_tokens), sum(output_tokens), sum(cost), sum(unpriced_calls),
+          sum(unmeasured_calls)"""
 """The sums over a table of totals, in the order that `usage_of` takes them."""
 
 _DESCENDANTS = """WITH RECURSIVE tree AS (SELECT id FROM ns.runs WHERE id = ANY(%s)
@@ -76,13 +81,17 @@ _DESCENDANTS = """WITH RECURSIVE tree AS (SELECT id FROM ns.runs WHERE id = ANY(
 
 
 def usage_of(sums: Sequence[Any]) -> Usage:
-    calls, cached, read, written, unpriced = (int(sums[place] or 0) for place in (0, 1, 2, 3, 5))
+    calls, cached, read, written, unpriced, unmeasured = (int(sums[place] or 0) for place in (0, 1, 2, 3, 5, 6))
     cost = float(sums[4] or 0)
-    return Usage(calls, cached, read, written, read + written, None if unpriced else cost, cost, unpriced)
+    shown = None if unpriced and not cost else cost
+    return Usage(calls, cached, read, written, read + written, shown, cost, unpriced, unmeasured)
 
 
 def total(usages: Iterable[Usage]) -> Usage:
-    rows = [(u.calls, u.cached_calls, u.input_tokens, u.output_tokens, u.known_cost, u.unpriced_calls) for u in usages]
+    rows = [
+        (u.calls, u.cached_calls, u.input_tokens, u.output_tokens, u.known_cost, u.unpriced_calls, u.unmeasured_calls)
+        for u in usages
+    ]
     return usage_of([sum(column) for column in zip(*rows, strict=True)]) if rows else Usage()
 
 
@@ -124,14 +133,15 @@ def last_paid(session: Session, run_ids: list[str], node: str | None, keys: list
                   UNION ALL
                   SELECT s.input_tokens, s.output_tokens, s.cost FROM latest c JOIN ns.model_calls s
                     ON (s.run_id, s.node, s.id) = (c.run_id, c.node, c.source) WHERE counts)
-              SELECT count(*), 0, sum(input_tokens), sum(output_tokens), sum(cost), count(*) - count(cost) FROM paid"""
+              SELECT count(*), 0, sum(input_tokens), sum(output_tokens), sum(cost), count(*) - count(cost),
+                     count(*) - count(input_tokens) FROM paid"""
     return usage_of(session.rows(sql, [run_ids, *where.params, *([run_ids] if node else [])])[0])
 
 
 def model_calls(session: Session, run_id: str, node: str, key: str) -> list[ModelCall]:
     """The model calls of one item, in every generation, oldest first."""
     sql = """SELECT c.id, c.generation, c.step_id, c.model, c.url, c.status, c.error, c.cached, c.input_tokens,
-                    c.output_tokens, c.cost, c.started_at, c.seconds,
+                    c.output_tokens, c.cost, c.started_at, c.seconds, c.withheld,
                     coalesce(s.request, c.request) AS request, coalesce(s.response, c.response) AS response
              FROM ns.model_calls c
              LEFT JOIN ns.model_calls s ON (s.run_id, s.node, s.key, s.id) = (c.run_id, c.node, c.key, c.source)
@@ -146,6 +156,16 @@ def usage_text(usage: Usage) -> str:
     if not usage.calls:
         return "no model calls"
     cached = f" ({usage.cached_calls:,} from the record)" if usage.cached_calls else ""
-    known = f" ({dollars(usage.known_cost)} is priced)" if usage.cost is None and usage.known_cost else ""
+    unpriced = f" ({counted(usage.unpriced_calls, 'call')})" if usage.unpriced_calls and usage.cost else ""
     calls = counted(usage.calls, "model call")
-    return f"{calls}{cached}, {usage.tokens:,} tokens, cost {dollars(usage.cost)}{known}"
+    return f"{calls}{cached}, {tokens_text(usage)} tokens, cost {cost_text(usage)}{unpriced}"
+
+
+def cost_text(usage: Usage) -> str:
+    return f"{dollars(usage.cost)} + unknown" if usage.cost and usage.unpriced_calls else dollars(usage.cost)
+
+
+def tokens_text(usage: Usage) -> str:
+    if not usage.unmeasured_calls:
+        return f"{usage.tokens:,}"
+    return f"{usage.tokens:,} + unknown" if usage.tokens else "unknown"

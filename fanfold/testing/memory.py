@@ -6,7 +6,16 @@ from concurrent.futures import Future
 from fanfold.testing.ledger import MemoryLedger
 from fanfold_consumers.app import App
 from fanfold_consumers.concurrency.bridge import Bridge
-from fanfold_consumers.ports.model_log import CallLookup, CallRecord, LookupResult
+from fanfold_consumers.ports.budgets import BudgetHold, BudgetRequest
+from fanfold_consumers.ports.model_log import (
+    AnswerRef,
+    CallLookup,
+    CallRecord,
+    JobResult,
+    RecordedAnswer,
+    RunLimits,
+    Slowdown,
+)
 from fanfold_consumers.ports.quotas import Quota, RequestSize, Reservation
 from fanfold_consumers.ports.runs import RunDirectory
 from fanfold_consumers.ports.sender import StepMessages
@@ -49,28 +58,43 @@ class NullSender:
 class NullModelLog:
     """Keeps nothing, so there is no cache, budget, quota or slowdown, and every model call is sent at once."""
 
-    async def look_up(self, bridge: Bridge, lookup: CallLookup) -> LookupResult:
-        return LookupResult()
-
-    def is_unlimited(self, root: str, consumer: str) -> bool:
-        return True
+    async def look_up(self, bridge: Bridge, lookup: CallLookup) -> RecordedAnswer | None:
+        return None
 
     async def record(self, bridge: Bridge, record: CallRecord) -> None: ...
 
-    def reject(self, run_id: str, cache_keys: Sequence[str], ids: Sequence[str]) -> None: ...
+    async def settle(self, bridge: Bridge, result: JobResult) -> None: ...
+
+    def rejections(self, run_id: str, node: str, answers: Sequence[AnswerRef]) -> int:
+        return 0
+
+    def reject(self, run_id: str, node: str, answers: Sequence[AnswerRef]) -> None: ...
+
+    def reject_truncated(self, run_id: str, keys_by_node: Mapping[str, Sequence[str] | None]) -> None: ...
+
+    def use_up(self, run_id: str, node: str, answers: Sequence[AnswerRef]) -> None: ...
+
+    def known_limits(self, root: str, consumer: str) -> RunLimits | None:
+        return RunLimits()
+
+    async def limits(self, bridge: Bridge, root: str, consumer: str) -> RunLimits:
+        return RunLimits()
+
+    def hold_budget(self, request: BudgetRequest) -> BudgetHold:
+        raise AssertionError("No run has a budget here.")
 
     def reserve(self, quota: Quota, consumer: str, kind: object, size: RequestSize) -> Reservation:
         return _GrantedReservation()
 
-    async def slow_down(self, bridge: Bridge, consumer: str, seconds: float, reason: str) -> bool:
+    async def slow_down(self, bridge: Bridge, slowdown: Slowdown) -> bool:
         return False
 
-    def paused_for(self, consumer: str) -> float:
-        return 0
+    def slowdown(self, consumer: str, target: str) -> Slowdown | None:
+        return None
 
-    def note_answer(self, consumer: str) -> None: ...
+    def note_answer(self, consumer: str, target: str) -> None: ...
 
-    def last_answer_at(self, consumer: str) -> float:
+    def last_answer_at(self, consumer: str, target: str) -> float:
         return 0
 
 

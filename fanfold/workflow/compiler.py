@@ -107,7 +107,7 @@ class _Compiler:
                 effects=effects,
                 **{
                     key: options[key]
-                    for key in ("batch", "timeout", "concurrency", "isolate", "cache")
+                    for key in ("batch", "timeout", "concurrency", "isolate", "cache", "record")
                     if key in options
                 },
             )

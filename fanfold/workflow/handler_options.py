@@ -26,6 +26,8 @@ class HandlerOptions(TypedDict, total=False):
     """The functions marked with `@fanfold.effect` that the handler may call."""
     cache: bool
     """Whether a model call that was already answered gets the recorded answer. True by default."""
+    record: bool
+    """With False, the prompts and answers of its model calls are not stored, and so not reused. They are counted."""
     isolate: Literal["process"] | None
     """`"process"` runs each call in a separate process, where a timeout can kill it."""
 
@@ -43,6 +45,7 @@ HANDLER_CHECKS: Checks = {
     "deadline": positive_duration,
     "effects": one_or_several,
     "cache": flag,
+    "record": flag,
     "isolate": _isolate,
 }
 

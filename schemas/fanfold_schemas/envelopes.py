@@ -21,6 +21,8 @@ FACTS = "@run"
 
 class RunFacts(TypedDict, total=False):
     shadow: bool
+    fresh: bool
+    """Answers that earlier generations recorded are not used."""
     root: str
     """The top of the run's tree, which holds the budget. Absent if that is the run itself."""
     cause: str

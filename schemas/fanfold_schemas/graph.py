@@ -118,6 +118,13 @@ class NodeSpec:
     def has_handler(self) -> bool:
         return self.kind not in ("wait", "children")
 
+    def label_in(self, output: Any) -> Any:
+        """What a decision's output gives as its label. It may be anything."""
+        return output.get(self.label) if isinstance(output, dict) else output
+
+    def has_edge(self, label: Any) -> bool:
+        return isinstance(label, str) and label in self.edges
+
 
 @dataclass(frozen=True)
 class GraphSpec:

@@ -1016,11 +1016,63 @@ CREATE TABLE ns.model_calls (
     content_type text NOT NULL,     -- of the response
     cache_key text COLLATE "C",     -- the request and its scope, if the answer can be used again
     rejected boolean NOT NULL DEFAULT false,  -- a handler could not parse or validate the answer
+    withheld boolean NOT NULL DEFAULT false,  -- its bodies were not to be stored, so they are empty
+    truncated boolean NOT NULL DEFAULT false, -- a limit or a filter cut the answer short
+    estimated_tokens bigint,        -- what a budget counts, if the tokens are unknown
+    estimated_cost float8,          -- the same, if the cost is
+    job text COLLATE "C",           -- the provider's id for a call that is going on in the background
+    -- A batch's answers have these in place of a cache_key, since its items may be grouped otherwise next time.
+    pool text COLLATE "C",          -- the request and its node
+    holder text,                    -- the call that last used the answer; empty if no retry may take it
+    holder_visit bigint,            -- that call's visit
+    holder_items int4multirange,    -- the indexes of that call's items
     PRIMARY KEY (run_id, node, key, id)
 );
 CREATE INDEX ON ns.model_calls (run_id, cache_key) WHERE cache_key IS NOT NULL;
+CREATE INDEX model_calls_truncated ON ns.model_calls (run_id, node, key) WHERE truncated AND NOT rejected;
+CREATE INDEX model_calls_jobs ON ns.model_calls (root, job) WHERE job IS NOT NULL;
+CREATE INDEX model_calls_pools ON ns.model_calls (run_id, pool, holder_visit, upper(holder_items), id)
+WHERE holder_visit IS NOT NULL AND NOT rejected;
 
--- In the three sums, `calls` includes the cached ones. `cost` leaves out the `unpriced_calls`, whose cost is unknown.
+DO $$ BEGIN
+    ALTER TABLE ns.model_calls ALTER request SET COMPRESSION lz4, ALTER response SET COMPRESSION lz4;
+EXCEPTION WHEN feature_not_supported THEN NULL;
+END $$;
+
+-- Gives a batch an answer that its visit has used for no other items: one that its own items held in an earlier attempt,
+-- or else one that another visit holds, if possible for the same items.
+CREATE FUNCTION ns.take_pooled_answer(
+    run text, wanted text, taker text, taker_visit bigint, items int4multirange, is_fresh boolean
+) RETURNS SETOF ns.model_calls LANGUAGE plpgsql SET enable_seqscan = off SET enable_sort = off SET jit = off AS $$
+DECLARE
+    place tid;
+    other bigint;
+BEGIN
+    SELECT ctid INTO place FROM ns.model_calls
+    WHERE run_id = run AND pool = wanted AND holder_visit = taker_visit AND NOT rejected
+      AND upper(holder_items) > lower(items) AND holder_items && items
+      AND (holder = taker OR split_part(holder, '.', 1) NOT IN ('', split_part(taker, '.', 1)))
+    ORDER BY upper(holder_items), id LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED;
+    IF place IS NULL AND NOT is_fresh THEN
+        other := coalesce(
+            (SELECT holder_visit FROM ns.model_calls WHERE run_id = run AND pool = wanted AND NOT rejected
+             AND holder_visit < taker_visit ORDER BY holder_visit DESC LIMIT 1),
+            (SELECT holder_visit FROM ns.model_calls WHERE run_id = run AND pool = wanted AND NOT rejected
+             AND holder_visit > taker_visit ORDER BY holder_visit LIMIT 1));
+        FOR pass IN 1..2 LOOP
+            EXIT WHEN other IS NULL OR place IS NOT NULL;
+            SELECT ctid INTO place FROM ns.model_calls
+            WHERE run_id = run AND pool = wanted AND holder_visit = other AND NOT rejected
+              AND upper(holder_items) > CASE pass WHEN 1 THEN lower(items) ELSE 0 END
+            ORDER BY upper(holder_items), id LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED;
+        END LOOP;
+    END IF;
+    RETURN QUERY UPDATE ns.model_calls SET holder = taker, holder_visit = taker_visit, holder_items = items
+    WHERE ctid = place RETURNING *;
+END $$;
+
+-- In the three sums, `calls` includes the cached ones. `cost` leaves out the `unpriced_calls`, whose cost is unknown,
+-- and the tokens leave out the `unmeasured_calls`.
 
 CREATE TABLE ns.model_totals (
     run_id text COLLATE "C" NOT NULL,
@@ -1033,6 +1085,7 @@ CREATE TABLE ns.model_totals (
     output_tokens bigint NOT NULL,
     cost float8 NOT NULL,
     unpriced_calls bigint NOT NULL,
+    unmeasured_calls bigint NOT NULL DEFAULT 0,
     PRIMARY KEY (run_id, generation, node)
 ) WITH (fillfactor = 70);
 
@@ -1045,7 +1098,8 @@ CREATE TABLE ns.model_tree_totals (
     output_tokens bigint NOT NULL,
     cost float8 NOT NULL,
     unpriced_calls bigint NOT NULL,
-    estimated_tokens bigint NOT NULL,  -- of the calls that reported no usage. A budget counts these too.
+    unmeasured_calls bigint NOT NULL DEFAULT 0,
+    estimated_tokens bigint NOT NULL,  -- of the calls whose tokens or cost are unknown. A budget counts these too.
     estimated_cost float8 NOT NULL
 ) WITH (fillfactor = 70);
 
@@ -1060,6 +1114,7 @@ CREATE TABLE ns.model_stats (
     output_tokens bigint NOT NULL,
     cost float8 NOT NULL,
     unpriced_calls bigint NOT NULL,
+    unmeasured_calls bigint NOT NULL DEFAULT 0,
     PRIMARY KEY (minute, workflow, node)
 ) WITH (fillfactor = 30);
 
@@ -1073,11 +1128,28 @@ CREATE TABLE ns.model_quotas (
 
 -- A provider asked this consumer to wait.
 CREATE TABLE ns.model_slowdowns (
-    consumer text PRIMARY KEY,
+    consumer text NOT NULL,
+    target text NOT NULL DEFAULT '',  -- the endpoint and the model
     until float8 NOT NULL,
-    reason text NOT NULL
+    status int NOT NULL DEFAULT 429,
+    reason text NOT NULL,
+    PRIMARY KEY (consumer, target)
 ) WITH (fillfactor = 20);
 
+-- What one process has reserved of a budget for its calls in flight.
+CREATE TABLE ns.model_reservations (
+    root text COLLATE "C" NOT NULL,
+    holder text NOT NULL,
+    expires_at float8 NOT NULL,      -- after this the holder is taken for dead, and the likely amounts for spent
+    calls int NOT NULL,              -- those that are worth waiting for
+    dollars float8 NOT NULL,         -- the most that its calls may use
+    tokens float8 NOT NULL,
+    likely_dollars float8 NOT NULL,
+    likely_tokens float8 NOT NULL,
+    PRIMARY KEY (root, holder)
+) WITH (fillfactor = 20);
+
+GRANT INSERT, UPDATE, DELETE ON ns.model_reservations TO fanfold_worker;
 GRANT INSERT, UPDATE ON ns.model_calls, ns.model_totals, ns.model_tree_totals, ns.model_stats, ns.model_quotas,
     ns.model_slowdowns TO fanfold_worker;
 

@@ -180,6 +180,43 @@ def test_the_server_gets_what_httpx2_would_send(caller, server, sent):
     assert ours.elapsed.total_seconds() > 0
 
 
+@pytest.mark.parametrize(
+    "client", [{}, {"headers": {"Accept": "a", "X-Own": "b"}, "cookies": {"c": "d"}, "params": {"p": 1}}]
+)
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"json": {"é": 1}, "params": {"q": 2}, "timeout": 3},
+        {"json": [], "headers": {"content-type": "text/json", "ACCEPT": "c"}, "timeout": None},
+        {"content": b"x", "headers": [("X-Own", "1"), ("x-own", "2"), ("Cookie", "e=f")], "files": None},
+        {"content": b"x", "headers": {"Host": "other", "Transfer-Encoding": "chunked"}},
+        {"json": 1, "extensions": {"sni_hostname": "other"}},
+    ],
+)
+def test_a_request_is_built_as_httpx2_builds_it(client, given):
+    options = {"base_url": "https://example.invalid:8443/v1", "timeout": 7, **client}
+    ours, theirs = (kind(**options).build_request("post", "/chat", **given) for kind in (http_client, httpx2.Client))
+    assert (ours.method, ours.url, ours.content, ours.extensions) == (
+        "POST",
+        theirs.url,
+        theirs.content,
+        theirs.extensions,
+    )
+    assert sorted(ours.headers.raw) == sorted(theirs.headers.raw)
+
+
+def test_a_redirect_without_hooks(caller, server):
+    response = caller.post(http_client(), f"{server.url}{PATH}?act=redirect")
+    assert (response.json(), response.url.query, server.seen[-1].headers["cookie"]) == ({"size": 13}, b"", "seen=yes")
+    assert [earlier.status_code for earlier in response.history] == [307]
+
+
+def test_the_log_of_requests_holds_no_key(caller, server, caplog):
+    caplog.set_level("INFO", "httpx2")
+    caller.post(http_client(), f"{server.url}{PATH}?key=secret&page=2")
+    assert f"{PATH}?key=[redacted]&page=2" in caplog.text
+
+
 def test_redirects_cookies_and_hooks(caller, server):
     seen = []
 

@@ -25,6 +25,10 @@ def test_the_quick_way_to_a_price_agrees_with_the_bundled_one(model):
         lambda: Price(-1, 1),
         lambda: http_client(quota="openai"),
         lambda: http_client(prices={"m": 1.5}),
+        lambda: http_client(max_wait="soon"),
+        lambda: http_client(record="no"),
+        lambda: http_client(model_endpoints=[""]),
+        lambda: http_client(other_endpoints=["/hook?key=1"]),
     ],
 )
 def test_bad_options_are_refused(mistake):

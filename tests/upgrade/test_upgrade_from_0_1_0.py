@@ -86,6 +86,7 @@ def test_todays_code_finishes_what_0_1_0_began(servers, tmp_path):
         check_outside(outside)
 
         check_running_again(client, outside)
+        check_redacted_requests(client, outside)
         check_schedule(client)
 
 
@@ -238,6 +239,13 @@ def check_running_again(client, outside):
     await_billing(4, 6)
     assert client.run_counts(workflow="book") == {"succeeded": 2}
     assert [entry for entry in outside.log[before:] if entry.kind != "gate"] == []
+
+
+def check_redacted_requests(client, outside):
+    """0.1.0 kept one answer for requests that differed in what it blanked, so only those are asked again."""
+    before = len(outside.log)
+    assert client.wait("digest-redacted", generation=client.rerun("digest-redacted", shadow=True), timeout=60)
+    assert [entry.what for entry in outside.log[before:] if entry.kind == "answer"] == ["vote", "vote"]
 
 
 def check_schedule(client):

@@ -31,21 +31,27 @@ class GroupCommit(Generic[Request, Answer]):
         self._queue: deque[tuple[Request, _Waiter]] = deque()
         self._arrived = threading.Condition(threading.Lock())
         self._serving = False
+        self._staged: dict[asyncio.AbstractEventLoop, list[tuple[Request, _Waiter]]] = {}
 
     def call(self, request: Request) -> Answer:
         waiter: Future[Answer] = Future()
-        self._submit(request, waiter)
+        self._submit([(request, waiter)])
         return waiter.result()
 
     async def acall(self, request: Request) -> Answer:
         """Cancelling this does not withdraw the request."""
-        waiter: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        self._submit(request, waiter)
+        loop = asyncio.get_running_loop()
+        waiter: asyncio.Future[Answer] = loop.create_future()
+        # One turn of a loop makes one group. Else a busy loop's requests would trickle in, with a statement each.
+        if (staged := self._staged.get(loop)) is None:
+            staged = self._staged[loop] = []
+            loop.call_soon(lambda: self._submit(self._staged.pop(loop)))
+        staged.append((request, waiter))
         return await waiter
 
-    def _submit(self, request: Request, waiter: _Waiter) -> None:
+    def _submit(self, requests: list[tuple[Request, _Waiter]]) -> None:
         with self._arrived:
-            self._queue.append((request, waiter))
+            self._queue.extend(requests)
             if self._serving:
                 self._arrived.notify()
             else:

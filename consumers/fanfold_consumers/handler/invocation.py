@@ -11,7 +11,8 @@ from fanfold_consumers.errors import Invalid
 from fanfold_consumers.handler.arguments import Binder, Fetcher
 from fanfold_consumers.handler.output_writer import Produced, any_large, outputs_of, store, store_stream
 from fanfold_consumers.handler.spans import make_current
-from fanfold_consumers.step.execution import Execution, current_execution
+from fanfold_consumers.models.outcome import reviewed
+from fanfold_consumers.step.execution import Execution, current_execution, running_executions
 from fanfold_consumers.step.failures import StepFailure, failure_of, is_interrupt
 from fanfold_consumers.step.resources import check_made
 from fanfold_consumers.step.services import Services
@@ -60,8 +61,8 @@ class Invocation:
     """One Work record. It takes one call of the handler, or several if a batch has to be split."""
 
     __slots__ = (
-        "_began", "_outcomes", "_pending", "_spare_calls", "binder", "execution", "facts", "fenced", "ids", "invoker",
-        "replay", "span", "started_at", "work",
+        "_began", "_outcomes", "_pending", "_spare_calls", "_was_split", "binder", "execution", "facts", "fenced",
+        "ids", "invoker", "replay", "span", "started_at", "work",
     )  # fmt: skip
 
     def __init__(self, invoker: Invoker, ids: Ids, work: Work, replay: bool = False) -> None:
@@ -80,6 +81,7 @@ class Invocation:
         self._outcomes: dict[str, Outcome] = {}
         steps = work["steps"]
         self._pending = [steps]
+        self._was_split = False
         self._spare_calls = 0
         """How many more calls may be spent on finding the items that make a batch fail."""
         if binder is None:
@@ -104,6 +106,7 @@ class Invocation:
         if len(steps) != len(work["steps"]):
             ids, work = ids._replace(step_id=steps[0]["step_id"]), {**work, "steps": steps}
         self.execution = Execution(self.invoker.services, self.binder.handler, ids, work, self.facts, self.replay)
+        self.execution.is_repeat = self._was_split
         return None if self.fenced else self.execution
 
     def result(self, unfinished: StepFailure = _STOPPING) -> Result:
@@ -153,11 +156,12 @@ class Invocation:
         """Try a failed batch again in halves, unless so many calls have failed that the items are not the cause."""
         if len(steps) == 1 or self._spare_calls < 2:
             return False
-        self._spare_calls -= 2
+        self._spare_calls, self._was_split = self._spare_calls - 2, True
         self._pending += [steps[len(steps) // 2 :], steps[: len(steps) // 2]]
         return True
 
     def start_clock(self, execution: Execution) -> None:
+        running_executions.add(execution)
         now = time.monotonic()
         if not self._began:
             self._began, self.started_at = now, time.time()
@@ -191,7 +195,7 @@ class Invocation:
                 produced = store(execution, outputs_of(execution, returned), self._outcome_bytes())
         except BaseException as error:
             produced = error
-        execution.deadline = None
+        produced = _end(execution, produced)
         if execution.finishers:
             produced = _finish(execution, produced)
         self._record_call(execution, produced, called)
@@ -223,7 +227,7 @@ class Invocation:
             produced: Produced | BaseException = await self._produce(execution, returned)
         except BaseException as error:
             produced = error
-        execution.deadline = None
+        produced = _end(execution, produced)
         if execution.finishers:
             blocks = execution.finishers_block or _first_error(produced) is not None
             produced = await asyncio.to_thread(_finish, execution, produced) if blocks else _finish(execution, produced)
@@ -296,6 +300,14 @@ def _is_unfinished(cls: Any) -> bool:
 def _first_error(produced: Produced | BaseException) -> BaseException | None:
     failures = [produced] if isinstance(produced, BaseException) else produced
     return next((failure for failure in failures if isinstance(failure, BaseException)), None)
+
+
+def _end(execution: Execution, produced: Produced | BaseException) -> Produced | BaseException:
+    execution.deadline = None
+    running_executions.discard(execution)
+    if execution.finishers or execution.handler.batch or isinstance(produced, BaseException):
+        return reviewed(execution, produced, _first_error(produced))
+    return produced
 
 
 def _finish(execution: Execution, produced: Produced | BaseException) -> Produced | BaseException:

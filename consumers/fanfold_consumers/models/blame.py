@@ -1,9 +1,11 @@
 """When a step fails, which of its recorded answers may be the cause, so that its retry asks for them again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from fanfold_consumers.errors import Invalid
+from fanfold_consumers.errors import Invalid, Reject
+from fanfold_consumers.ports.model_log import AnswerRef
+from fanfold_schemas.errors import FanfoldError
 
 # These are matched against the names of an exception's classes, since the libraries may not be installed.
 _ELSEWHERE = {
@@ -19,17 +21,21 @@ _UNREADABLE = {
 class UsedAnswer(NamedTuple):
     """An answer that a handler was given."""
 
-    id: str
-    cache_key: str
+    ref: AnswerRef
     cached: bool
-    rejections: int
+    truncated: bool
     asked_at: float
     answered_at: float
     effects_made: int
     """How many effects the step had made when the answer came."""
 
 
-def blamed(error: BaseException, answers: Sequence[UsedAnswer], effects_made: int) -> list[UsedAnswer]:
+def blamed(
+    error: BaseException,
+    answers: Sequence[UsedAnswer],
+    effects_made: int,
+    rejections: Callable[[list[AnswerRef]], int],
+) -> list[AnswerRef]:
     # An answer that an effect may have been built on must stay the same.
     open_answers = [answer for answer in answers if answer.effects_made == effects_made]
     if not open_answers:
@@ -37,11 +43,18 @@ def blamed(error: BaseException, answers: Sequence[UsedAnswer], effects_made: in
     # Calls that were under way together cannot be told apart.
     last = [answer for answer in open_answers if answer.answered_at >= open_answers[-1].asked_at]
     verdicts = {_is_about_an_answer(part) for part in _parts(error)}
-    # If the error does not tell whether an answer caused it, the same answer gets one more try.
-    if True not in verdicts and not (None in verdicts and all(answer.cached for answer in last)):
+    # If the error does not tell whether an answer caused it, a whole answer gets one more try.
+    if True not in verdicts and not (
+        None in verdicts and (all(one.cached for one in last) or any(one.truncated for one in last))
+    ):
         return []
     # If new last answers have twice not helped, the bad one may be an earlier one.
-    return open_answers if any(answer.rejections >= 2 for answer in last) else last
+    goes_back = len(open_answers) > len(last) and rejections([answer.ref for answer in last]) >= 2
+    return [answer.ref for answer in (open_answers if goes_back else last)]
+
+
+def suggests_bad_answer(error: BaseException) -> bool:
+    return any(map(_is_about_an_answer, _parts(error)))
 
 
 def _parts(error: BaseException) -> Iterator[BaseException]:
@@ -55,6 +68,7 @@ def _parts(error: BaseException) -> Iterator[BaseException]:
 def _is_about_an_answer(error: BaseException | None) -> bool | None:
     """The outermost error of a known kind in its chain decides. None if there is none."""
     seen = set()
+    is_judgment = isinstance(error, Reject) and not isinstance(error, FanfoldError)  # the handler's own
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         names = {kind.__name__ for kind in type(error).__mro__}
@@ -65,4 +79,4 @@ def _is_about_an_answer(error: BaseException | None) -> bool | None:
         if names & _UNREADABLE:
             return True
         error = error.__cause__ or error.__context__
-    return None
+    return is_judgment or None

@@ -1,46 +1,63 @@
 """The HTTP client whose model calls are metered."""
 
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import httpx2
 
-from fanfold_consumers.concurrency.bridge import AWAITING, BLOCKING, run_blocking
+from fanfold_consumers.concurrency.bridge import AWAITING, BLOCKING, in_event_loop, run_blocking
+from fanfold_consumers.models import attribution
+from fanfold_consumers.models.background import poll
 from fanfold_consumers.models.calls import MeteredCall
 from fanfold_consumers.models.exchange import Exchange
 from fanfold_consumers.models.network.dual_client import DualClient, caller_blocks
 from fanfold_consumers.models.network.upstream import Upstream
-from fanfold_consumers.models.prices import Price
-from fanfold_consumers.models.requests import ModelRequest, is_model_call
-from fanfold_consumers.ports.quotas import Quota
-from fanfold_consumers.step.execution import Execution, current_execution
-from fanfold_schemas.errors import FanfoldError
+from fanfold_consumers.models.policy import CallPolicy
+from fanfold_consumers.models.providers.endpoints import DeclaredEndpoints, pattern_of, polled_job
+from fanfold_consumers.models.providers.requests import ModelRequest, Target, target_of
+from fanfold_consumers.step.execution import Execution
 
 
 class HttpClient(DualClient):
-    def __init__(self, quota: Quota | None, prices: Mapping[str, Price], options: Mapping[str, Any]) -> None:
-        if quota is not None and not isinstance(quota, Quota):
-            raise FanfoldError(f"quota must be a fanfold.Quota(name, tokens_per_minute=...), not {quota!r}.")
-        if not isinstance(prices, Mapping) or not all(isinstance(price, Price) for price in prices.values()):
-            raise FanfoldError('Give prices by model name: {"my-model": fanfold.Price(input=0.5, output=1.5)}.')
+    def __init__(
+        self, policy: CallPolicy, models: Sequence[str], others: Sequence[str], options: Mapping[str, Any]
+    ) -> None:
         super().__init__(**options)
-        self._quota = quota
-        self._prices = prices
+        self._policy = policy
+        self._declared = DeclaredEndpoints(pattern_of(models), pattern_of(others))
+        attribution.follow_thread_pools()
 
     def send(self, request: httpx2.Request, *, stream: bool = False, **options: Any) -> Any:
-        execution = current_execution.get()
-        if execution is None or self.is_closed or not is_model_call(request):
+        execution = attribution.calling_step()
+        if self.is_closed or not (execution or attribution.may_have_lost_its_step()):
             return super().send(request, stream=stream, **options)
-        blocking = caller_blocks(request)
-        responding = self._respond(execution, blocking, request, stream, options)
+        responding: Coroutine[Any, Any, httpx2.Response]
+        if request.method == "POST" and (target := target_of(request, self._declared)).kind != "other":
+            if execution is None:
+                raise attribution.stepless(target.masked_address)
+            blocking = target.sdk_blocks or not in_event_loop()
+            responding = self._call(execution, target, blocking, request, stream, options)
+        elif execution and (job := polled_job(request.url.path)):
+            blocking = caller_blocks(request)
+            send = partial(Upstream.open, self, blocking, request, options)
+            target, bridge = target_of(request, self._declared), BLOCKING if blocking else AWAITING
+            responding = poll(execution, bridge, self._policy, job, target, send, stream)
+        else:
+            return super().send(request, stream=stream, **options)
         return run_blocking(responding) if blocking else responding
 
-    async def _respond(
-        self, execution: Execution, blocking: bool, request: httpx2.Request, stream: bool, options: Mapping[str, Any]
+    async def _call(
+        self,
+        execution: Execution,
+        target: Target,
+        blocking: bool,
+        request: httpx2.Request,
+        stream: bool,
+        options: Mapping[str, Any],
     ) -> httpx2.Response:
-        request.read() if blocking else await request.aread()
-        parsed = ModelRequest(request)
-        call = MeteredCall(execution, BLOCKING if blocking else AWAITING, parsed.summary(), self._quota, self._prices)
+        parsed = ModelRequest(target, request.read() if blocking else await request.aread())
+        call = MeteredCall(execution, BLOCKING if blocking else AWAITING, parsed.summary, self._policy)
         return await Exchange(call, request, parsed).respond(
-            lambda: Upstream.open(self, blocking, request, options), stream
+            partial(Upstream.open, self, blocking, request, options), stream
         )

@@ -1,218 +1,191 @@
 """A model call over HTTP."""
 
 import datetime
-import logging
+import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 import httpx2
+from pydantic_core import from_json, to_json
 
-from fanfold_consumers.concurrency.bridge import BLOCKING, run_blocking
-from fanfold_consumers.errors import Halted
-from fanfold_consumers.models.calls import NO_USAGE, MeteredCall, TooLarge
-from fanfold_consumers.models.network.upstream import Upstream
-from fanfold_consumers.models.requests import ModelRequest, json_object
-from fanfold_consumers.models.responses import (
-    EventReader,
-    error_message,
-    is_out_of_credit,
-    read_model,
-    read_usage,
-    retry_after,
-)
-from fanfold_schemas.causes.models import OutOfCredit, ProviderKeepsRefusing
-from fanfold_schemas.limits import bounded
+from fanfold_consumers.models import hand_backs
+from fanfold_consumers.models.billing import charge_for, is_truncated
+from fanfold_consumers.models.calls import NOTHING, UNKNOWN, MeteredCall
+from fanfold_consumers.models.network.upstream import Upstream, fill
+from fanfold_consumers.models.patience import Patience
+from fanfold_consumers.models.providers.answers import reported_error, stop_reasons, unfinished_job
+from fanfold_consumers.models.providers.refusals import error_message, read_refusal, status_behind
+from fanfold_consumers.models.providers.requests import ModelRequest
+from fanfold_consumers.models.providers.streams import EventReader, framing_of, unframed
+from fanfold_consumers.models.providers.usage import read_model
+from fanfold_consumers.models.relay import Relay
+from fanfold_consumers.ports.model_log import Slowdown
 
-log = logging.getLogger("fanfold.models")
-
-_PATIENCE_SECONDS = 15 * 60
-_NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.LocalProtocolError)
-_ENCODING_HEADERS = ("content-encoding", "content-length", "transfer-encoding")
+_NEVER_SENT = (
+    httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError, httpx2.LocalProtocolError,
+    httpx2.UnsupportedProtocol,
+)  # fmt: skip
+_REPLACED_HEADERS = (b"content-encoding", b"content-length", b"transfer-encoding")
+_Headers = list[tuple[bytes, bytes]]
 
 
 class Exchange:
+    _patience: Patience | None = None
+
     def __init__(self, call: MeteredCall, request: httpx2.Request, parsed: ModelRequest) -> None:
-        self.call = call
-        self.request = request
-        self.parsed = parsed
-        self._refusals = 0
-        self._first_refused_at = 0.0
+        self._call = call
+        self._request = request
+        self._parsed = parsed
 
     async def respond(self, send: Callable[[], Awaitable[Upstream]], stream: bool) -> httpx2.Response:
-        call = self.call
-        # Fanfold retries the step. An SDK cannot be told not to retry a lost connection, so it gets the same error.
-        failure = call.step.failures.get(call.request.digest)
-        if failure and self.request.headers.get("x-stainless-retry-count", "0") != "0":
-            raise failure
+        call, step = self._call, self._call.step
+        if self._parsed.target.is_sdk_retry:
+            # Fanfold retries the step. An SDK cannot be told not to retry a lost connection, so it gets the same error.
+            if failure := step.failures.get(call.request.digest):
+                raise failure
+            step.excuse = None
         try:
             if answer := await call.recall():
-                return self._whole(200, [("content-type", answer.content_type)], answer.response)
-            while True:
-                await call.admit()
-                if response := await self._try(send, stream):
+                return self._response(200, [(b"content-type", answer.content_type.encode())], answer.response)
+            while not (slowdown := await call.admit()):
+                if (response := await self._try(send, stream)) is not None:
                     return response
-        except BaseException as error:
             call.give_up()
-            if isinstance(error, Exception):
-                call.step.failures[call.request.digest] = error
+            return self._refusal_for(slowdown)
+        except BaseException as error:
+            call.give_up(error)
+            if isinstance(error, Exception) and call.request.is_known:
+                step.failures[call.request.digest] = error
             raise
 
     async def _try(self, send: Callable[[], Awaitable[Upstream]], stream: bool) -> httpx2.Response | None:
         """None if the provider said to wait."""
+        call = self._call
         try:
             upstream = await send()
-            status, content_type = upstream.response.status_code, upstream.response.headers.get("content-type", "")
-            headers = [pair for pair in upstream.response.headers.multi_items() if pair[0] not in _ENCODING_HEADERS]
-            is_events = status < 300 and content_type.startswith("text/event-stream")
-            body = b"" if is_events else await upstream.read()
+            status, content_type = upstream.response.status_code, upstream.header(b"content-type")
+            framing = framing_of(content_type) if status < 300 else None
+            if stream and status < 300 and not (framing or call.request.is_known or "json" in content_type):
+                framing = unframed
+            body = b"" if framing else await upstream.read()
         except BaseException as error:
-            usage = NO_USAGE if isinstance(error, _NEVER_SENT) else None
-            await self.call.record(usage, error=self.describe(error))
-            raise self.without_credentials(error) from None
-        if is_events:
-            relay = _Relay(self, upstream)
-            if not stream:
-                return self._whole(status, headers, await relay.read())
-            return httpx2.Response(status, headers=headers, stream=relay, request=self.request)
+            await call.record(
+                NOTHING if isinstance(error, _NEVER_SENT) else UNKNOWN, error=self._parsed.describe(error)
+            )
+            raise self._parsed.without_credentials(error) from None
+        if framing:
+            return await self._streamed(upstream, Relay(call, self._parsed, upstream, EventReader(framing)), stream)
         if status >= 300:
-            body = self.parsed.scrub(body)
-            if await self._refused(status, upstream.response.headers, body):
-                return None
-            self.call.give_up()
-            headers = [pair for pair in headers if pair[0] != "x-should-retry"]
-            return self._whole(status, [*headers, ("x-should-retry", "false")], body)
-        body = self.parsed.scrub_content(body)
-        fields = json_object(body)
-        # Some gateways report a failure with status 200.
-        failed = fields.get("error") and error_message(body := self.parsed.scrub(body))
-        await self.call.record(
-            read_usage(fields.get("usage")),
-            model=read_model(fields),
-            status=status,
-            error=failed or None,
+            return await self._refused(upstream, status, body)
+        return await self._answered(upstream, body, content_type)
+
+    async def _answered(self, upstream: Upstream, body: bytes, content_type: str) -> httpx2.Response | None:
+        call, request = self._call, self._call.request
+        fields, reasons = _read(body)
+        error = None
+        if request.is_known:
+            if not reported_error(fields):
+                body = self._parsed.scrub_content(body)
+            elif status := status_behind(body):
+                return await self._refused(upstream, status, body)
+            else:
+                error = error_message(body := self._parsed.scrub(body))
+        if read := upstream.header(b"x-amzn-bedrock-input-token-count"):
+            counts = _number(read), _number(upstream.header(b"x-amzn-bedrock-output-token-count"))
+            fields["amazon-bedrock-invocationMetrics"] = {"inputTokenCount": counts[0], "outputTokenCount": counts[1]}
+        model, job = read_model(fields), unfinished_job(fields) if request.is_known else None
+        await call.record(
+            UNKNOWN if job else charge_for(request, call.policy.prices, fields, model),
+            model=model,
+            status=upstream.response.status_code,
+            error=error,
             response=body,
             content_type=content_type,
+            truncated=is_truncated(request, reasons),
+            job=job,
         )
-        if failed:
-            self.call.give_up()
-        return self._whole(status, headers, body)
+        if error is not None:
+            call.give_up()
+        return self._passed_on(upstream, upstream.response.status_code, body)
 
-    async def _refused(self, status: int, headers: httpx2.Headers, body: bytes) -> bool:
-        """Record a refusal, and return whether to send the request again."""
-        call, host, message = self.call, self.request.url.host, error_message(body)
-        await call.record(
-            NO_USAGE, status=status, error=message, response=body, content_type=headers.get("content-type", "")
+    async def _streamed(self, upstream: Upstream, relay: Relay, stream: bool) -> httpx2.Response | None:
+        if refused := await relay.begin():
+            return await self._refused(upstream, *refused)
+        status, headers = upstream.response.status_code, _kept_headers(upstream)
+        if not stream:
+            return self._response(status, headers, await relay.read())
+        extensions, history = upstream.response.extensions, upstream.response.history
+        return httpx2.Response(
+            status, headers=headers, stream=relay, request=self._request, extensions=extensions, history=history
         )
-        if is_out_of_credit(status, body.decode(errors="replace")):
-            raise Halted(OutOfCredit(call.execution.root_run_id, host, bounded(message)))
-        if status == 429 and "request too large" in message.lower():
-            raise TooLarge(f"The request can never fit the rate limit at {host}. Split the input. ({message})")
-        pause = retry_after(headers)
-        if status != 429 and (pause is None or (status < 500 and status not in (408, 409))):
-            return False
-        pause = pause or min(2.0**self._refusals, 60)
-        now = time.monotonic()
-        self._refusals = min(self._refusals + 1, 10)
-        self._first_refused_at = self._first_refused_at or now
-        stalled = now - max(self._first_refused_at, call.log.last_answer_at(call.consumer))
-        if stalled + pause > _PATIENCE_SECONDS:
-            run_id = call.execution.root_run_id
-            raise Halted(ProviderKeepsRefusing(run_id, host, status, stalled, pause, bounded(message)))
-        reason = f"{host} answered {status}: {message}"
-        was_paused = call.log.paused_for(call.consumer) > 0
-        if not await call.slow_down(pause, reason):
-            return False
-        if not was_paused:
-            log.warning("Holding back the model calls of %s for %.1f s. %s", call.consumer, pause, reason)
-        return True
 
-    def _whole(self, status: int, headers: list[tuple[str, str]], body: bytes) -> httpx2.Response:
-        response = httpx2.Response(status, headers=headers, content=body, request=self.request)
-        response.elapsed = datetime.timedelta(seconds=self.call.seconds)
+    async def _refused(self, upstream: Upstream, status: int, body: bytes) -> httpx2.Response | None:
+        call, host, body = self._call, self._request.url.host, self._parsed.scrub(body)
+        refusal = read_refusal(status, upstream.response.headers, body, host)
+        # The SDK, or else the handler, must make the request anew to give it new credentials.
+        is_stale = refusal.kind == "unauthorized" and call.has_waited
+        is_stale = is_stale and hand_backs.excuse(call.step, "old_credentials", "Its credentials expired in a wait.")
+        if is_stale and call.admission:
+            call.admission.keep_turn()
+        content_type = upstream.header(b"content-type")
+        await call.record(NOTHING, status=status, error=refusal.message, response=body, content_type=content_type)
+        self._patience = self._patience or Patience(call, host)
+        if await self._patience.waits_out(refusal):
+            return None
+        call.give_up()
+        response = self._passed_on(upstream, status, body)
+        if is_stale:
+            call.step.has_turn = True
+            call.step.failures.pop(call.request.digest, None)
+            response.headers.update({"x-should-retry": "true", "retry-after-ms": "1"})
+        elif call.request.is_known:
+            response.headers["x-should-retry"] = "false"
         return response
 
-    def describe(self, error: BaseException) -> str:
-        return self.parsed.scrub(f"{type(error).__name__}: {error}".encode(errors="replace")).decode()
+    def _refusal_for(self, slowdown: Slowdown) -> httpx2.Response:
+        """What the provider would say, if it were asked."""
+        seconds = math.ceil(slowdown.until - time.monotonic())
+        headers = [
+            (b"content-type", b"application/json"),
+            (b"retry-after", b"%d" % seconds),
+            (b"x-should-retry", b"false"),
+        ]
+        return self._response(slowdown.status, headers, to_json({"error": {"message": slowdown.reason}}))
 
-    def without_credentials(self, error: BaseException) -> BaseException:
-        """An illegal header, such as a key with a newline, is quoted in the error."""
-        text = str(error).encode(errors="replace")
-        if (clean := self.parsed.scrub(text)) != text:
-            error.args = (clean.decode(),)
-        return error
+    def _passed_on(self, upstream: Upstream, status: int, body: bytes) -> httpx2.Response:
+        response = upstream.response
+        if status != response.status_code or body != response.content:  # a stream's refusal has another status
+            return self._response(status, _kept_headers(upstream), body)
+        response.elapsed = datetime.timedelta(seconds=self._call.seconds)
+        return response
+
+    def _response(self, status: int, headers: _Headers, body: bytes) -> httpx2.Response:
+        headers.append((b"content-length", b"%d" % len(body)))
+        response = httpx2.Response(status, headers=headers, stream=httpx2.ByteStream(body), request=self._request)
+        fill(response, body)
+        response.elapsed = datetime.timedelta(seconds=self._call.seconds)
+        return response
 
 
-class _Relay(httpx2.SyncByteStream, httpx2.AsyncByteStream):
-    """Passes whole events on as they come, and the last one only when the whole answer is durable."""
+def _read(body: bytes) -> tuple[dict[str, Any], list[str]]:
+    """An answer's fields, and why it stopped. Gemini can give a stream as one array."""
+    try:
+        parsed = from_json(body)
+    except ValueError:
+        return {}, []
+    if isinstance(parsed, dict):
+        return parsed, stop_reasons(parsed)
+    events = EventReader()
+    for event in parsed if isinstance(parsed, list) else ():
+        if isinstance(event, dict):
+            events.read(event)
+    return events.fields, events.stop_reasons
 
-    def __init__(self, exchange: Exchange, upstream: Upstream) -> None:
-        self._exchange = exchange
-        self._call = exchange.call
-        self._upstream = upstream
-        self._events = EventReader()
-        self._drained = False
-        self._call.step.record_at_end(self, self._abandon)
 
-    def __iter__(self) -> Iterator[bytes]:
-        while (chunk := run_blocking(self._next())) is not None:
-            yield chunk
+def _kept_headers(upstream: Upstream) -> _Headers:
+    return [field for field in upstream.response.headers.raw if field[0].lower() not in _REPLACED_HEADERS]
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        while (chunk := await self._next()) is not None:
-            yield chunk
 
-    def close(self) -> None:
-        run_blocking(self.aclose())
-
-    async def aclose(self) -> None:
-        await self._upstream.close()
-        await self._record("The stream was closed before its end.")
-
-    async def read(self) -> bytes:
-        try:
-            return b"".join([chunk async for chunk in self])
-        finally:
-            await self.aclose()
-
-    async def _next(self) -> bytes | None:
-        events, parsed = self._events, self._exchange.parsed
-        if self._drained:
-            return None
-        try:
-            chunk = await self._upstream.next_chunk()
-            self._drained = chunk is None
-            whole = events.feed(b"\n\n" if chunk is None else chunk)
-            if self._drained and not (events.ended or events.has_finish_reason or events.error):
-                request = self._exchange.request
-                raise httpx2.RemoteProtocolError("The stream ended before the answer did.", request=request)
-        except Exception as error:
-            await self._upstream.close()
-            await self._record(self._exchange.describe(error))
-            raise
-        if events.error:
-            await self._record(parsed.scrub(events.error.encode()).decode())
-            return parsed.scrub(whole)
-        if events.ended or self._drained:
-            await self._record(None)
-        return parsed.scrub_content(whole)
-
-    async def _record(self, error: str | None) -> None:
-        if not self._call.step.take_back(self):
-            return
-        parsed, response = self._exchange.parsed, self._upstream.response
-        body = b"".join(self._events.events)
-        if error:
-            self._call.give_up()
-        await self._call.record(
-            None if error else self._events.usage,  # until the end, the counts are not final
-            model=self._events.model,
-            status=response.status_code,
-            error=error,
-            response=parsed.scrub(body) if error else parsed.scrub_content(body),
-            content_type=response.headers["content-type"],
-        )
-
-    def _abandon(self) -> None:
-        self._upstream.close_from_a_thread()
-        self._call.bridge = BLOCKING
-        run_blocking(self._record("The step ended before the stream did."))
+def _number(text: str) -> int:
+    return int(text) if text.isascii() and text.isdecimal() and len(text) < 13 else 0

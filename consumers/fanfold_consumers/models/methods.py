@@ -10,11 +10,13 @@ from pydantic_core import PydanticSerializationError, from_json, to_json, to_jso
 
 from fanfold_consumers.concurrency.bridge import AWAITING, BLOCKING, Bridge, in_event_loop, run_blocking
 from fanfold_consumers.errors import Halted
-from fanfold_consumers.models.calls import MeteredCall, RequestSummary
+from fanfold_consumers.models.calls import Charge, MeteredCall
 from fanfold_consumers.models.prices import TokenUsage, check_amount, cost_of
+from fanfold_consumers.models.summary import RequestSummary
+from fanfold_consumers.ports.budgets import BudgetRequest
 from fanfold_consumers.step.execution import Execution
 from fanfold_schemas.causes.models import PriceUnknown
-from fanfold_schemas.errors import FanfoldError
+from fanfold_schemas.errors import Cause, FanfoldError
 from fanfold_schemas.limits import bounded
 from fanfold_schemas.values import content_digest
 
@@ -69,12 +71,19 @@ class ModelMethods:
 
 async def _count(call: MeteredCall, report: _Report) -> None:
     """The work is done, so this halts the run only if its budget was spent before."""
-    budget = await call.budget()
+    execution, log, refusal = call.execution, call.log, None
+    root = execution.root_run_id
+    with execution.clock_stopped():
+        limits = log.known_limits(root, call.consumer) or await log.limits(BLOCKING, root, call.consumer)
+        if limits.has_budget:
+            hold = log.hold_budget(BudgetRequest(root, None, can_wait=False))
+            refusal = hold.decided.result()
     await _record(call, [report])
-    if not call.execution.replay:
-        call.check_budget(budget)
-        if report.cost is None and budget.budget_dollars is not None:
-            raise _unpriced(call, report)
+    if not execution.replay:
+        if refusal:
+            raise _halt(call, refusal)
+        if limits.has_dollar_budget:
+            _require_prices(call, [report])
 
 
 async def _cached(execution: Execution, bridge: Bridge, request: Any, compute: Callable[[], Any]) -> Any:
@@ -84,17 +93,18 @@ async def _cached(execution: Execution, bridge: Bridge, request: Any, compute: C
     try:
         if recorded := await call.recall():
             return from_json(recorded.response)
-        budget = await call.admit()
+        await call.admit()
+        if call.admission:
+            call.admission.name_hold("compute")  # which may make calls of its own
         answer = await _compute(bridge, compute, reports)
     except BaseException as error:
-        call.give_up()
         if reports:
             await _record(call, reports, error=type(error).__name__)
+        call.give_up(error)
         raise
     await _record(call, reports, response=answer, content_type="application/json")
-    for report in reports:
-        if report.cost is None and budget.budget_dollars is not None:
-            raise _unpriced(call, report)
+    if call.admission and call.admission.limits.has_dollar_budget:
+        _require_prices(call, reports)
     return from_json(answer)
 
 
@@ -121,13 +131,18 @@ def _encode(what: str, value: object) -> bytes:
 async def _record(call: MeteredCall, reports: list[_Report], **outcome: Any) -> None:
     usage = TokenUsage(sum(r.usage.input_tokens for r in reports), sum(r.usage.output_tokens for r in reports))
     costs = [report.cost for report in reports if report.cost is not None]
-    await call.record(
-        usage if reports else None,
-        cost=sum(costs) if reports and len(costs) == len(reports) else None,
-        model=", ".join(dict.fromkeys(report.model for report in reports)),
-        **outcome,
-    )
+    cost = sum(costs) if reports and len(costs) == len(reports) else None
+    charge = Charge(usage if reports else None, cost, sum(costs) if costs else None)
+    await call.record(charge, model=", ".join(dict.fromkeys(report.model for report in reports)), **outcome)
 
 
-def _unpriced(call: MeteredCall, report: _Report) -> Halted:
-    return Halted(PriceUnknown(call.execution.root_run_id, bounded(report.model, 200), over_http=False))
+def _require_prices(call: MeteredCall, reports: list[_Report]) -> None:
+    for report in reports:
+        if report.cost is None:
+            raise _halt(call, PriceUnknown(call.execution.root_run_id, bounded(report.model, 200), over_http=False))
+
+
+def _halt(call: MeteredCall, cause: Cause) -> Halted:
+    halted = Halted(cause)
+    call.step.interrupt = call.step.interrupt or halted
+    return halted

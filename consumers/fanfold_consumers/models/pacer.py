@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+from fanfold_consumers.models.estimator import Estimator
 from fanfold_consumers.ports.quotas import Quota, RequestSize
 from fanfold_foundation.postgres import Database, Session
 
@@ -21,7 +22,6 @@ _GROUP_SECONDS = 0.1
 _HORIZON_SECONDS = 0.25
 _IDLE_SECONDS = 5.0
 _NOTICEABLE_SECONDS = 1.0
-_DECAY = 0.98
 
 # Corrects earlier reservations by what their calls really used. Then it reserves for a group, unless the wait for that
 # would pass the horizon. If it is repeated after an outage, the quota is off by one group.
@@ -38,30 +38,6 @@ _RESERVE = """
         tokens_until = tokens + CASE WHEN wait <= %(horizon)s THEN %(tokens)s ELSE 0 END,
         waiting = waiting || (SELECT coalesce(jsonb_object_agg(one, now), '{}') FROM unnest(%(waiting)s::text[]) one)
     FROM turn WHERE name = %(name)s RETURNING wait"""
-
-
-class Estimator:
-    """Predicts a call's tokens from its size, by what recent calls of the same kind have used."""
-
-    def __init__(self) -> None:
-        self._weight = self._guessed_input = self._input = self._output = 0.0
-        self._lock = threading.Lock()
-
-    def learn(self, size: RequestSize, input_tokens: int, output_tokens: int) -> None:
-        with self._lock:
-            self._guessed_input = self._guessed_input * _DECAY + max(size.input_tokens, 1)
-            self._input = self._input * _DECAY + input_tokens
-            self._output = self._output * _DECAY + output_tokens
-            self._weight = self._weight * _DECAY + 1
-
-    def tokens(self, size: RequestSize) -> float:
-        with self._lock:
-            if not self._weight:
-                return size.input_tokens + size.guessed_output_tokens
-            output = self._output / self._weight
-            if size.max_output_tokens is not None:
-                output = min(output, size.max_output_tokens)
-            return size.input_tokens * self._input / self._guessed_input + output
 
 
 @dataclass(eq=False)
@@ -146,7 +122,7 @@ class Pacer:
         while self._queue and seconds < _GROUP_SECONDS:
             ticket = self._queue.popleft()
             if not ticket.granted.cancelled():
-                ticket.tokens = min(ticket.estimator.tokens(ticket.size), self._quota.tokens_per_minute or 0)
+                ticket.tokens = min(sum(ticket.estimator.likely(ticket.size)), self._quota.tokens_per_minute or 0)
                 seconds += max(self._request_seconds, ticket.tokens * self._token_seconds)
                 group.append(ticket)
         return group

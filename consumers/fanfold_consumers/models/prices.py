@@ -1,24 +1,30 @@
 """What a call used, and what that costs."""
 
 import math
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from types import MappingProxyType
+from typing import TYPE_CHECKING, NamedTuple
 
 from fanfold_schemas.errors import FanfoldError
 
 if TYPE_CHECKING:
-    from genai_prices.types import PriceCalculation
+    from genai_prices.types import ModelInfo, PriceCalculation, Provider
+
+Terms = tuple[tuple[str, str], ...]
+"""What changes a model's prices, such as a service tier. It is the `price_context` of genai-prices."""
 
 
-@dataclass(frozen=True)
-class TokenUsage:
+class TokenUsage(NamedTuple):
     input_tokens: int
     """Includes those read from and written to the provider's cache."""
     output_tokens: int
-    details: Mapping[str, int] = field(default_factory=dict)
-    """Parts that are priced apart, by their names in genai-prices."""
+    """Includes those of reasoning."""
+    details: Mapping[str, float] = MappingProxyType({})
+    """Parts that may be priced apart, by their names in genai-prices."""
 
     @property
     def tokens(self) -> int:
@@ -60,46 +66,79 @@ class Price:
         return total / 1e6
 
 
-def cost_of(usage: TokenUsage, models: tuple[str, ...], url: str, own: Mapping[str, Price]) -> float | None:
+def cost_of(
+    usage: TokenUsage,
+    models: tuple[str, ...],
+    url: str,
+    own: Mapping[str, Price],
+    terms: Terms = (),
+    seller: str | None = None,
+) -> float | None:
     """Dollars, by the first name in `models` that has a price. The user's own prices come first. None if unknown."""
     for model in models:
         if model in own:
-            return own[model].of(usage)
+            return own[model].of(usage) if usage.tokens or not usage.details else None
     for model in models:
-        if tariff := _tariff(model, url):
-            if tariff.flat and not usage.details:
-                return tariff.flat.of(usage)
-            try:
-                return float(_calculate(usage, model, provider_id=tariff.provider).total_price)
-            except ValueError:  # the counts contradict each other
-                return None
+        # Some prices change with the date or the hour.
+        if tariff := _tariff(model, url, terms, seller, int(time.time()) // 60):
+            return tariff.of(usage)
     return None
 
 
 class _Tariff(NamedTuple):
-    provider: str
-    flat: Price | None
-    """Set if the price has no tiers, fees or hours. It is much quicker to apply."""
+    provider: "Provider"
+    model: "ModelInfo"
+    terms: Terms
+    flat: Price | None = None
+    """Much quicker to apply. None if the model is priced by the second or the page, or has a fee for each request."""
+    flat_up_to: float = 0
+    """The input tokens beyond which higher rates begin."""
+
+    def of(self, usage: TokenUsage) -> float | None:
+        if self.flat and not usage.details and usage.input_tokens <= self.flat_up_to:
+            return self.flat.of(usage)
+        try:
+            return float(self.calculate(usage).total_price) or None  # it was not free, so it was measured otherwise
+        except ValueError:  # the counts contradict each other
+            return None
+
+    def calculate(self, usage: TokenUsage) -> "PriceCalculation":
+        from genai_prices import Usage
+
+        counts = Usage(input_tokens=usage.input_tokens, output_tokens=usage.output_tokens, **usage.details)
+        return self.model.calc_price(counts, self.provider, price_context=dict(self.terms))
 
 
 @lru_cache(maxsize=1024)
-def _tariff(model: str, url: str) -> _Tariff | None:
-    """The bundled prices of the provider at `url`, or else of the model's maker."""
-    for address in (url, None) if url else (None,):
-        try:
-            small, large = (_calculate(TokenUsage(n, n), model, provider_api_url=address) for n in (1, 10**7))
-        except LookupError:
+def _tariff(model: str, url: str, terms: Terms, seller: str | None, minute: int) -> _Tariff | None:
+    from genai_prices.data_snapshot import get_snapshot
+    from genai_prices.types import TieredPrices
+
+    for provider in providers_for(model, url, seller):
+        if (found := provider.find_model(model, all_providers=get_snapshot().providers)) is None:
             continue
-        if not large.total_price:
-            return None  # a model priced by the second or the picture is not free
-        is_flat = small.total_price * 10**7 == large.total_price and not isinstance(large.model.prices, list)
-        flat = Price(float(large.input_price / 10), float(large.output_price / 10))
-        return _Tariff(large.provider.id, flat if is_flat else None)
+        # Another tier's price would be wrong, and a provider has none for the tiers of a model that it resells.
+        variants = (found.price_variants or ()) if any(found is each for each in provider.models) else ()
+        if not set(terms) <= {term for variant in variants for term in variant.when.items()}:
+            return None
+        tariff = _Tariff(provider, found, terms)
+        one = tariff.calculate(TokenUsage(1, 1))
+        if not one.total_price or one.total_price != one.input_price + one.output_price:
+            return tariff
+        rates = vars(one.model_price).values()
+        starts = [tier.start for rate in rates if isinstance(rate, TieredPrices) for tier in rate.tiers]
+        flat = Price(float(one.input_price * 10**6), float(one.output_price * 10**6))
+        return tariff._replace(flat=flat, flat_up_to=min(starts, default=math.inf))
     return None
 
 
-def _calculate(usage: TokenUsage, model: str, **provider: Any) -> "PriceCalculation":
-    import genai_prices
+def providers_for(model: str, url: str, seller: str | None = None) -> list["Provider"]:
+    """Those whose prices may apply, the best first: the provider at `url`, the `seller`, and the model's maker."""
+    from genai_prices.data_snapshot import get_snapshot
 
-    counts = genai_prices.Usage(input_tokens=usage.input_tokens, output_tokens=usage.output_tokens, **usage.details)
-    return genai_prices.calc_price(counts, model, **provider)
+    found: list[Provider] = []
+    for clues in ((None, None, url or None), (None, seller, None), (model.lower(), None, None)):
+        with suppress(LookupError):
+            found.append(get_snapshot().find_provider(*clues))
+    # OpenAI has a second price list at its own host.
+    return sorted(found, key=lambda each: not (each.id == seller and each.api_pattern == found[0].api_pattern))

@@ -11,6 +11,11 @@ _OPERATIONS = {
     "/completions": ("text_completion", "openai"),
     "/embeddings": ("embeddings", "openai"),
     "/messages": ("chat", "anthropic"),
+    ":generateContent": ("generate_content", "gcp.gemini"),
+    ":streamGenerateContent": ("generate_content", "gcp.gemini"),
+    "/converse": ("chat", "aws.bedrock"),
+    "/converse-stream": ("chat", "aws.bedrock"),
+    "/v2/chat": ("chat", "cohere"),
 }
 """By the end of the path. The provider is the one whose API is spoken; `server.address` says who answers."""
 
@@ -20,19 +25,19 @@ def report_span(facts: CallFacts) -> None:
         return
     from opentelemetry.trace import SpanKind
 
-    url, status = urlsplit(facts["url"]), facts["status"]
+    url, status = urlsplit(facts["url"]), facts.get("status")
     operation, provider = next((named for end, named in _OPERATIONS.items() if url.path.endswith(end)), (None, None))
     attributes: dict[str, str | float | None] = {
-        "fanfold.run_id": facts["cause"] or facts["run_id"],
+        "fanfold.run_id": facts.get("cause") or facts["run_id"],
         "fanfold.step_id": facts["step_id"],
-        "fanfold.cached": facts["cached"],
-        "fanfold.cost": facts["cost"],
+        "fanfold.cached": "source" in facts,
+        "fanfold.cost": facts.get("cost"),
         "gen_ai.operation.name": operation,
         "gen_ai.provider.name": provider,
         "gen_ai.workflow.name": facts["workflow"],
         "gen_ai.response.model": facts["model"],
-        "gen_ai.usage.input_tokens": facts["input_tokens"],
-        "gen_ai.usage.output_tokens": facts["output_tokens"],
+        "gen_ai.usage.input_tokens": facts.get("input_tokens"),
+        "gen_ai.usage.output_tokens": facts.get("output_tokens"),
         "http.response.status_code": status,
         "server.address": url.hostname,
     }
@@ -43,6 +48,6 @@ def report_span(facts: CallFacts) -> None:
         {name: value for name, value in attributes.items() if value is not None},
         start_time=int(facts["started_at"] * 1e9),
     )
-    if facts["error"]:
+    if "error" in facts:
         telemetry.mark_failed(span, str(status) if status and status >= 400 else "incomplete")
     span.end(int((facts["started_at"] + facts["seconds"]) * 1e9))

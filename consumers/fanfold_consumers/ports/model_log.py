@@ -1,41 +1,48 @@
 """Where model calls are recorded. The record also serves as their cache, and holds their budgets and limits."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol, Required, TypedDict
 
 from fanfold_consumers.concurrency.bridge import Bridge
+from fanfold_consumers.ports.budgets import BudgetHold, BudgetRequest
 from fanfold_consumers.ports.quotas import Quota, RequestSize, Reservation
 
 
-class CallFacts(TypedDict):
-    """A row of `model_calls` without its bodies, and the estimates that a budget counts if its usage is unknown."""
+class CallFacts(TypedDict, total=False):
+    """A row of `model_calls`, without its bodies. What is left out is null, or false."""
 
-    run_id: str
-    node: str
-    key: str
-    id: str
-    root: str
-    cause: str | None
-    generation: int
-    workflow: str
-    visit: int
-    step_id: str
-    traceparent: str
-    url: str
-    model: str
+    run_id: Required[str]
+    node: Required[str]
+    key: Required[str]
+    id: Required[str]
+    root: Required[str]
+    generation: Required[int]
+    workflow: Required[str]
+    visit: Required[int]
+    step_id: Required[str]
+    traceparent: Required[str]
+    url: Required[str]
+    model: Required[str]
+    started_at: Required[float]
+    seconds: Required[float]
+    content_type: Required[str]
+    cause: str
     status: int | None
-    error: str | None
-    cached: bool
-    source: str | None
-    input_tokens: int | None
-    output_tokens: int | None
+    error: str
+    source: str
+    input_tokens: int
+    output_tokens: int
     cost: float | None
-    started_at: float
-    seconds: float
-    content_type: str
-    cache_key: str | None
     estimated_tokens: int
     estimated_cost: float
+    cache_key: str
+    withheld: bool
+    truncated: bool
+    job: str
+    pool: str
+    holder: str
+    holder_visit: int
+    holder_items: str
 
 
 class CallRecord(NamedTuple):
@@ -44,58 +51,127 @@ class CallRecord(NamedTuple):
     response: bytes
 
 
-class CallLookup(NamedTuple):
-    """What a call asks before it is sent. Without a `cache_key`, it asks only about the budget."""
+class JobResult(NamedTuple):
+    """How a call that went on in the background has ended."""
 
     root: str
-    consumer: str
+    job: str
+    model: str
+    input_tokens: int | None
+    output_tokens: int | None
+    cost: float | None
+    estimated_cost: float | None
+    error: str | None
+    truncated: bool
+    response: bytes
+
+
+class BatchShare(NamedTuple):
+    """A batch may be grouped otherwise next time, so the node's answers to one request are kept in a pool.
+
+    Each is held by the batch that last used it, and a visit uses it for no others' items.
+    """
+
+    pool: str
+    node: str
+    step_id: str
+    number: int
+    """How many identical requests the batch has made before this one."""
+    holder: str
+    """`CALL.NUMBER`, where `CALL` stands for this call of the handler."""
+    visit: int
+    """The visit's id."""
+    items: str
+    """The indexes of the batch's items, as a multirange."""
+
+
+class CallLookup(NamedTuple):
     run_id: str
     key: str
-    cache_key: str | None
-    replayed: int | None
-    """The generation that is being replayed."""
+    cache_key: str
+    generation: int
+    is_fresh: bool
+    """Only answers of this generation will do."""
+    is_replay: bool
+    share: BatchShare | None = None
 
 
 class RecordedAnswer(NamedTuple):
+    key: str
     id: str
     model: str
     content_type: str
     response: bytes
 
 
-class LookupResult(NamedTuple):
-    budget_dollars: float | None = None
-    budget_tokens: int | None = None
-    spent_dollars: float = 0.0
-    spent_tokens: int = 0
-    rejections: int = 0
-    """How many answers to this request a handler has failed on."""
-    answer: RecordedAnswer | None = None
+class AnswerRef(NamedTuple):
+    """An answer of a known run and node."""
+
+    key: str
+    id: str
+    cache_key: str
+    pool: str | None
+
+
+class RunLimits(NamedTuple):
+    has_dollar_budget: bool = False
+    has_budget: bool = False
+
+
+class Slowdown(NamedTuple):
+    """A provider wants no calls from a consumer for a while."""
+
+    consumer: str
+    target: str
+    """The endpoint and the model. Calls to others go on."""
+    until: float
+    """On the monotonic clock."""
+    status: int
+    reason: str
 
 
 class ModelLog(Protocol):
-    async def look_up(self, bridge: Bridge, lookup: CallLookup) -> LookupResult: ...
-
-    def is_unlimited(self, root: str, consumer: str) -> bool:
-        """Whether the run was just seen to have no budget, so that a call need not look it up."""
+    async def look_up(self, bridge: Bridge, lookup: CallLookup) -> RecordedAnswer | None: ...
 
     async def record(self, bridge: Bridge, record: CallRecord) -> None:
         """Returns once the call is durable."""
 
-    def reject(self, run_id: str, cache_keys: Sequence[str], ids: Sequence[str]) -> None:
-        """Stop serving these answers from the cache, and any older ones to the same requests. This blocks."""
+    async def settle(self, bridge: Bridge, result: JobResult) -> None:
+        """Complete the record of a background call, unless that has been done."""
+
+    # The next four block.
+
+    def rejections(self, run_id: str, node: str, answers: Sequence[AnswerRef]) -> int:
+        """The most answers that handlers have failed on, of any one of these requests."""
+
+    def reject(self, run_id: str, node: str, answers: Sequence[AnswerRef]) -> None:
+        """Stop serving these answers from the cache, and any older ones to the same requests."""
+
+    def reject_truncated(self, run_id: str, keys_by_node: Mapping[str, Sequence[str] | None]) -> None:
+        """Stop serving the answers that were cut short, of these items or of a node's every item."""
+
+    def use_up(self, run_id: str, node: str, answers: Sequence[AnswerRef]) -> None:
+        """Keep pooled answers from a retry of some of their holder's items."""
+
+    def known_limits(self, root: str, consumer: str) -> RunLimits | None:
+        """What `limits` gave a moment ago, if it did."""
+
+    async def limits(self, bridge: Bridge, root: str, consumer: str) -> RunLimits:
+        """It also learns of the slowdowns that other workers have met."""
+
+    def hold_budget(self, request: BudgetRequest) -> BudgetHold: ...
 
     def reserve(self, quota: Quota, consumer: str, kind: object, size: RequestSize) -> Reservation:
         """Join the queue for a quota. Calls of one `kind` are expected to use about as many tokens as each other."""
 
-    async def slow_down(self, bridge: Bridge, consumer: str, seconds: float, reason: str) -> bool:
-        """Hold back every call of the consumer, in all workers. False if this log holds back no calls."""
+    async def slow_down(self, bridge: Bridge, slowdown: Slowdown) -> bool:
+        """Hold back such calls in all workers. False if this log holds back no calls."""
 
-    def paused_for(self, consumer: str) -> float:
-        """The seconds that are left of the consumer's slowdown; 0 or less if it has none."""
+    def slowdown(self, consumer: str, target: str) -> Slowdown | None:
+        """The one that is in force."""
 
-    def note_answer(self, consumer: str) -> None:
+    def note_answer(self, consumer: str, target: str) -> None:
         """A provider has answered one of the consumer's calls."""
 
-    def last_answer_at(self, consumer: str) -> float:
+    def last_answer_at(self, consumer: str, target: str) -> float:
         """When that last happened in this process, on the monotonic clock; 0 if it never did."""

@@ -25,7 +25,7 @@ class Execution:
 
     __slots__ = (
         "_states", "_stopped_at", "_stops", "deadline", "effects_made", "facts", "failed", "fenced", "finishers",
-        "finishers_block", "handler", "ids", "protections", "replay", "services", "work",
+        "finishers_block", "handler", "ids", "is_repeat", "protections", "replay", "services", "work",
     )  # fmt: skip
 
     def __init__(self, services: Services, handler: Handler, ids: Ids, work: Work, facts: RunFacts, replay: bool):
@@ -35,6 +35,8 @@ class Execution:
         self.work = work
         self.facts = facts
         self.replay = replay
+        self.is_repeat = False
+        """Its items were in an earlier call of this attempt: a batch that failed, and was split."""
         self.deadline: float | None = None
         """On the monotonic clock. Set when the handler starts."""
         self.fenced = False
@@ -132,6 +134,13 @@ class StepState:
             execution._states += (made := cls(execution),)
             return made
 
+    @classmethod
+    def existing(cls, execution: Execution) -> Self | None:
+        for state in execution._states:
+            if isinstance(state, cls):
+                return state
+        return None
+
 
 def step_ref(step_id: str) -> StepRef:
     """For the id of a step that is running, which the worker has checked."""
@@ -140,6 +149,8 @@ def step_ref(step_id: str) -> StepRef:
     return ref
 
 
+running_executions: set[Execution] = set()
+"""Those of this process whose handlers are under way."""
 current_execution: ContextVar[Execution | None] = ContextVar("fanfold_execution", default=None)
 current_idempotency_key: ContextVar[str | None] = ContextVar("fanfold_idempotency_key", default=None)
 """Set while an effect, an undo or an update is being called."""

@@ -7,6 +7,7 @@ from fanfold_consumers.errors import Interrupt, Reject
 from fanfold_schemas.envelopes import OutcomeKind
 from fanfold_schemas.errors import Cause, FanfoldError, Stated
 from fanfold_schemas.limits import bounded
+from fanfold_schemas.redaction import without_url_secrets
 
 _SUMMARY_CHARS = 1000
 
@@ -28,7 +29,7 @@ def failure_of(error: BaseException) -> StepFailure:
     if issubclass(kind, Reject):
         return StepFailure("rejected", bounded(summary), cause)
     try:
-        trace = "".join(traceback.format_exception(error, limit=-30))
+        trace = without_url_secrets("".join(traceback.format_exception(error, limit=-30)))
     except BaseException:
         trace = ""
     return StepFailure(
@@ -42,7 +43,7 @@ def is_interrupt(error: BaseException) -> bool:
 
 def text_of(error: BaseException) -> str:
     try:
-        return str(error)
+        return without_url_secrets(str(error))
     except BaseException:
         return "(its __str__ raised)"
 

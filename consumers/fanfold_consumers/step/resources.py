@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, asynccontextmanager, contextmanager
-from contextvars import Context
+from contextvars import Context, ContextVar
 from typing import Any
 
 from fanfold_consumers.app import Resource
@@ -18,6 +18,12 @@ from fanfold_schemas.errors import FanfoldError
 log = logging.getLogger("fanfold.worker")
 
 _TEARDOWN_SECONDS = 10
+_making: ContextVar[Future[Any] | None] = ContextVar("fanfold_making", default=None)
+
+
+def is_making_resource() -> bool:
+    """Whether the caller is a resource's function, and not a task that it has left running."""
+    return (making := _making.get()) is not None and not making.done()
 
 
 def check_made(resource: Resource, error: BaseException | None) -> None:
@@ -51,6 +57,7 @@ class Resources:
     def _make(self, resource: Resource, future: Future[BaseException | None]) -> None:
         # A decorator may hide what kind of function it is. A plain one that returns a generator gives that generator.
         inner = inspect.unwrap(resource.make)
+        _making.set(future)
         try:
             value = resource.make()
             while inspect.iscoroutine(value):

@@ -26,6 +26,7 @@ _ROWS = (
     ("effects", _BY_RUN, 10_000),
     ("model_calls", _BY_RUN, 5000),
     ("model_totals", _BY_RUN, 20_000),
+    ("model_reservations", "root = ANY (%(runs)s::text[])", 20_000),
     ("model_tree_totals", "root = ANY (%(runs)s::text[])", 20_000),
     ("visits", _BY_RUN, 20_000),
     ("generations", _BY_RUN, 20_000),

@@ -12,12 +12,15 @@ class DollarBudgetReached(Cause, code="dollar_budget_reached"):
     run_id: str
     budget: float
     spent: float
+    needed: float = 0
+    """What the next call may cost, if that is why the rest of the budget cannot be used."""
 
     def __str__(self) -> str:
-        return f"The run has reached its budget of ${self.budget:g}."
+        rest = f" It has spent ${self.spent:.4g}, and the next call may cost ${self.needed:.4g}." if self.needed else ""
+        return f"The run has reached its budget of ${self.budget:g}.{rest}"
 
     def remedies(self) -> Iterator[Remedy]:
-        doubled = math.ceil(200 * self.spent) / 100 or 1
+        doubled = math.ceil(200 * (self.spent + self.needed)) / 100 or 1
         yield Remedy("Raise it", "resume", self.run_id, budget=f"{doubled:.2f}usd")
 
 
@@ -26,12 +29,15 @@ class TokenBudgetReached(Cause, code="token_budget_reached"):
     run_id: str
     budget: int
     spent: int
+    needed: int = 0
+    """What the next call may use, if that is why the rest of the budget cannot be used."""
 
     def __str__(self) -> str:
-        return f"The run has reached its budget of {self.budget:,} tokens."
+        rest = f" It has used {self.spent:,}, and the next call may use {self.needed:,}." if self.needed else ""
+        return f"The run has reached its budget of {self.budget:,} tokens.{rest}"
 
     def remedies(self) -> Iterator[Remedy]:
-        yield Remedy("Raise it", "resume", self.run_id, budget=f"{2 * self.spent or 100_000}tokens")
+        yield Remedy("Raise it", "resume", self.run_id, budget=f"{2 * (self.spent + self.needed) or 100_000}tokens")
 
 
 @dataclass(frozen=True)
@@ -42,17 +48,32 @@ class PriceUnknown(Cause, code="price_unknown"):
     model: str
     over_http: bool
     """False if the handler reported the model's work through `ctx.usage`."""
+    unknown_endpoint: str = ""
+    """Where the request went, if that is not known to be a model's endpoint."""
 
     def __str__(self) -> str:
         if self.over_http:
             prices = f"{{{self.model!r}: fanfold.Price(input=..., output=...)}}"
             fix = f"Give it in dollars per million tokens, as fanfold.http_client(prices={prices})."
+            if self.unknown_endpoint:
+                fix += f" If {self.unknown_endpoint} runs no model, list it in other_endpoints= there instead."
         else:
             fix = "Pass cost= to ctx.usage (0 if it is free)."
         return f"The run has a budget in dollars, and the price of {self.model!r} is unknown. {fix}"
 
     def remedies(self) -> Iterator[Remedy]:
         yield Remedy("Deploy that change, then go on", "resume", self.run_id)
+
+
+@dataclass(frozen=True)
+class NoCallRecorded(Cause, code="no_model_call_recorded"):
+    """A run with a budget has ended, and nothing was counted against it."""
+
+    def __str__(self) -> str:
+        return (
+            "The run had a budget, but no model call was recorded. If it called a model, that library is not using "
+            "fanfold.http_client(), so the budget did not hold."
+        )
 
 
 @dataclass(frozen=True)

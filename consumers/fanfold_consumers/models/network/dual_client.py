@@ -1,20 +1,35 @@
 """One httpx2 client that both sync and async libraries accept."""
 
+import logging
 import os
 import ssl
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, Self
 
 import httpx2
+from httpx2._content import encode_request
+from httpx2._urls import host_header
 
 from fanfold_consumers.concurrency.bridge import in_event_loop
 from fanfold_consumers.models.network.transport import Transport
+from fanfold_schemas.redaction import without_url_secrets
 
+_UNUSUAL = ("data", "files", "cookies", "extensions")
 _SDK_DEFAULTS: dict[str, Any] = {
     "timeout": httpx2.Timeout(600, connect=5),
     "follow_redirects": True,
     "limits": httpx2.Limits(max_connections=1000, max_keepalive_connections=100),
 }
+
+
+def _hide_url_secrets(record: logging.LogRecord) -> bool:
+    record.msg, record.args = without_url_secrets(record.getMessage()), None
+    return True
+
+
+_httpx2_log = logging.getLogger("httpx2")
+_httpx2_log.addFilter(_hide_url_secrets)
 
 
 @lru_cache(maxsize=8)
@@ -53,6 +68,48 @@ class DualClient(httpx2.Client, httpx2.AsyncClient):  # type: ignore[misc]
 
     def send(self, request: httpx2.Request, **options: Any) -> Any:
         return (self.blocking if caller_blocks(request) else self.awaiting).send(request, **options)
+
+    def direct_transport(self, request: httpx2.Request, options: Mapping[str, Any]) -> Transport | None:
+        """The transport for `request`, if httpx2 would do nothing on the way to it."""
+        hooks, auth = self._event_hooks, options.get("auth", httpx2.USE_CLIENT_DEFAULT)
+        if hooks["request"] or hooks["response"] or _httpx2_log.isEnabledFor(logging.INFO):
+            return None
+        if (self._auth if auth is httpx2.USE_CLIENT_DEFAULT else auth) is not None or request.url.userinfo:
+            return None
+        transport = self._transport_for_url(request.url)
+        return transport if type(transport) is Transport else None
+
+    def build_request(self, method: str, url: httpx2.URL | str, **options: Any) -> httpx2.Request:
+        """As httpx2's own. That goes through the headers a dozen times, which a usual POST can do without."""
+        content, value = options.get("content"), options.get("json")
+        is_usual = (type(content) is bytes and content) or (content is None and value is not None)
+        if not is_usual or method.upper() != "POST" or any(options.get(name) is not None for name in _UNUSUAL):
+            return super().build_request(method, url, **options)
+        implied, stream = encode_request(content=content, json=value)
+        timeout = options.get("timeout", httpx2.USE_CLIENT_DEFAULT)
+        timeouts = (self.timeout if timeout is httpx2.USE_CLIENT_DEFAULT else httpx2.Timeout(timeout)).as_dict()
+        request = httpx2.Request(
+            method,
+            self._merge_url(url),
+            params=self._merge_queryparams(options.get("params")),
+            headers=options.get("headers"),
+            stream=stream,
+            extensions={"timeout": timeouts},
+        )
+        given = request.headers._list
+        names = {field[1] for field in given}
+        fields = [field for field in self.headers._list if field[1] not in names] + given
+        names.update([field[1] for field in self.headers._list])
+        if b"host" in names or b"transfer-encoding" in names or not request.url.raw_host:
+            return super().build_request(method, url, **options)
+        request.headers._list = [(b"Host", b"host", host_header(request.url)), *fields]
+        if self.cookies:
+            self.cookies.set_cookie_header(request)
+        for name, text in implied.items():
+            if (lowered := name.lower().encode()) not in names:
+                request.headers._list.append((name.encode(), lowered, text.encode()))
+        request.read()
+        return request
 
     def stream(self, *arguments: Any, **options: Any) -> Any:
         return _kind().stream(self, *arguments, **options)

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import ssl
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -53,6 +53,12 @@ class Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         if (options := self._options_for(request)) is None:
             return await self._own_of_this_loop().handle_async_request(request)
         return await _send(request, options)
+
+    def send_now(self, request: httpx2.Request, blocking: bool) -> Coroutine[Any, Any, httpx2.Response] | None:
+        """The response, if aiohttp can get it. For a caller that blocks, the coroutine never suspends."""
+        if (options := self._options_for(request)) is None:
+            return None
+        return _send_blocking(request, options) if blocking else _send(request, options)
 
     def _options_for(self, request: httpx2.Request) -> dict[str, Any] | None:
         """None for a streamed upload, an upgrade, an extension such as `trace`, or what may have to be refused."""
@@ -115,6 +121,10 @@ def _timeout(connect: float | None, read: float | None) -> aiohttp.ClientTimeout
     return aiohttp.ClientTimeout(connect=connect, sock_read=read, ceil_threshold=float("inf"))
 
 
+async def _send_blocking(request: httpx2.Request, options: dict[str, Any]) -> httpx2.Response:
+    return background_loop().wait_for(_send(request, options))
+
+
 async def _send(request: httpx2.Request, options: dict[str, Any]) -> httpx2.Response:
     session = await session_of_this_loop()
     try:
@@ -123,25 +133,34 @@ async def _send(request: httpx2.Request, options: dict[str, Any]) -> httpx2.Resp
         is_whole = reply.closed and reply.content.exception() is None
         body = httpx2.ByteStream(reply.content.read_nowait()) if is_whole else _ArrivingBody(request, reply)
     except _FAILURES as error:
-        failure = _equivalent(error)
+        failure = _equivalent(error, request)
     else:
         version = b"HTTP/1.1" if reply.version == aiohttp.HttpVersion11 else b"HTTP/1.0"
         extensions = {"http_version": version, "reason_phrase": (reply.reason or "").encode(errors="replace")}
-        return httpx2.Response(reply.status, headers=reply.raw_headers, stream=body, extensions=extensions)
+        return httpx2.Response(
+            reply.status, headers=reply.raw_headers, stream=body, request=request, extensions=extensions
+        )
     raise failure  # out here, so that it is not chained to aiohttp's error, which may quote the URL
 
 
-def _equivalent(error: Exception) -> httpx2.TransportError:
+def _equivalent(error: Exception, request: httpx2.Request) -> httpx2.TransportError:
     kind = next(ours for theirs, ours in _EQUIVALENTS if isinstance(error, theirs))
+    return kind(_description(error), request=request)
+
+
+def _description(error: Exception) -> str:
+    """Without the URL."""
     if isinstance(error, TimeoutError):
-        return kind("timed out")
+        return "timed out"
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return f"{error.status} {error.message}"
     if isinstance(error, aiohttp.ClientResponseError):
-        return kind(f"{error.status} {error.message}" if kind is httpx2.ProxyError else error.message)
+        return error.message
     if isinstance(error, aiohttp.ClientPayloadError):
-        return kind("The connection was closed before the end of the response.")
+        return "The connection was closed before the end of the response."
     if isinstance(error, aiohttp.ServerDisconnectedError):
-        return kind("The server closed the connection without sending a response.")
-    return kind(str(error if kind is httpx2.ConnectError else error.__cause__ or error))
+        return "The server closed the connection without sending a response."
+    return str(error if isinstance(error, aiohttp.ClientConnectorError) else error.__cause__ or error)
 
 
 class _LargeBody(aiohttp.BytesPayload):
@@ -162,6 +181,7 @@ class _ArrivingBody(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     """The body of a response, as it arrives."""
 
     def __init__(self, request: httpx2.Request, reply: aiohttp.ClientResponse) -> None:
+        self._request = request
         self._timeouts = request.extensions["timeout"]
         self._reply = reply
         self._loop = asyncio.get_running_loop()
@@ -188,7 +208,7 @@ class _ArrivingBody(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         try:
             return await content.readany(), content.at_eof()
         except _FAILURES as error:
-            failure = _equivalent(error)
+            failure = _equivalent(error, self._request)
         raise failure
 
     def close(self) -> None:

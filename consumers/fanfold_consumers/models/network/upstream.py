@@ -12,24 +12,51 @@ from fanfold_consumers.models.network.dual_client import DualClient
 class Upstream:
     """A response whose body is still to come. For a caller that blocks, its coroutines never suspend."""
 
-    __slots__ = ("_chunks", "_loop", "response")
+    __slots__ = ("_chunks", "_headers", "_loop", "response")
 
-    def __init__(self, response: httpx2.Response, blocking: bool) -> None:
+    def __init__(self, response: httpx2.Response, loop: asyncio.AbstractEventLoop | None) -> None:
         self.response = response
+        self._headers = {name.lower(): value for name, value in response.headers.raw}
         self._chunks: Any = None
-        self._loop = None if blocking else asyncio.get_running_loop()
+        self._loop = loop
 
     @classmethod
     async def open(
         cls, client: DualClient, blocking: bool, request: httpx2.Request, options: Mapping[str, Any]
     ) -> Self:
+        loop = None if blocking else asyncio.get_running_loop()
+        transport, history = client.direct_transport(request, options), []
+        if transport and (sending := transport.send_now(request, blocking)):
+            upstream = cls(await sending, loop)
+            response = upstream.response
+            response.default_encoding = client._default_encoding
+            if b"set-cookie" in upstream._headers:
+                client.cookies.extract_cookies(response)
+            if b"location" not in upstream._headers or not response.has_redirect_location:
+                return upstream
+            request = response.next_request = client._build_redirect_request(request, response)
+            follows = options.get("follow_redirects", httpx2.USE_CLIENT_DEFAULT)
+            if not (client.follow_redirects if follows is httpx2.USE_CLIENT_DEFAULT else follows):
+                return upstream
+            await upstream.read()
+            history.append(response)
         if blocking:
-            return cls(client.blocking.send(request, stream=True, **options), blocking)
-        return cls(await client.awaiting.send(request, stream=True, **options), blocking)
+            response = client.blocking.send(request, stream=True, **options)
+        else:
+            response = await client.awaiting.send(request, stream=True, **options)
+        response.history[:0] = history
+        return cls(response, loop)
+
+    def header(self, name: bytes) -> str:
+        return self._headers.get(name, b"").decode("latin-1")
 
     async def read(self) -> bytes:
+        response = self.response
+        if type(response.stream) is httpx2.ByteStream and b"content-encoding" not in self._headers:
+            return fill(response, b"".join(response.stream))
         try:
-            return await self.response.aread() if self._loop else self.response.read()
+            is_here = self._loop is None or type(response.stream) is httpx2.ByteStream
+            return response.read() if is_here else await response.aread()
         except BaseException:
             await self.close()
             raise
@@ -48,3 +75,10 @@ class Upstream:
             self.response.close()
         elif not self._loop.is_closed():
             asyncio.run_coroutine_threadsafe(self.close(), self._loop)
+
+
+def fill(response: httpx2.Response, body: bytes) -> bytes:
+    """Leave `response` as reading it would, without passing `body` through httpx2's decoders."""
+    response._content, response._num_bytes_downloaded = body, len(body)
+    response.is_closed = response.is_stream_consumed = True
+    return body

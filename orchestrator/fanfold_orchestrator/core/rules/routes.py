@@ -19,8 +19,8 @@ class Unfit(Refused):
 def label_of(spec: NodeSpec, output: Any) -> str | None:
     if not spec.edges:
         return None
-    label = output.get(spec.label) if isinstance(output, dict) else output
-    if not isinstance(label, str) or label not in spec.edges:
+    label: str = spec.label_in(output)
+    if not spec.has_edge(label):
         allowed = ", ".join(map(repr, spec.edges))
         raise Unfit("unknown_edge", f"Unknown edge {bounded(repr(label), 200)}: {spec.name!r} allows {allowed}.")
     return label

@@ -4,36 +4,12 @@ import re
 import shlex
 from pathlib import Path
 
-import openai
-import pytest
 from harness import until
-from model_server import ModelServer, Reply
+from model_server import Reply
+from model_steps import KEY, QUICKLY, asker, workflow
 from pydantic import BaseModel
 
-from fanfold import END, Context, Retry, Workflow, effect, http_client
-
-KEY = "sk-test-0123456789abcdefghijklmnop"
-QUICKLY = Retry(attempts=3, backoff="10ms")
-
-
-@pytest.fixture
-def server():
-    with ModelServer() as server:
-        yield server
-
-
-def asker(server, **options):
-    client = openai.AsyncOpenAI(base_url=server.url, api_key=KEY, http_client=http_client(**options))
-
-    async def ask(prompt):
-        messages = [{"role": "user", "content": prompt}]
-        return (await client.chat.completions.create(model="gpt-4o-mini", messages=messages)).choices[0].message.content
-
-    return ask
-
-
-def workflow(name="flow", **options):
-    return Workflow(name, owner="tests", respond_within="1h", **options)
+from fanfold import END, Context, Retry, effect
 
 
 class Job(BaseModel):
@@ -159,7 +135,7 @@ def test_no_key_is_in_any_table_topic_or_log(cluster, server, tmp_path):
     env |= {f"{sdk}_BASE_URL": server.url for sdk in ("OPENAI", "ANTHROPIC")}
     cluster.orchestrator()
     with (tmp_path / "log").open("wb") as log:
-        cluster.spawn("worker", Path(__file__).parents[1] / "apps/models_leaks.py", env=env, stdout=log, stderr=log)
+        cluster.spawn("worker", Path(__file__).parents[2] / "apps/models_leaks.py", env=env, stdout=log, stderr=log)
     until(lambda: cluster.sql("SELECT 1 FROM ns.workers"))
     prompts = ["ok", "401", "429", "mid-stream", "newline", "claude ok", "claude 401"]
     cluster.client.wait(cluster.client.trigger("leaks", prompts), timeout=60)

@@ -11,7 +11,7 @@ import anthropic
 import openai
 import psycopg
 import pytest
-from harness import Cluster, namespace_on, until
+from harness import until
 from model_server import ModelServer, Reply
 from model_steps import (
     GPT,
@@ -20,7 +20,6 @@ from model_steps import (
     STREAMS,
     TRACE,
     WAYS,
-    Run,
     achat,
     advice,
     anthropic_async,
@@ -43,28 +42,6 @@ from fanfold import Context, Price, Quota, http_client
 from fanfold_consumers.concurrency.bridge import BLOCKING, run_blocking
 from fanfold_consumers.errors import Fenced, Halted, Interrupt, Stopped
 from fanfold_consumers.ports.model_log import CallRecord
-from fanfold_foundation.postgres import Database
-
-
-@pytest.fixture(scope="module")
-def shared(servers, tmp_path_factory):
-    with (
-        namespace_on(servers) as settings,
-        Cluster(settings, tmp_path_factory.mktemp("models")) as cluster,
-        contextlib.closing(Database(settings, "worker")) as database,
-    ):
-        yield cluster, database
-
-
-@pytest.fixture
-def server():
-    with ModelServer() as server:
-        yield server
-
-
-@pytest.fixture
-def run(shared):
-    return Run(*shared)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -263,7 +240,8 @@ def test_a_429_holds_back_the_consumer_in_another_worker_until_a_fence(run, serv
         until(lambda: run.cluster.sql("SELECT 1 FROM ns.model_slowdowns WHERE consumer = %s", run.id))
         other = run.new_worker()
         steps.append(threads.submit(step, other))
-        until(lambda: other.model_log.paused_for(run.id) > 500)
+        slowdown = until(lambda: other.model_log.slowdown(run.id, f"{server.url}/chat/completions {GPT}"))
+        assert slowdown.until - time.monotonic() > 500
         for execution in executions:
             execution.fenced = True
         assert [each.result() for each in steps] == [None, None]

@@ -1,0 +1,1 @@
+"""What providers' requests and responses mean. These modules only read: they send and store nothing."""
