@@ -6,13 +6,13 @@ import itertools
 
 import anthropic
 import openai
-from pydantic import TypeAdapter
 
 from fanfold import Retry, Workflow, http_client
 from fanfold.presentation.commands import as_command
 from fanfold_consumers.app import App, Handler
 from fanfold_consumers.step.execution import Execution, current_execution
 from fanfold_consumers.worker.processes import services_on
+from fanfold_schemas.codec.typed import Codec
 from fanfold_schemas.ids import Ids, new_id
 
 KEY = "sk-test-0123456789abcdefghijklmnop"
@@ -36,7 +36,7 @@ class Run:
     def step(self, key="k", generation=1, visit=1, replay=False, worker=None, items=(0,), fresh=False, **options):
         """With `batch=`, `items` are the indexes of the batch's items."""
         attempt = options.pop("attempt", None) or next(self._attempts)
-        handler = Handler("flow", "node", self.id, print, (), TypeAdapter(str), **options)
+        handler = Handler("flow", "node", self.id, print, (), Codec(str), **options)
         steps = [{"step_id": f"{6 + generation}.{n}.{attempt}", "key": f"{key}{n or ''}", "item": b""} for n in items]
         ids, facts = Ids(self.id, steps[0]["step_id"], TRACE), {"fresh": True} if fresh else {}
         work = {"workflow": self.id, "node": "node", "generation": generation, "visit": visit, "steps": steps}

@@ -48,7 +48,7 @@ class Handler:
     function: Callable[..., Any]
     """`def` or `async def`, or a generator of either kind. It is called with keywords."""
     bindings: tuple[Binding, ...]
-    output: Any
+    output: Codec
     """Of one item's output; of one element if `many`."""
     many: bool = False
     batch: int | None = None

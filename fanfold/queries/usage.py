@@ -1,12 +1,14 @@
 """Tokens and cost. What is unknown is never shown as zero, and never hides what is known."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from fanfold.presentation.formats import dollars
 from fanfold.queries.filters import Where
 from fanfold_foundation.postgres import Session
+from fanfold_schemas import marks
 from fanfold_schemas.sentences import counted
 
 
@@ -147,7 +149,7 @@ def model_calls(session: Session, run_id: str, node: str, key: str) -> list[Mode
              LEFT JOIN ns.model_calls s ON (s.run_id, s.node, s.key, s.id) = (c.run_id, c.node, c.key, c.source)
              WHERE c.run_id = %s AND c.node = %s AND c.key = %s ORDER BY c.id"""
     return [
-        ModelCall(**row | {body: row[body].decode(errors="replace") for body in ("request", "response")})
+        ModelCall(**row | {body: _text(row[body]) for body in ("request", "response")})
         for row in session.dicts(sql, [run_id, node, key])
     ]
 
@@ -169,3 +171,10 @@ def tokens_text(usage: Usage) -> str:
     if not usage.unmeasured_calls:
         return f"{usage.tokens:,}"
     return f"{usage.tokens:,} + unknown" if usage.tokens else "unknown"
+
+
+def _text(body: bytes) -> Any:
+    """An answer of `ctx.cached` may have a mark. Any other body is shown as it is."""
+    with suppress(ValueError):
+        body = marks.plain(body) if body.startswith(marks.SIGN) else body
+    return body.decode(errors="replace")

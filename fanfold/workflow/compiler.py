@@ -62,8 +62,7 @@ class _Compiler:
         children = {name: self.graphs[node.child.name] for name, node in flow.nodes.items() if node.child}
         has_effects = bool(self.effects) or any(child.has_effects for child in children.values())
         graph = GraphSpec(flow.name, self.consumer, nodes, input_schema, has_effects, children=children)
-        built_in = (replace(each, output=type_schemas.codec_for(None)) for each in builtin_handlers(graph))
-        return graph, [*self.handlers, *built_in]
+        return graph, [*self.handlers, *builtin_handlers(graph)]
 
     def _spec(self, node: Node) -> NodeSpec:
         options = node.options

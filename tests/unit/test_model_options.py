@@ -42,7 +42,7 @@ def test_a_simulation_sends_every_call_at_once_and_caches_none():
     @flow.task()
     def ask(ctx: Context) -> tuple[str, str]:
         ctx.usage(model="local", cost=1)
-        assert ctx.cached("request", lambda: (ctx.attempt,)) == [ctx.attempt]
+        assert ctx.cached("request", lambda: (ctx.attempt,)) == (ctx.attempt,)
         client = gpt(server, quota=Quota("q", requests_per_minute=1))
         return chat(client, "first"), chat(client, "second")
 

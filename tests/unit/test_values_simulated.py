@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
+import numpy as np
 import pytest
 from pydantic import AfterValidator, BaseModel, Field
 
@@ -156,3 +157,14 @@ def test_unannotated_handlers_pass_a_value_as_it_is_and_get_json_from_an_annotat
 
     assert simulate(flow).status == "succeeded"
     assert seen == [sent, {"id": 1, "tenant": "a"}]
+
+
+def test_a_cached_answer_arrives_as_it_was_given():
+    flow, seen = Workflow("cached"), []
+    answer = {"verdict": Refuse(id=1), "scan": b"\xff", "odds": float("-inf"), 1: (2,)}
+
+    @flow.task()
+    def ask(ctx: Context) -> None:
+        seen.append(ctx.cached({"vector": np.float32([0.5])}, lambda: answer))
+
+    assert (simulate(flow).status, seen) == ("succeeded", [answer])

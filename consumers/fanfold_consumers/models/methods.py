@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
+from pydantic_core import from_json, to_json, to_jsonable_python
 
 from fanfold_consumers.concurrency.bridge import AWAITING, BLOCKING, Bridge, in_event_loop, run_blocking
 from fanfold_consumers.errors import Halted
@@ -16,9 +16,13 @@ from fanfold_consumers.models.summary import RequestSummary
 from fanfold_consumers.ports.budgets import BudgetRequest
 from fanfold_consumers.step.execution import Execution
 from fanfold_schemas.causes.models import PriceUnknown
+from fanfold_schemas.codec.forms import plain_form
+from fanfold_schemas.codec.typed import Codec, Misfit
 from fanfold_schemas.errors import Cause, FanfoldError
 from fanfold_schemas.limits import bounded
 from fanfold_schemas.values import content_digest
+
+_ANSWERS = Codec(Any, is_finite=False)
 
 
 class _Report(NamedTuple):
@@ -38,7 +42,7 @@ class ModelMethods:
         """Return the recorded answer to `request`, or else call `compute()` and record its answer.
 
         Use it for a model that is not behind HTTP, so that retries and reruns do not compute again. The answer comes
-        back as JSON gives it. Put in `request` everything that the answer depends on.
+        back as it was given. Put in `request` everything that the answer depends on.
 
         In an `async def` handler, await it. `compute` may then be async too, and otherwise runs in a thread.
         """
@@ -87,12 +91,12 @@ async def _count(call: MeteredCall, report: _Report) -> None:
 
 
 async def _cached(execution: Execution, bridge: Bridge, request: Any, compute: Callable[[], Any]) -> Any:
-    body = json.dumps(from_json(_encode("request", request)), sort_keys=True, separators=(",", ":")).encode()
+    body = json.dumps(_request_form(request), sort_keys=True, separators=(",", ":")).encode()
     reports: list[_Report] = []
     call = MeteredCall(execution, bridge, RequestSummary(content_digest(body), body))
     try:
         if recorded := await call.recall():
-            return from_json(recorded.response)
+            return _ANSWERS.decode(recorded.response)
         await call.admit()
         if call.admission:
             call.admission.name_hold("compute")  # which may make calls of its own
@@ -105,7 +109,7 @@ async def _cached(execution: Execution, bridge: Bridge, request: Any, compute: C
     await _record(call, reports, response=answer, content_type="application/json")
     if call.admission and call.admission.limits.has_dollar_budget:
         _require_prices(call, reports)
-    return from_json(answer)
+    return _ANSWERS.decode(answer)
 
 
 async def _compute(bridge: Bridge, compute: Callable[[], Any], reports: list[_Report]) -> bytes:
@@ -118,14 +122,17 @@ async def _compute(bridge: Bridge, compute: Callable[[], Any], reports: list[_Re
             answer = await answer
     finally:
         _reports.reset(token)
-    return _encode("result", answer)
-
-
-def _encode(what: str, value: object) -> bytes:
     try:
-        return to_json(to_jsonable_python(value, bytes_mode="base64"))
-    except PydanticSerializationError as error:
-        raise FanfoldError(f"The {what} of ctx.cached must be JSON or a pydantic model. {error}") from None
+        return _ANSWERS.encode(answer)
+    except Misfit as misfit:
+        raise FanfoldError(f"The result of ctx.cached cannot be written as JSON{misfit.where_and_why}") from None
+
+
+def _request_form(request: object) -> Any:
+    try:
+        return from_json(to_json(to_jsonable_python(request, bytes_mode="base64", fallback=plain_form)))
+    except ValueError as error:
+        raise FanfoldError(f"The request of ctx.cached must be JSON or a pydantic model. {error}") from None
 
 
 async def _record(call: MeteredCall, reports: list[_Report], **outcome: Any) -> None:

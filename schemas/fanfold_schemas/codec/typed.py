@@ -33,6 +33,7 @@ class Misfit(ValueError):
 
     def __init__(self, where_and_why: str) -> None:
         super().__init__(f"does not fit its annotation{where_and_why}")
+        self.where_and_why = where_and_why
 
     @staticmethod
     def of(error: Exception) -> "Misfit":

@@ -386,10 +386,10 @@ def test_cached_and_usage_do_the_same_for_a_local_model(run):
 
     with run.step() as execution:
         ctx = Context(execution)
-        assert asyncio.run(in_a_loop({"a": 1, "b": 2})) == [1, "é"]
+        assert asyncio.run(in_a_loop({"a": 1, "b": 2})) == (1, "é")
     with pytest.raises(Halted, match="budget of 100 tokens") as halted, run.step() as execution:
         ctx = Context(execution)
-        assert ctx.cached({"b": 2, "a": 1}, compute) == [1, "é"]
+        assert ctx.cached({"b": 2, "a": 1}, compute) == (1, "é")
         ctx.cached({"a": 2}, compute)
     assert advice(halted) == [f"fanfold resume {run.id} --budget=200tokens"]
     assert computed == [1]
