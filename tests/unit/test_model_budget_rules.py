@@ -61,7 +61,8 @@ def test_each_limit_holds_by_itself():
     def verdict(spent, calls):
         return Account("run", (1.0, 1000), spent, Amount(), calls).decide(forecast, True)
 
-    assert [verdict(Amount(0.5, 950), calls) for calls in (0, 1)] == ["go", "wait"]
+    assert [verdict(Amount(0.5, 910), calls) for calls in (0, 1)] == ["go", "wait"]
+    assert verdict(Amount(0.5, 950), 0).needed == 100, "with no limit on output, it is judged by what is likely"
     assert [verdict(spent, 1).code for spent in (Amount(1, 0), Amount(0, 1000))] == [
         "dollar_budget_reached", "token_budget_reached",
     ]  # fmt: skip

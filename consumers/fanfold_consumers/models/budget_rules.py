@@ -39,7 +39,7 @@ class Account:
         for unit, limit in enumerate(self.budget):
             taken = self.spent[unit] + self.held[unit]
             if limit is not None and not _fits_alone(forecast, unit, taken, limit):
-                return self._reached(unit, taken, forecast.at_limit[unit] if forecast.at_limit else 0)
+                return self._reached(unit, taken, (forecast.at_limit or forecast.likely)[unit])
         return "go"
 
     def hold(self, amount: Amount) -> None:
@@ -54,9 +54,7 @@ class Account:
 
 
 def _fits_alone(forecast: Forecast, unit: int, taken: float, limit: float) -> bool:
-    if forecast.at_limit is None:
-        return taken < limit
-    if taken + forecast.at_limit[unit] <= limit * _MOST_SPENT:
+    if taken < limit and taken + (forecast.at_limit or forecast.likely)[unit] <= limit * _MOST_SPENT:
         return True
-    # A generous limit on output must not leave much of the budget unused.
-    return taken < limit * _LEAST_SPENT and taken + forecast.likely[unit] <= limit
+    # Neither a generous limit on output nor a guess may leave much of the budget unused.
+    return taken < limit * _LEAST_SPENT and (forecast.at_limit is None or taken + forecast.likely[unit] <= limit)

@@ -114,7 +114,8 @@ class MeteredCall:
             self.admission = self.admission or CallAdmission(self.step, self.bridge, self.request, self.policy)
             with execution.clock_stopped():
                 slowdown = await self.admission.wait(self.gives_up_at)
-            self.has_waited = self._tries > 0 or time.monotonic() - self._asked_at > _NOTICEABLE_SECONDS
+            self.has_waited = time.monotonic() - self._asked_at > _NOTICEABLE_SECONDS
+        self.has_waited |= self._tries > 0
         self._started_at = time.time()
         return slowdown
 

@@ -26,6 +26,8 @@ _NEVER_SENT = (
     httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError, httpx2.LocalProtocolError,
     httpx2.UnsupportedProtocol,
 )  # fmt: skip
+_GATEWAY_GAVE_UP = (504, 524)
+"""The model behind it may have gone on, and billed."""
 _REPLACED_HEADERS = (b"content-encoding", b"content-length", b"transfer-encoding")
 _Headers = list[tuple[bytes, bytes]]
 
@@ -129,7 +131,8 @@ class Exchange:
         if is_stale and call.admission:
             call.admission.keep_turn()
         content_type = upstream.header(b"content-type")
-        await call.record(NOTHING, status=status, error=refusal.message, response=body, content_type=content_type)
+        charge = UNKNOWN if status in _GATEWAY_GAVE_UP else NOTHING
+        await call.record(charge, status=status, error=refusal.message, response=body, content_type=content_type)
         self._patience = self._patience or Patience(call, host)
         if await self._patience.waits_out(refusal):
             return None

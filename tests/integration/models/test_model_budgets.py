@@ -83,12 +83,13 @@ def test_a_large_budget_holds_no_call_back(run, server):
 
 def test_calls_wait_for_another_workers_share_and_are_charged_for_it_if_it_dies(run, server):
     run.budget(tokens=1000)
-    run.cluster.sql("INSERT INTO ns.model_reservations VALUES (%s, 'other', 1e12, 3, 0, 1000, 0, 980)", run.id)
+    run.cluster.sql("INSERT INTO ns.model_reservations VALUES (%s, 'other', 1e12, 3, 0, 1000, 0, 800)", run.id)
     with pytest.raises(Fenced), run.step() as execution:
         threading.Timer(0.2, setattr, [execution, "fenced", True]).start()
         chat(gpt(server))
     assert not server.requests
     run.cluster.sql("UPDATE ns.model_reservations SET expires_at = 0 WHERE holder = 'other' AND root = %s", run.id)
+    server.answer = lambda request: Reply(input_tokens=95)
     with pytest.raises(Halted), run.step():
         for _ in range(3):
             chat(gpt(server))

@@ -121,6 +121,14 @@ def test_an_unknown_endpoint_gets_its_own_streams_and_errors(run, server):
     assert (run.sums(), len(server.requests)) == ((2, 0, 0, 0, 0, 2), 4)
 
 
+def test_a_call_that_a_gateway_gave_up_on_may_have_been_billed(run, server):
+    for status in (500, 504):
+        server.script.append(Reply(status=status))
+        with pytest.raises(openai.InternalServerError), run.step():
+            chat(gpt(server))
+    assert run.calls("cost") == [(0,), (None,)]
+
+
 def test_a_user_declares_what_an_endpoint_is(run, server):
     for _ in range(2):
         with run.step():
