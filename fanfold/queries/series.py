@@ -4,11 +4,12 @@ import time
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from fanfold.queries.stats import quantile, summed
+from fanfold.queries.stats import quantile
 from fanfold.queries.usage import SUMS, Usage, total, usage_of
 from fanfold.queries.workflows import find_workflow
 from fanfold_foundation.postgres import Session
 from fanfold_schemas.durations import seconds
+from fanfold_schemas.stats import summed
 
 Window = Literal["1h", "6h", "24h", "7d"]
 WINDOWS = get_args(Window)

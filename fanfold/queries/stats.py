@@ -1,5 +1,6 @@
 """Figures for each node and each consumer, from counters alone."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ from fanfold.queries.filters import Moment, Where, epoch
 from fanfold.queries.letters import dlq_status
 from fanfold.queries.usage import SUMS, Usage, usage_of
 from fanfold_foundation.postgres import Session
-from fanfold_schemas.stats import BUCKETS
+from fanfold_schemas.stats import BUCKETS, first_minute, summed
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def stats(session: Session, *, workflow: str | None = None, since: Moment | None
 
 def node_stats(session: Session, workflow: str | None, since: Moment | None) -> list[NodeStatsView]:
     start = epoch(since)
-    where = Where("minute = 0" if start is None else f"minute >= {max(1, int(start // 60))}")
+    where = Where("minute = 0" if start is None else f"minute >= {first_minute(start, time.time())}")
     where.given("workflow = %s", workflow)
     sql = f"SELECT workflow, node, {SUMS} FROM ns.model_stats WHERE {where} GROUP BY 1, 2"
     usage = {row[:2]: usage_of(row[2:]) for row in session.rows(sql, where.params)}
@@ -107,11 +108,6 @@ def node_stats(session: Session, workflow: str | None, since: Moment | None) -> 
             )
         )
     return found
-
-
-def summed(histogram: str) -> str:
-    places = range(1, len(BUCKETS) + 2)
-    return f"ARRAY[{', '.join(f'coalesce(sum({histogram}[{place}]), 0)::bigint' for place in places)}]"
 
 
 def quantile(counts: Sequence[int], share: float) -> float | None:

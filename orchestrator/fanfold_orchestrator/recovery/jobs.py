@@ -9,6 +9,7 @@ from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.core.messages import Message
 from fanfold_orchestrator.recovery.schedules import fire_schedules
 from fanfold_orchestrator.store.deletion import Retention, purge
+from fanfold_orchestrator.store.stats import Thinning
 from fanfold_orchestrator.store.sweeps import forget_dead_workers, late_effects
 from fanfold_topics.names import Names
 from fanfold_topics.producer import Producer
@@ -31,4 +32,5 @@ def periodic_jobs(names: Names, producer: Producer, stopping: Callable[[], bool]
         *firing,
         PeriodicJob(1, Retention()),
         PeriodicJob(0.5, purge),
+        PeriodicJob(1, Thinning()),
     ]
