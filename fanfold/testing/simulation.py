@@ -284,7 +284,7 @@ class Simulation:
         names = [spec.name for spec in self._generation.spec.nodes]
         if node not in names:
             raise NotFound(no_such("node", node, names))
-        return self._generation.visits_to(node)
+        return list(self._generation.visits_to(node))
 
     def _is_in_loop(self, node: str) -> bool:
         return any(node in head.loop for head in self._generation.spec.loop_heads)

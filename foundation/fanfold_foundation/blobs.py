@@ -47,6 +47,16 @@ class PostgresValues:
             average = sum(len(output) for _, output in page) // len(rows) + 1
             size = max(16, min(_PAGE_ROWS, _PAGE_BYTES // average))
 
+    def laps(self, first: int, after: int, count: int) -> list[tuple[int, bytes]]:
+        sql = """SELECT v.* FROM ns.visits f, LATERAL (
+                     SELECT sequence, coalesce(output, 'null') FROM ns.visits
+                     WHERE run_id = f.run_id AND generation = f.generation AND sequence > %s
+                       AND node = f.node AND state = 'succeeded' ORDER BY sequence LIMIT %s
+                 ) v WHERE f.id = %s ORDER BY 1"""
+        if len(rows := self._rows(sql, after, count, first)) < count:
+            raise NotFound("The earlier laps of a loop are gone. Their run may have been deleted.")
+        return rows
+
     def failures(self, visit: int) -> Iterator[FailedItem]:
         sql = """SELECT index, key, coalesce(error, ''), state FROM ns.items
                  WHERE visit = %s AND state <> 'succeeded' AND index > %s ORDER BY index LIMIT %s"""

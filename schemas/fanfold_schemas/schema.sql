@@ -245,7 +245,8 @@ CREATE TABLE ns.visits (
     started_at float8 NOT NULL,
     ended_at float8
 ) WITH (fillfactor = 80);
-CREATE INDEX ON ns.visits (run_id);
+CREATE INDEX ON ns.visits (run_id, generation, sequence);
+CREATE INDEX ON ns.visits (run_id, corrected) WHERE corrected > 0;
 CREATE INDEX ON ns.visits (queue, priority DESC, turn) WHERE queue IS NOT NULL;
 CREATE INDEX ON ns.visits (kind, started_at) WHERE state = 'open';
 CREATE INDEX ON ns.visits (id) WHERE calls > 0;

@@ -5,6 +5,7 @@ A value is bytes: JSON, or `@` followed by a JSON reference to where the JSON is
     @{"blob": DIGEST, "run": RUN}                              one large value
     @{"chunks": ID, "run": RUN, "parts": N, "count": N, "digest": DIGEST}   a long list
     @{"outputs": VISIT, "flatten": BOOL, "chained": BOOL, "digest": DIGEST} a fan-out's outputs
+    @{"laps": FIRST_VISIT, "count": N, "digest": DIGEST}       a node's outputs in the laps of a long loop
     @{"object": {NAME: VALUE}} and @{"array": [VALUE]}         values that hold references
 
 Any JSON value may carry a mark, as `fanfold_schemas.marks` describes.
@@ -62,6 +63,9 @@ class ValueStore(BlobSink, Protocol):
 
     def outputs(self, visit: int, chained: bool) -> Iterator[tuple[str, bytes]]:
         """The key and output of each item that succeeded, in input order."""
+
+    def laps(self, first: int, after: int, count: int) -> list[tuple[int, bytes]]:
+        """The sequence and output of the next `count` visits that succeeded, to the node and generation of `first`."""
 
     def failures(self, visit: int) -> Iterator[FailedItem]: ...
 
@@ -134,6 +138,11 @@ def fingerprint(value: bytes) -> str:
         members = target["object"].items() if "object" in target else enumerate(target["array"])
         return content_digest(to_json([(name, fingerprint(member.encode())) for name, member in members]))
     return target.get("blob") or target.get("digest") or content_digest(value)
+
+
+def digest_with_lap(digest: str, output: bytes) -> str:
+    """Of a node's laps, from that of all but the last. That of none is empty."""
+    return content_digest(f"{digest}{fingerprint(output)}".encode())
 
 
 def check_size(size: int) -> None:
@@ -244,6 +253,9 @@ def elements(store: ValueStore, value: bytes) -> Iterator[bytes]:
                 yield from elements(store, output)
             else:
                 yield resolve(store, output)
+    elif "laps" in target:
+        for _, output in store.laps(target["laps"], -1, target["count"]):
+            yield resolve(store, output)
     elif "array" in target:
         for member in target["array"]:
             yield resolve(store, member.encode())

@@ -10,6 +10,7 @@ from fanfold_consumers.api.context import Context
 from fanfold_consumers.api.outputs import History, stored_outputs
 from fanfold_consumers.app import Binding, Handler
 from fanfold_consumers.errors import Returned
+from fanfold_consumers.handler.histories import Histories
 from fanfold_consumers.step.codec import read
 from fanfold_consumers.step.execution import Execution
 from fanfold_consumers.step.resources import Resources
@@ -26,6 +27,7 @@ class Fetcher:
 
     def __init__(self, store: ValueStore) -> None:
         self.store = store
+        self.histories = Histories(store)
         self._cache: OrderedDict[bytes, bytes] = OrderedDict()
         self._size = 0
         self._lock = threading.Lock()
@@ -99,7 +101,7 @@ class Binder:
         if binding.kind == "value":
             return decode(self._fetcher.fetch(value))
         if binding.kind == "history":
-            return History(map(decode, values.elements(self._fetcher.store, value)))
+            return self._fetcher.histories.lend(execution, (self.handler, binding.name), value, decode)
         outputs = stored_outputs(self._fetcher.store, value, decode)
         return outputs if binding.kind == "outputs" else iter(outputs)
 

@@ -1,8 +1,11 @@
 """Run state in memory. Each class mirrors a table: its `init` fields are the columns that `schema.sql` describes."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Literal
 
+from fanfold_orchestrator.core.archive import Archive, OnDemand
 from fanfold_orchestrator.core.visit_parts import Breaker, ItemCounts, ItemSource, QueueEntry, VisitResult
 from fanfold_schemas.commands import Identity
 from fanfold_schemas.envelopes import LetterClass
@@ -79,6 +82,16 @@ class Visit:
     """Those that are loaded, by index."""
 
 
+@dataclass(slots=True)
+class LapSummary:
+    """Of the visits to one node that succeeded, among the first `seen`."""
+
+    seen: int = 0
+    first: int = 0
+    count: int = 0
+    digest: str = ""
+
+
 @dataclass(slots=True, eq=False)
 class Generation:
     run_id: str
@@ -115,9 +128,15 @@ class Generation:
     stored: bool = field(init=False, default=False)
     run: "Run" = field(init=False, repr=False)
     spec: GraphSpec = field(init=False, repr=False)
-    visits: list[Visit] = field(init=False, default_factory=list, repr=False)
-    current: dict[str, Visit] = field(init=False, default_factory=dict, repr=False)
-    """By node: its visit in this lap."""
+    is_unread: bool = field(init=False, default=False)
+    """Its visits are still in its run's archive."""
+    _visits: list[Visit] = field(init=False, default_factory=list, repr=False)
+    _current: dict[str, Visit] = field(init=False, default_factory=dict, repr=False)
+    _by_node: dict[str, list[Visit]] = field(init=False, default_factory=dict, repr=False)
+    touched: dict[Visit, None] = field(init=False, default_factory=dict, repr=False)
+    """Its active visits, and those that have changed since that was last worked out."""
+    laps: dict[str, LapSummary] = field(init=False, default_factory=dict, repr=False)
+    """By node, for those whose history has been asked for."""
     input_keys: dict[str, str | Exception] | None = field(init=False, default=None, repr=False)
     """By field: the concurrency keys that its nodes take from its input. None until they have been read."""
     announced: Status | None = field(init=False, default=None)
@@ -125,16 +144,47 @@ class Generation:
     saved: str = field(init=False, default="", repr=False)
     """Its columns as the store last wrote them."""
 
+    def _read(self) -> "Generation":
+        if self.is_unread and self.run.archive:
+            self.run.archive.read_visits_of(self.number)
+        return self
+
+    @property
+    def visits(self) -> list[Visit]:
+        return self._read()._visits
+
+    @property
+    def current(self) -> dict[str, Visit]:
+        """By node: its visit in this lap."""
+        return self._read()._current if self.is_unread else self._current
+
     def add(self, visit: Visit) -> None:
         visit.owner, visit.spec = self, self.spec.by_name[visit.node]
         self.visits.append(visit)
-        self.run.visits[visit.id] = visit
+        self.run.loaded_visits[visit.id] = visit
+        self.touched[visit] = None
+        if visit.number:
+            self._by_node.setdefault(visit.node, []).append(visit)
         if not visit.cleared:
-            self.current[visit.node] = visit
+            self._current[visit.node] = visit
 
-    def visits_to(self, node: str) -> list[Visit]:
+    def visits_to(self, node: str) -> Sequence[Visit]:
         """Leaves out the laps in which it was skipped."""
-        return [visit for visit in self.visits if visit.node == node and visit.number]
+        return self._read()._by_node.get(node, ())
+
+    def active_visits(self) -> list[Visit]:
+        """In order, those that are open or have something left to do. It takes no longer in a long loop."""
+        active = [
+            visit
+            for visit in self._read().touched
+            if visit.state == "open"
+            or visit.dispatch.queue is not None
+            or visit.dispatch.bulk_action
+            or visit.counts.live
+        ]
+        active.sort(key=attrgetter("sequence"))
+        self.touched = dict.fromkeys(active)
+        return active
 
 
 @dataclass(slots=True, eq=False)
@@ -159,19 +209,46 @@ class Run:
     deleting: bool = False
 
     stored: bool = field(init=False, default=False)
-    generations: dict[int, Generation] = field(init=False, default_factory=dict, repr=False)
-    visits: dict[int, Visit] = field(init=False, default_factory=dict, repr=False)
+    archive: Archive | None = field(init=False, default=None, repr=False)
+    """None if it was read whole. Otherwise its current, last and live generations are loaded, at least."""
+    loaded_generations: dict[int, Generation] = field(init=False, default_factory=dict, repr=False)
+    loaded_visits: dict[int, Visit] = field(init=False, default_factory=dict, repr=False)
+
+    @property
+    def generations(self) -> Mapping[int, Generation]:
+        loaded = self.loaded_generations
+        return OnDemand(loaded, self.archive.read_generations) if self.archive else loaded
+
+    @property
+    def visits(self) -> Mapping[int, Visit]:
+        return OnDemand(self.loaded_visits, self.archive.read_visits) if self.archive else self.loaded_visits
 
     def add(self, generation: Generation, spec: GraphSpec) -> None:
         generation.run, generation.spec = self, spec
-        self.generations[generation.number] = generation
+        self.loaded_generations[generation.number] = generation
+
+    @property
+    def last_number(self) -> int:
+        return max(self.loaded_generations, default=0)
 
     @property
     def current(self) -> Generation:
-        return self.generations[self.generation or max(self.generations)]
+        return self.loaded_generations[self.generation or self.last_number]
 
     def live_generations(self) -> list[Generation]:
-        return [generation for generation in self.generations.values() if generation.ended_at is None]
+        return [generation for generation in self.loaded_generations.values() if generation.ended_at is None]
+
+    def graphs(self) -> list[GraphSpec]:
+        """Of all its generations."""
+        return [
+            *(one.spec for one in self.loaded_generations.values()),
+            *(self.archive.graphs() if self.archive else ()),
+        ]
+
+    def corrections(self) -> int:
+        """How many people have made in it."""
+        loaded = max((visit.result.corrected for visit in self.loaded_visits.values()), default=0)
+        return max(loaded, self.archive.corrections()) if self.archive else loaded
 
 
 @dataclass(slots=True, eq=False)

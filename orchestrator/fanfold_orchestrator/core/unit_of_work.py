@@ -73,9 +73,9 @@ class UnitOfWork:
     """Dispatch stopped at a limit on the transaction's size."""
 
     def locate(self, run_id: str, step: StepRef | None) -> tuple[Visit, Item] | None:
-        """The step's item, whatever attempt it is at."""
+        """The step's item, whatever attempt it is at, if it has been loaded."""
         run = self.runs.get(run_id)
-        visit = run.visits.get(step[0]) if run and step else None
+        visit = run.loaded_visits.get(step[0]) if run and step else None
         item = visit.items.get(step[1]) if visit and step else None
         return (visit, item) if visit and item else None
 
@@ -116,7 +116,10 @@ class UnitOfWork:
         self.changes.generations[generation] = self.unsettled[generation] = None
 
     def touch_visit(self, visit: Visit) -> None:
-        self.changes.visits[visit] = self.changes.generations[visit.owner] = self.unsettled[visit.owner] = None
+        owner = visit.owner
+        self.changes.visits[visit] = self.changes.generations[owner] = self.unsettled[owner] = owner.touched[visit] = (
+            None
+        )
 
     def stats(self, visit: Visit) -> NodeStats:
         return NodeStats() if visit.owner.shadow else self.changes.stats[visit.owner.run.workflow, visit.node]

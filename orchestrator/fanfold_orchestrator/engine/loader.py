@@ -27,8 +27,8 @@ def lock_runs(store: Store, unit: UnitOfWork, run_ids: Collection[str], wait: bo
         return
     for run in store.lock_runs(absent, wait).values():
         unit.runs[run.id] = run
-        for generation in run.generations.values():
-            if generation.input_keys is None and generation.ended_at is None:
+        for generation in run.live_generations():
+            if generation.input_keys is None:
                 generation.input_keys = {}
                 if concurrency_keys.needs_input(generation.spec):
                     data = values.resolve(store.values(unit), generation.input)

@@ -1,5 +1,6 @@
 """Run state and values in memory, for a simulation and for tests of the rules."""
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Protocol
@@ -14,7 +15,7 @@ from fanfold_schemas.errors import Cause, NotFound, Stated
 from fanfold_schemas.graph import GraphSpec
 from fanfold_schemas.ids import parse_step_id
 from fanfold_schemas.states import KEY_HOLDING_STATES, ItemState
-from fanfold_schemas.values import Blob, FailedItem
+from fanfold_schemas.values import NULL, Blob, FailedItem
 
 
 class EffectTable(Protocol):
@@ -236,6 +237,11 @@ class MemoryValues:
     def outputs(self, visit: int, chained: bool) -> Iterator[tuple[str, bytes]]:
         items = sorted(self._visits[visit].items.values(), key=lambda item: (item.position or "", item.index))
         return ((item.key, item.output or b"") for item in items if item.state == "succeeded")
+
+    def laps(self, first: int, after: int, count: int) -> list[tuple[int, bytes]]:
+        visits = self._visits[first].owner.visits_to(self._visits[first].node)
+        later = visits[bisect_right(visits, after, key=lambda visit: visit.sequence) :]
+        return [(one.sequence, one.result.output or NULL) for one in later if one.state == "succeeded"][:count]
 
     def failures(self, visit: int) -> Iterator[FailedItem]:
         items = self._visits[visit].items.values()

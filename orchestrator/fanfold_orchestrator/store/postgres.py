@@ -3,7 +3,6 @@
 Runs stay in memory between transactions. A run's version, read under its row lock, says whether that copy still holds.
 """
 
-from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
@@ -20,14 +19,13 @@ from fanfold_orchestrator.store.deferred import DeferredInPostgres
 from fanfold_orchestrator.store.protocol import Admission
 from fanfold_orchestrator.store.reader import read_letters, read_outdated_nodes, read_runs, rows_among
 from fanfold_orchestrator.store.registry import RegistryReader
+from fanfold_orchestrator.store.run_cache import RunCache
 from fanfold_orchestrator.store.tables import ITEMS, VISITS, as_json, selecting
 from fanfold_schemas.errors import Cause
 from fanfold_schemas.graph import GraphSpec
 from fanfold_schemas.states import KEY_HOLDING_STATES, ItemState
 from fanfold_schemas.values import ValueStore
 
-_CACHED_RUNS = 4096
-_CACHED_PARTS = 32
 _KEYS_AT_A_TIME = 2000
 
 # Every statement here is a handful of index look-ups, however small or stale the statistics say that a table is.
@@ -79,9 +77,9 @@ class PostgresStore:
         self.ids = self._ids()
         self.outbox_id: int | None = None
         """Of the last transaction, if it had anything to publish."""
-        self._cache: OrderedDict[str, Run] = OrderedDict()
-        self._reading: dict[Visit, None] = {}
-        """The visits that hold a part of their source, oldest first."""
+        self._cache = RunCache()
+        self._with_items: dict[Visit, None] = {}
+        """Those that have had items loaded in this transaction."""
         self._planned_at = 0.0
         self._written = self._written_when_planned = 0
 
@@ -93,7 +91,7 @@ class PostgresStore:
     @contextmanager
     def transaction(self, unit: UnitOfWork) -> Iterator[None]:
         connection = self.session.connection
-        self.outbox_id = None
+        self.outbox_id, self._with_items = None, {}
         try:
             connection.execute(_BEGIN + self._replanning(unit.now), prepare=False)
             yield
@@ -104,7 +102,7 @@ class PostgresStore:
             with suppress(psycopg.Error):
                 connection.execute("ROLLBACK", prepare=False)
             raise
-        self._remember(unit)
+        self._cache.keep(unit.runs.values(), unit.changes.visits | self._with_items)
         if unit.changes.controls:
             self.registry_reader.expire()
 
@@ -115,34 +113,13 @@ class PostgresStore:
         self._planned_at, self._written_when_planned = now, self._written
         return _REPLAN
 
-    def _remember(self, unit: UnitOfWork) -> None:
-        for visit in unit.changes.visits:
-            self._reading.pop(visit, None)
-            if visit.source.read_ahead:
-                self._reading[visit] = None
-        for visit in list(self._reading)[:-_CACHED_PARTS]:
-            visit.source.read_ahead = self._reading.pop(visit)
-        for run in unit.runs.values():
-            if run.ended_at is not None or run.status in ("waiting", "blocked"):
-                self._cache.pop(run.id, None)
-                continue
-            self._cache[run.id] = run
-            self._cache.move_to_end(run.id)
-            for visit in run.visits.values():
-                if visit.items:
-                    visit.items = {index: item for index, item in visit.items.items() if item.state == "running"}
-        while len(self._cache) > _CACHED_RUNS:
-            self._cache.popitem(last=False)
-
     def lock_runs(self, run_ids: Collection[str], wait: bool) -> dict[str, Run]:
         versions = self.session.rows(
             f"""SELECT id, version FROM ns.runs WHERE id = ANY (ARRAY(SELECT jsonb_array_elements_text(%s::jsonb)))
                 ORDER BY id FOR NO KEY UPDATE {"" if wait else "SKIP LOCKED"}""",
             [as_json(run_ids)],
         )
-        runs = {
-            run_id: run for run_id, version in versions if (run := self._cache.get(run_id)) and run.version == version
-        }
+        runs = {run_id: run for run_id, version in versions if (run := self._cache.get(run_id, version))}
         if stale := [run_id for run_id, _ in versions if run_id not in runs]:
             runs.update(read_runs(self.session, stale, self.graph))
         return runs
@@ -152,6 +129,7 @@ class PostgresStore:
             (visit.id, index) for visit, indexes in wanted.items() for index in indexes if index not in visit.items
         ]
         if missing:
+            self._with_items.update(dict.fromkeys(wanted))
             visits = {visit.id: visit for visit in wanted}
             rows = self.session.rows(
                 f"""SELECT {ITEMS.columns} FROM ({selecting(["int8", "int4"])}) w
@@ -251,6 +229,7 @@ class PostgresStore:
                 ) some_items ORDER BY index LIMIT %(limit)s""",
             {"states": list(states), "visit": visit.id, "after": after, "limit": limit},
         )
+        self._with_items[visit] = None
         found = [visit.items.setdefault(item.index, item) for item in map(ITEMS.read, rows)]
         if "running" in states and visit.counts.running:
             leased = self._load_leased(visit, after + 1, found[-1].index if len(found) == limit else visit.counts.made)

@@ -1,10 +1,11 @@
 """The values that a visit's steps receive."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from pydantic_core import to_json
 
-from fanfold_orchestrator.core.model import Generation, Visit
+from fanfold_orchestrator.core.model import Generation, LapSummary, Visit
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import limits, marks, values
 from fanfold_schemas.envelopes import FACTS, RunFacts
@@ -14,6 +15,7 @@ from fanfold_schemas.graph import INPUT, NodeSpec, Parameter
 _FANOUT_ARGUMENT_BYTES = 2048
 _VALUE_BYTES = 16 * 1024
 _REFERENCE_BYTES = 256
+_INLINE_LAPS = 16
 
 
 def inline_bytes(unit: UnitOfWork, spec: NodeSpec, count: int, usual: int = _VALUE_BYTES) -> int:
@@ -44,12 +46,26 @@ def output_for(source: Visit, receiver: str) -> bytes | None:
     return None
 
 
+def _history(unit: UnitOfWork, generation: Generation, spec: NodeSpec, node: str) -> bytes:
+    """A long one is only named, and a worker reads the laps that it lacks. An external consumer cannot."""
+    visits = generation.visits_to(node)
+    if len(visits) <= _INLINE_LAPS or unit.policy(spec.consumer).external_slots:
+        outputs = [visit.result.output or values.NULL for visit in visits if visit.state == "succeeded"]
+        return values.array_of(pack(unit, generation.run_id, outputs))
+    laps = generation.laps.setdefault(node, LapSummary())
+    for visit in takewhile(lambda visit: visit.state != "open", visits[laps.seen :]):
+        laps.seen += 1
+        if visit.state == "succeeded":
+            laps.first, laps.count = laps.first or visit.id, laps.count + 1
+            laps.digest = values.digest_with_lap(laps.digest, visit.result.output or values.NULL)
+    return values.refer(laps=laps.first, count=laps.count, digest=laps.digest) if laps.count else b"[]"
+
+
 def _value(unit: UnitOfWork, generation: Generation, spec: NodeSpec, parameter: Parameter) -> bytes | None:
     if parameter.name == INPUT:
         return generation.input
     if parameter.history:
-        laps = [visit.result.output for visit in generation.visits_to(parameter.name) if visit.state == "succeeded"]
-        return values.array_of(pack(unit, generation.run_id, [output or values.NULL for output in laps]))
+        return _history(unit, generation, spec, parameter.name)
     if parameter.carried:
         last = next((visit for visit in reversed(generation.visits) if visit.node == parameter.name), None)
         return (last and output_for(last, spec.name)) or values.NULL

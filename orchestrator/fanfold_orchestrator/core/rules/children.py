@@ -42,9 +42,9 @@ def _scope_for(visit: Visit, item: Item) -> RerunScope:
 
 def undone_generations(run: Run) -> tuple[int, ...]:
     """Those whose effects were undone, by themselves or by an ancestor."""
-    generations = run.generations.values()
+    generations = (run.generations if run.archive and run.archive.has_undone() else run.loaded_generations).values()
     above = {number for one in generations for number in (one.scope or {}).get("undone", ())}
-    return tuple(one.number for one in generations if one.undo or one.parent_generation in above)
+    return tuple(sorted(one.number for one in generations if one.undo or one.parent_generation in above))
 
 
 def start(unit: UnitOfWork, visit: Visit, item: Item) -> None:

@@ -28,8 +28,8 @@ def start_generation(
     parent: tuple[str | None, int | None] = (None, None),
 ) -> Generation:
     """Raises `Refused` before it changes anything."""
-    base = run.generations.get(run.generation)
-    number = len(run.generations) + 1
+    base = run.current if run.generation else None
+    number = run.last_number + 1
     generation = Generation(run.id, number, graph.hash, value, by, unit.now, shadow, effects=effects)
     generation.parent_step, generation.parent_generation = parent
     generation.reported = "running" if base is None or base.parent_step != parent[0] else None

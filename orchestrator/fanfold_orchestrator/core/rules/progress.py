@@ -34,7 +34,7 @@ def _advance(unit: UnitOfWork, generation: Generation) -> None:
         pass
     if generation.ending:
         _wind_down(unit, generation)
-    for visit in generation.visits:
+    for visit in generation.active_visits():
         if visit.dispatch.queue is not None or visit.state == "open" or visit.dispatch.bulk_action:
             queue = queues.queue_for(visit)
             if queue != visit.dispatch.queue:
@@ -78,7 +78,7 @@ def _may_leave_effects_over(generation: Generation) -> bool:
 
 
 def has_effects(generation: Generation) -> bool:
-    return any(other.spec.has_effects for other in generation.run.generations.values())
+    return any(graph.has_effects for graph in generation.run.graphs())
 
 
 def _begin_lap(unit: UnitOfWork, generation: Generation) -> bool:
@@ -138,7 +138,7 @@ def _wind_down(unit: UnitOfWork, generation: Generation) -> None:
     if undoing and undoing.state == "open":
         visits.settle(unit, undoing)
     if generation.ended_at is not None or any(
-        visit.dispatch.bulk_action or visit.counts.live for visit in generation.visits
+        visit.dispatch.bulk_action or visit.counts.live for visit in generation.active_visits()
     ):
         return
     if generation.undo and undoing is None:

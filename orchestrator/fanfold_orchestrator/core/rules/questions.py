@@ -41,7 +41,7 @@ def form_of(graph: GraphSpec, spec: NodeSpec) -> str:
 
 
 def corrections_in(generation: Generation) -> int:
-    return max((visit.result.corrected for visit in generation.run.visits.values()), default=0)
+    return generation.run.corrections()
 
 
 def _content(visit: Visit) -> list[str]:
@@ -114,16 +114,16 @@ def _is_corrected(spec: NodeSpec, visits: dict[str, Visit], since: int, holder: 
     return is_decision(spec) and any(v.result.corrected > since for name, v in visits.items() if name != excepted)
 
 
-def _earlier(generation: Generation) -> Iterator[Generation]:
+def _earlier(generation: Generation, after: int) -> Iterator[Generation]:
     """Those that it runs again, the latest first. None of them is a shadow."""
-    while generation.base is not None:
+    while generation.base is not None and generation.base > after:
         yield (generation := generation.run.generations[generation.base])
 
 
-def askings(generation: Generation, node: str, number: int) -> list[Visit]:
-    """The same visit to a wait in each earlier generation that got as far, the latest first."""
-    visits = (earlier.visits_to(node) for earlier in _earlier(generation))
-    return [found[number - 1] for found in visits if number <= len(found) and found[number - 1].kind == "wait"]
+def askings(generation: Generation, node: str, number: int, after: int = 0) -> Iterator[Visit]:
+    """The same visit to a wait in each earlier generation past `after` that got as far, the latest first."""
+    visits = (earlier.visits_to(node) for earlier in _earlier(generation, after))
+    return (found[number - 1] for found in visits if number <= len(found) and found[number - 1].kind == "wait")
 
 
 def asked_before(visit: Visit) -> Visit | None:
@@ -131,7 +131,7 @@ def asked_before(visit: Visit) -> Visit | None:
     generation = visit.owner
     if (generation.scope or {}).get("start") == visit.node and not generation.shadow:
         return None
-    earlier = next(iter(askings(generation, visit.node, visit.number)), None)
+    earlier = next(askings(generation, visit.node, visit.number), None)
     if earlier and follow(sight_of(earlier.owner, visit.node, visit.number), generation, visit.node, visit.number):
         return earlier
     return None
@@ -147,7 +147,7 @@ def carried(grant: Grant, generation: Generation) -> Sight | None:
     seen, visits = _sight(origin, spec, _opened(origin, node, number))
     if grant.holder and (_is_corrected(spec, visits, grant.corrections, grant.holder) or _is_lapped(grant, origin)):
         return None
-    later = [visit.owner for visit in askings(generation, node, number) if visit.generation > origin.number]
+    later = [visit.owner for visit in askings(generation, node, number, origin.number)]
     for each in [*reversed(later), generation]:
         seen = seen and follow(seen, each, node, number, grant.holder)
     return seen

@@ -122,7 +122,11 @@ def check_input(base: Generation, graph: GraphSpec, scope: RerunScope, data: byt
 
 def started_by_parent(generation: Generation) -> Generation:
     """The generation of a child run that its parent's step started, before any reruns of the child alone."""
-    return next(one for one in generation.run.generations.values() if one.parent_step == generation.parent_step)
+    while (
+        generation.base and (base := generation.run.generations[generation.base]).parent_step == generation.parent_step
+    ):
+        generation = base
+    return generation
 
 
 def _holding(value: Any, present: str, absent: str) -> str | None:

@@ -1,5 +1,6 @@
 """Which edge a node takes. An output names a label; only the graph names a node."""
 
+from bisect import bisect_right
 from typing import Any
 
 from fanfold_orchestrator.core.model import Visit
@@ -43,7 +44,8 @@ def follow(visit: Visit, target: str | None) -> str | None:
     since = max((generation.current[name].sequence for name in outer_heads if name in generation.current), default=-1)
     if since > generation.current[target].sequence:
         since = -1
-    used = sum(earlier.sequence > since for earlier in generation.visits_to(target))
+    laps = generation.visits_to(target)
+    used = len(laps) - bisect_right(laps, since, key=lambda lap: lap.sequence)
     if generation.current[target].number and used < (head.max_visits or 1):
         return target
     if head.on_max_visits is None:

@@ -118,7 +118,7 @@ def _question(generation: Generation, spec: NodeSpec, grant: Grant, key: str | N
 
 def _implied_generation(generation: Generation, spec: NodeSpec, grant: Grant, key: str | None) -> int:
     """For a signal that names none: the first whose question its sender may be answering."""
-    for visit in reversed(questions.askings(generation, grant.node, grant.visit)):
+    for visit in reversed(list(questions.askings(generation, grant.node, grant.visit))):
         if questions.is_decision(spec) or answers.has_key(visit.result.signals, key):
             return visit.generation
     return generation.number
@@ -126,7 +126,7 @@ def _implied_generation(generation: Generation, spec: NodeSpec, grant: Grant, ke
 
 def _earlier_answers(generation: Generation, spec: NodeSpec, grant: Grant) -> Visit | None:
     """For a signal to an earlier generation's question, while a rerun is on its way to the wait: where that stood."""
-    asked = next(iter(questions.askings(generation, grant.node, grant.visit)), None)
+    asked = next(questions.askings(generation, grant.node, grant.visit), None)
     is_earlier = grant.generation < generation.number if grant.generation else questions.is_decision(spec)
     is_asked_anew = (generation.scope or {}).get("start") == grant.node
     return asked if asked and is_earlier and grant.generation <= asked.generation and not is_asked_anew else None

@@ -18,7 +18,7 @@ def set_status(generation: Generation, status: Status, cause: Cause | None) -> N
 
 def standing(generation: Generation) -> tuple[Status, Cause | None]:
     """The status of a generation that has not ended, and the cause of it."""
-    visits = [v for v in generation.visits if v.state == "open" or v.dispatch.bulk_action or v.counts.waiting]
+    visits = [v for v in generation.active_visits() if v.state == "open" or v.dispatch.bulk_action or v.counts.waiting]
     moving: Status = "compensating" if generation.ending and generation.undo else "running"
     if generation.paused:
         return "paused", Stated("Paused.")
