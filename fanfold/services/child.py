@@ -38,8 +38,10 @@ def _worker(spec: dict[str, Any], report: Report) -> None:
     from fanfold.workflow.loader import load_app
     from fanfold_consumers.worker import liveness
     from fanfold_consumers.worker.service import Recycle, Worker
+    from fanfold_consumers.worker.subprocesses import track_subprocesses
 
     settings = load_settings()
+    track_subprocesses()
     with app_logging(spec["quiet"]):
         app = load_app(spec["locator"])
     is_command = spec["registrant"] != "worker"

@@ -16,6 +16,7 @@ OWNED = {"owner": "tests", "respond_within": "1h"}
 
 @pytest.fixture(autouse=True)
 def few_places(monkeypatch):
+    monkeypatch.setattr(roster, "FEW_GROUPS", 0)
     monkeypatch.setattr(roster, "KEPT_WHILE_IDLE", 0)
     monkeypatch.setattr(roster, "MOST_MEMBERSHIPS", 4)
     monkeypatch.setattr(roster, "_LINGER_SECONDS", 0.5)

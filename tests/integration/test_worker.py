@@ -14,7 +14,7 @@ from pydantic import SecretStr
 from fanfold import END, Consumer, Context, FanfoldError, Outputs, Reject, Retry, Workflow, resource
 from fanfold.workflow.loader import app_of
 from fanfold_consumers.registration import register
-from fanfold_consumers.worker import intake, scheduler
+from fanfold_consumers.worker import intake, watchdog
 from fanfold_consumers.worker.service import Recycle, Worker
 from fanfold_orchestrator.core.rules import windows
 from fanfold_schemas.envelopes import WORK
@@ -372,8 +372,8 @@ def test_a_signal_token_survives_a_retry_and_answers_its_wait(cluster):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize("blocks", ["event loop", "threads"])
 def test_handlers_that_cannot_be_stopped_recycle_the_worker(cluster, monkeypatch, blocks):
-    monkeypatch.setattr(scheduler, "ABANDONED_THREADS", 1)
-    monkeypatch.setattr(scheduler, "GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(watchdog, "ABANDONED_THREADS", 1)
+    monkeypatch.setattr(watchdog, "GRACE_SECONDS", 0.5)
     flow, release = workflow(), threading.Event()
 
     def in_thread(number: int) -> None:

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
 from fanfold_consumers.concurrency.group_commit import GroupCommit
-from fanfold_consumers.concurrency.pools import start_thread
+from fanfold_consumers.concurrency.pools import start_thread, wait_on
 
 T = TypeVar("T")
 Request = TypeVar("Request")
@@ -80,7 +80,7 @@ class _Blocking:
     async def call_async(self, function: Callable[[], Coroutine[Any, Any, T]], loop: asyncio.AbstractEventLoop) -> T:
         if in_event_loop():  # this very call blocks that loop, so the function needs another
             return _in_thread(lambda: asyncio.run(function())).result()
-        return asyncio.run_coroutine_threadsafe(function(), loop).result()
+        return wait_on(loop, function())
 
 
 AWAITING: Bridge = _Awaiting()

@@ -12,7 +12,7 @@ from fanfold_consumers.effects.definition import EffectDefinition
 from fanfold_consumers.effects.functions import CONTEXT, EffectFunction
 from fanfold_consumers.effects.maker import make, make_async
 from fanfold_consumers.effects.runner import under_key
-from fanfold_consumers.step.execution import current_execution
+from fanfold_consumers.models import attribution
 from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.ids import digest, new_id
 
@@ -72,7 +72,12 @@ class Effect(EffectDefinition, Generic[R]):
             raise TypeError(f"{self.name}(): {error}") from None
         bound.apply_defaults()
 
-        execution = current_execution.get()
+        execution = attribution.calling_step()
+        if execution is None and attribution.may_have_lost_its_step():
+            where, fix = attribution.stepless_place()
+            raise WorkflowError(
+                f"The effect {self.name} was called from {where}, where it could not be recorded. {fix}"
+            )
         if execution is None:
             return cast(R, _call_outside_a_step(function, bound.arguments | given))
         call = EffectCall(execution, self, bound.arguments, bound.arguments.get("key", key))

@@ -3,14 +3,18 @@
 import asyncio
 import contextvars
 import functools
+import os
+import sys
 import time
+import traceback
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from fanfold_consumers.errors import Invalid
 from fanfold_consumers.handler.arguments import Binder, Fetcher
 from fanfold_consumers.handler.output_writer import Produced, any_large, outputs_of, store, store_stream
 from fanfold_consumers.handler.spans import make_current
+from fanfold_consumers.models.attribution import follow_thread_pools
 from fanfold_consumers.models.outcome import reviewed
 from fanfold_consumers.step.execution import Execution, current_execution, running_executions
 from fanfold_consumers.step.failures import StepFailure, failure_of, is_interrupt
@@ -34,6 +38,7 @@ class Invoker:
     """What the invocations in one process share."""
 
     def __init__(self, services: Services) -> None:
+        follow_thread_pools()
         self.services = services
         self.event_loop = services.event_loop
         self.resources = services.resources
@@ -61,8 +66,8 @@ class Invocation:
     """One Work record. It takes one call of the handler, or several if a batch has to be split."""
 
     __slots__ = (
-        "_began", "_outcomes", "_pending", "_spare_calls", "_was_split", "binder", "execution", "facts", "fenced",
-        "ids", "invoker", "replay", "span", "started_at", "work",
+        "_began", "_outcomes", "_pending", "_spare_calls", "_was_split", "binder", "error", "execution", "facts",
+        "fenced", "ids", "invoker", "replay", "span", "started_at", "work",
     )  # fmt: skip
 
     def __init__(self, invoker: Invoker, ids: Ids, work: Work, replay: bool = False) -> None:
@@ -74,6 +79,8 @@ class Invocation:
         self.facts: RunFacts = values.parse(work["arguments"][FACTS]) if FACTS in work["arguments"] else {}
         self.execution: Execution | None = None
         """The call that is under way."""
+        self.error: BaseException | None = None
+        """The last exception that failed any of its steps."""
         self.fenced = False
         self.span: Span | None = None
         self.started_at = 0.0
@@ -140,6 +147,11 @@ class Invocation:
 
     def fail(self, steps: Iterable[Step], failure: StepFailure) -> None:
         self.record(self._failed(step, failure) for step in steps)
+
+    def excuse(self, failure: StepFailure) -> None:
+        """Put `failure` in place of the outcomes that would count against their items."""
+        blamed = {step_id for step_id, outcome in self._outcomes.items() if outcome["kind"] in ("error", "invalid")}
+        self.fail([step for step in self.work["steps"] if step["step_id"] in blamed], failure)
 
     def _failed(self, step: Step, failure: StepFailure) -> Outcome:
         limit = self._outcome_bytes()
@@ -279,6 +291,7 @@ class Invocation:
         steps = execution.work["steps"]
         if isinstance(produced, BaseException):
             if not called or is_interrupt(produced) or not self.split(steps):
+                self.error = produced
                 self.fail(steps, failure_of(produced))
             return
         if self._spare_calls:
@@ -288,6 +301,7 @@ class Invocation:
                 step_id = step["step_id"]
                 self._outcomes[step_id] = {"step_id": step_id, "kind": "succeeded", "output": output, "error": ""}
             else:
+                self.error = output
                 self.fail([step], failure_of(output))
 
 
@@ -302,7 +316,20 @@ def _first_error(produced: Produced | BaseException) -> BaseException | None:
     return next((failure for failure in failures if isinstance(failure, BaseException)), None)
 
 
+def _exit_fork(produced: Produced | BaseException) -> NoReturn:
+    """A process that a handler forked has left the handler. It ends as a program would, and is no second worker."""
+    code = produced.code if isinstance(produced, SystemExit) else int(isinstance(produced, BaseException))
+    try:
+        if isinstance(produced, Exception):
+            traceback.print_exception(produced)
+        sys.stdout.flush()
+    finally:
+        os._exit(code if isinstance(code, int) else int(code is not None))
+
+
 def _end(execution: Execution, produced: Produced | BaseException) -> Produced | BaseException:
+    if execution.is_forked:
+        _exit_fork(produced)
     execution.deadline = None
     running_executions.discard(execution)
     if execution.finishers or execution.handler.batch or isinstance(produced, BaseException):

@@ -1,5 +1,6 @@
 """One call of a handler, as the code that it calls into sees it."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,8 +11,10 @@ from typing import Self
 from fanfold_consumers.app import Handler
 from fanfold_consumers.errors import Fenced
 from fanfold_consumers.step.services import Services
+from fanfold_foundation import forks
 from fanfold_schemas.effects.rows import GenerationRef
 from fanfold_schemas.envelopes import RunFacts, Work
+from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.ids import Ids, StepRef, parse_step_id
 
 _lock = threading.Lock()
@@ -24,8 +27,9 @@ class Execution:
     """For a batch, `ids` and `key` are those of its first step."""
 
     __slots__ = (
-        "_states", "_stopped_at", "_stops", "deadline", "effects_made", "facts", "failed", "fenced", "finishers",
-        "finishers_block", "handler", "ids", "is_repeat", "protections", "replay", "services", "work",
+        "_fork_depth", "_states", "_stopped_at", "_stops", "deadline", "effects_made", "facts", "failed", "fenced",
+        "finishers", "finishers_block", "handler", "ids", "is_repeat", "protections", "replay", "services",
+        "stalled_for", "work",
     )  # fmt: skip
 
     def __init__(self, services: Services, handler: Handler, ids: Ids, work: Work, facts: RunFacts, replay: bool):
@@ -39,6 +43,8 @@ class Execution:
         """Its items were in an earlier call of this attempt: a batch that failed, and was split."""
         self.deadline: float | None = None
         """On the monotonic clock. Set when the handler starts."""
+        self.stalled_for = 0.0
+        """For how long other handlers have kept it from running, which is added to its deadline."""
         self.fenced = False
         """Its outcome no longer counts, so it must start no effect and no model call."""
         self.protections = 0
@@ -51,6 +57,7 @@ class Execution:
         self.finishers_block = False
         """Set if a finisher has I/O to do even after a success. Otherwise a success needs no thread for them."""
         self._states: tuple[StepState, ...] = ()
+        self._fork_depth = forks.depth
         self._stops = 0
         self._stopped_at = 0.0
 
@@ -79,8 +86,13 @@ class Execution:
         """The id on logs, model calls and events: for a delivery, that of the run which caused it."""
         return self.facts.get("cause", self.ids.run_id)
 
+    @property
+    def is_forked(self) -> bool:
+        """Whether this is its copy in a process that was forked while it ran."""
+        return self._fork_depth != forks.depth
+
     def is_overdue(self, now: float) -> bool:
-        return self.deadline is not None and not self._stops and now > self.deadline
+        return self.deadline is not None and not self._stops and now > self.deadline + self.stalled_for
 
     def check_fence(self) -> None:
         if self.fenced:
@@ -127,6 +139,8 @@ class StepState:
 
     @classmethod
     def of(cls, execution: Execution) -> Self:
+        if execution.is_forked:
+            raise WorkflowError("A process that a handler forked cannot act for its step. Do this in the handler.")
         with _lock:
             for state in execution._states:
                 if isinstance(state, cls):
@@ -161,3 +175,11 @@ def running_execution() -> Execution:
     execution = current_execution.get()
     assert execution is not None
     return execution
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)

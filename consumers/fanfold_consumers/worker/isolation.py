@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -22,10 +23,11 @@ from typing import NamedTuple
 from fanfold_consumers.app import App
 from fanfold_consumers.concurrency.pools import start_thread
 from fanfold_consumers.handler.invocation import Invocation, Invoker
+from fanfold_consumers.models.attribution import mark_worker_process
 from fanfold_consumers.step.execution import Execution
 from fanfold_consumers.step.failures import StepFailure, failure_of
 from fanfold_consumers.step.services import Services
-from fanfold_consumers.worker import keeper
+from fanfold_consumers.worker import exhaustion, keeper
 from fanfold_consumers.worker.processes import ending, handler_environment, services_on
 from fanfold_foundation import catalog, forks
 from fanfold_foundation.postgres import Database
@@ -45,6 +47,8 @@ _FENCE_SECONDS = 0.2
 """How long a fenced child has to report that it is in the middle of an effect, before it is killed."""
 _OTHER_CODE = b"other code"
 """A child's answer if the app that it has just loaded does not fit the version that its worker serves."""
+_SPENT = b"spent"
+"""Comes before the result of a child that has run out of something, and must get no more calls."""
 
 
 class _ChildClock(NamedTuple):
@@ -53,9 +57,12 @@ class _ChildClock(NamedTuple):
     protected: bool
 
 
-class _ChildProcess(NamedTuple):
+@dataclass(eq=False)
+class _ChildProcess:
     process: subprocess.Popen[bytes]
     connection: Connection
+    is_used: bool = False
+    is_spent: bool = False
 
     def kill(self) -> int:
         """Kill it, and any programs that its handler started. Returns its exit code."""
@@ -95,6 +102,7 @@ class ProcessPool:
         try:
             child = self._take()
         except (OSError, RuntimeError) as error:
+            invocation.error = error
             invocation.fail(steps, failure_of(error))
             return
         with suppress(EOFError, OSError):
@@ -102,7 +110,11 @@ class ProcessPool:
             header = json.dumps([execution.ids, execution.replay, version]).encode()
             child.connection.send_bytes(b"%b\n%b" % (header, WORK.encode(execution.work)))
             if (answer := self._follow(child, invocation, execution)) is not None:
-                self._idle.append(child)
+                child.is_used = True
+                if child.is_spent:
+                    self._kill(child)
+                else:
+                    self._idle.append(child)
                 if answer == _OTHER_CODE:
                     self.has_other_code = True
                     invocation.fail(steps, StepFailure("returned", "The app's files have changed under its worker."))
@@ -111,12 +123,16 @@ class ProcessPool:
                 return
         if not execution.fenced:
             with suppress(subprocess.TimeoutExpired):
-                child.process.wait(1)  # to tell how it ended by itself
+                child.process.wait(2)  # to tell how it ended by itself
+        has_ended = child.process.returncode is not None
         execution.deadline = None
-        how = ending(self._kill(child))
+        returncode = self._kill(child)
+        how, by_system = ending(returncode), has_ended and returncode == -signal.SIGKILL
         if execution.handler.effects or execution.handler.node in (UNDO, RECONCILE):
             execution.services.ledger.abandon(execution.ids.step_id, execution.services.worker_id)
-        if not invocation.started_at:
+        if by_system and child.is_used:  # for lack of memory, which earlier calls may have taken
+            invocation.fail(steps, exhaustion.handed_back("memory"))
+        elif not invocation.started_at:
             error_text = f"Crash: The process {how} before the handler started. See its log."
             invocation.fail(steps, StepFailure("crash", error_text))
         elif not invocation.split(steps):
@@ -131,6 +147,9 @@ class ProcessPool:
                 if RESULT.holds(message) or message == _OTHER_CODE:
                     execution.deadline = None
                     return message
+                if message == _SPENT:
+                    child.is_spent = True
+                    continue
                 deadline, protected = json.loads(message)
                 invocation.start_clock(execution)  # for the result's times; the child knows the real deadline
                 execution.deadline = deadline
@@ -196,9 +215,17 @@ class _ChildServer:
 
     def run(self) -> None:
         start_thread("listener", self._listen)
+        is_used = False
         while invocation := self._invocations.get():
             result = self._invoker.invoke(invocation)
+            shortage = exhaustion.shortage_behind(invocation.error) if invocation.error else None
+            if shortage and is_used:  # in a new process, the fault is the item's own
+                invocation.excuse(exhaustion.handed_back(shortage))
+                result = invocation.result()
+            is_used, invocation.error = True, None
             with self._lock:
+                if shortage:
+                    self._connection.send_bytes(_SPENT)
                 if self._current is invocation:
                     self._current = None
                 self._connection.send_bytes(RESULT.encode(result))
@@ -240,6 +267,7 @@ def serve(load: Callable[[str], App], arguments: Sequence[str]) -> None:
     locator, worker_id, descriptor = arguments
     os.set_inheritable(int(descriptor), False)
     forks.on_signal(signal.SIGTERM, lambda: None)  # systemd sends it to all; the worker decides when this one ends
+    mark_worker_process()
     app, settings = load(locator), load_settings()
     database = Database(settings, "worker", size=4)
     services = services_on(app, settings, worker_id, database, Producer(settings))

@@ -22,7 +22,8 @@ from fanfold_consumers.connections import Connections
 from fanfold_topics.doorbell import Doorbell
 from fanfold_topics.group_offsets import Onlooker
 
-KEPT_WHILE_IDLE = 24
+FEW_GROUPS = 24
+KEPT_WHILE_IDLE = 12
 MOST_MEMBERSHIPS = 128
 
 _TICK = 0.2
@@ -90,7 +91,7 @@ class Roster:
             self._families[entry.reader.family].append(entry)
         self._most = most_memberships(connections.admin.broker_count())
         self._kept = min(self._most, KEPT_WHILE_IDLE)
-        self.has_dormant = len(readers) > self._kept
+        self.has_dormant = len(readers) > min(self._most, FEW_GROUPS)
         if self.has_dormant:
             counts = connections.admin.partition_counts()
             for entry in self._entries:

@@ -1,34 +1,33 @@
-"""The calls that a worker holds: their slots, their timeouts, and fencing them.
+"""The calls that a worker holds: their slots, their results, and fencing them.
 
 There is no lock here, because handlers' threads would queue on it. Instead, removing a call from a dict is atomic:
-the thread that removes it from `held` sends its result, and the one that removes it from `_running` frees its slot.
+the thread that removes it from `held` sends its result, and the one that removes it from `running` frees its slot.
 """
 
 import asyncio
-import ctypes
 import threading
 import time
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass
 
 from fanfold_consumers.concurrency.pools import ThreadPool
 from fanfold_consumers.errors import Fenced
 from fanfold_consumers.handler.invocation import Invocation, Invoker
 from fanfold_consumers.handler.spans import begin_step, end_step
 from fanfold_consumers.step.failures import StepFailure
+from fanfold_consumers.worker import liveness, subprocesses
 from fanfold_consumers.worker.claims import RecordClaim
+from fanfold_consumers.worker.exhaustion import Exhaustion, handed_back, shortage_behind
 from fanfold_consumers.worker.isolation import ProcessPool
 from fanfold_consumers.worker.result_sender import ResultSender
 from fanfold_foundation import telemetry
 from fanfold_schemas.envelopes import Result, Work
 from fanfold_schemas.ids import Ids, StepRef
 
-ABANDONED_THREADS = 32
-"""More than this many, still alive well after they were interrupted, recycle the process."""
-GRACE_SECONDS = 3.0
-"""How long a handler that has timed out may go on before it counts as impossible to stop."""
 _CANCELLED_GRACE_SECONDS = 600.0
+_SIGNAL_SECONDS = 0.1
+"""A signal that has ended a handler's subprocess has reached the worker by then, if it was sent to both."""
+_INTERRUPTED = StepFailure("returned", "Its subprocess ended while the worker was being stopped.")
 
 
 class ConsumerSlots:
@@ -82,32 +81,23 @@ class ScheduledCall(Invocation):
         return result
 
 
-@dataclass
-class _Abandoned:
-    call: ScheduledCall
-    grace_ends_at: float
-    interrupted: bool = False
-
-    @property
-    def alive(self) -> bool:
-        call = self.call
-        return bool(call.thread and call.thread.is_alive()) or bool(call.task and not call.task.done())
-
-
 class Scheduler:
     def __init__(
         self, invoker: Invoker, processes: ProcessPool, results: ResultSender, released: deque[list[RecordClaim]]
     ) -> None:
         self.held: dict[ScheduledCall, bool] = {}
         """Every call whose result has not been sent, whether or not it has started."""
-        self._running: dict[ScheduledCall, bool] = {}
-        self._abandoned: dict[int, _Abandoned] = {}
-        self._loop_lost = False
+        self.running: dict[ScheduledCall, bool] = {}
+        self.abandoned: deque[tuple[ScheduledCall, float]] = deque()
+        """For the watchdog to stop, each with how long it may go on."""
+        self._failed_at: dict[ScheduledCall, float] = {}
+        """Those whose subprocesses may have been ended by a signal that is also stopping this worker."""
+        self.exhaustion = Exhaustion()
         self._event_loop = invoker.event_loop
         self._processes = processes
         self._send = results.send
         self._released = released
-        self._threads = ThreadPool(self._run_in_thread)
+        self.threads = ThreadPool(self._run_in_thread)
 
     def submit(self, slots: ConsumerSlots, calls: list[ScheduledCall]) -> None:
         self.held.update(dict.fromkeys(calls, True))
@@ -127,11 +117,11 @@ class Scheduler:
                 free.append(None)
                 continue
             call.begin_span()
-            self._running[call] = True
+            self.running[call] = True
             if call.on_loop:
                 self._event_loop.submit(self._run_on_loop, call)
             else:
-                self._threads.submit(call)
+                self.threads.submit(call)
 
     def _free_slot(self, call: ScheduledCall) -> None:
         call.slots.free.append(None)
@@ -144,11 +134,13 @@ class Scheduler:
                 self._processes.run(call)
             else:
                 call.run()
-            if not self._running.pop(call, False):
+            if not self.running.pop(call, False):
                 return False  # abandoned, and an interrupt may still be on its way to this thread
+            self._finish(call)
         except Fenced:
             return False
-        self._finish(call)
+        except MemoryError:  # the drain hands the call back
+            self.exhaustion.declare("memory")
         return True
 
     async def _run_on_loop(self, call: ScheduledCall) -> None:
@@ -156,22 +148,37 @@ class Scheduler:
         # The handler may have cancelled its own task. Its steps are then handed back.
         with suppress(asyncio.CancelledError):
             await call.run_async()
-        if self._running.pop(call, False):
+        if self.running.pop(call, False):
             call.task = None
             self._finish(call)
 
     def _finish(self, call: ScheduledCall) -> None:
+        liveness.pulse.give()
+        if call.error is not None and not self._excuse_shortage(call) and subprocesses.has_started_any(call.execution):
+            self._failed_at[call] = time.monotonic()
+        else:
+            self._answer(call)
+        self._free_slot(call)
+
+    def _answer(self, call: ScheduledCall) -> None:
         if self.held.pop(call, False):
             self._send((call.ids, call.finish(), call.claim))
-        self._free_slot(call)
+
+    def _excuse_shortage(self, call: ScheduledCall) -> bool:
+        shortage, call.error = None if call.error is None else shortage_behind(call.error), None
+        if shortage:
+            self.exhaustion.note(shortage, call.steps[0][:2])
+            call.slots.closed |= self.exhaustion.shortage is not None
+            call.excuse(handed_back(shortage))
+        return shortage is not None
 
     def _abandon(self, call: ScheduledCall, grace: float) -> bool:
         """Make sure that `call` gives no result of its own, and stop it. False if it has already given one."""
         if not self.held.pop(call, False):
             return False
         call.fence()
-        if self._running.pop(call, False):
-            self._abandoned[id(call)] = _Abandoned(call, time.monotonic() + grace)
+        if self.running.pop(call, False):
+            self.abandoned.append((call, grace))
             self._free_slot(call)
         return True
 
@@ -196,77 +203,20 @@ class Scheduler:
         return call.finish() if self._abandon(call, _CANCELLED_GRACE_SECONDS) else None
 
     def unstarted(self) -> list[ScheduledCall]:
-        return [call for call in list(self.held) if call not in self._running]
+        return [call for call in list(self.held) if call not in self.running and call not in self._failed_at]
 
-    def watch(self) -> str | None:
-        """Enforce timeouts, and interrupt what is fenced. Call it often. Returns a reason to recycle the process."""
-        if not self._running and not self._abandoned:
-            return None
-        now = time.monotonic()
-        running, abandoned = list(self._running), list(self._abandoned.values())
-        blocker = None
-        if (stuck := now - self._event_loop.loop.turned_at) > 0.2 and (
-            task := asyncio.current_task(self._event_loop.loop)
-        ):
-            blocker = next((call for call in (*running, *(one.call for one in abandoned)) if call.task is task), None)
-        # A handler that blocks the loop must not use up the attempts of those that wait for it.
-        spare_others = blocker is not None and (blocker.fenced or _timeout_of(blocker) is not None)
-        for call in running:
-            execution = call.execution
-            if execution and execution.is_overdue(now) and not (spare_others and call.on_loop and call is not blocker):
-                self._time_out(call)
-        lingering = [one for one in abandoned if self._interrupt(one) and now > one.grace_ends_at]
-        self._loop_lost = stuck > GRACE_SECONDS and any(one.call.on_loop for one in lingering)
-        if self._loop_lost:
-            return "an `async def` handler blocks the event loop past its timeout. Make it a plain `def`."
-        if sum(one.call.thread is not None for one in lingering) > ABANDONED_THREADS:
-            return f'over {ABANDONED_THREADS} abandoned threads are still running. Consider isolate="process".'
-        return None
+    def answer_failed(self, now: float) -> None:
+        for call, failed_at in list(self._failed_at.items()):
+            if now > failed_at + _SIGNAL_SECONDS:
+                if call.slots.closed:
+                    call.excuse(_INTERRUPTED)
+                self._answer(call)
+                del self._failed_at[call]
 
-    def _time_out(self, call: ScheduledCall) -> None:
-        if self._abandon(call, GRACE_SECONDS):
+    def time_out(self, call: ScheduledCall, grace: float) -> None:
+        if self._abandon(call, grace):
             self._send((call.ids, call.finish(call.timed_out()), call.claim))
 
-    def _interrupt(self, abandoned: _Abandoned) -> bool:
-        """Returns whether it is still running."""
-        call = abandoned.call
-        if not abandoned.alive:
-            del self._abandoned[id(call)]
-            return False
-        if not abandoned.interrupted and not call.isolated and not _is_protected(call):
-            abandoned.interrupted = True
-            if call.thread:
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(call.thread.ident or 0), ctypes.py_object(Fenced)
-                )
-            else:
-                self._event_loop.loop.call_soon_threadsafe(_cancel, abandoned)
-        return True
-
-    @property
-    def all_stuck(self) -> bool:
-        """Whether all that is held waits for an event loop which a timed-out handler blocks."""
-        return self._loop_lost and all(call.on_loop for call in list(self.held))
-
-    @property
-    def protected(self) -> bool:
-        """Whether an abandoned call is in the middle of an effect, or still being stopped."""
-        return any(_is_protected(one.call) or one.call.isolated for one in list(self._abandoned.values()))
-
     def close(self) -> None:
-        self._threads.close()
-
-
-def _timeout_of(call: ScheduledCall) -> float | None:
-    return call.binder.handler.timeout if call.binder else None
-
-
-def _is_protected(call: ScheduledCall) -> bool:
-    return call.execution is not None and call.execution.protections > 0
-
-
-def _cancel(abandoned: _Abandoned) -> None:
-    if _is_protected(abandoned.call):
-        abandoned.interrupted = False
-    elif abandoned.call.task:
-        abandoned.call.task.cancel()
+        self.threads.close()
+        self.exhaustion.close()

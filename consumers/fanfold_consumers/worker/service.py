@@ -22,8 +22,9 @@ from fanfold_consumers.worker.heartbeat import Heartbeat
 from fanfold_consumers.worker.intake import Intake
 from fanfold_consumers.worker.processes import services_on
 from fanfold_consumers.worker.result_sender import ResultSender
-from fanfold_consumers.worker.roster import KEPT_WHILE_IDLE, Roster
+from fanfold_consumers.worker.roster import FEW_GROUPS, Roster
 from fanfold_consumers.worker.scheduler import ConsumerSlots, ScheduledCall, Scheduler
+from fanfold_consumers.worker.watchdog import Watchdog
 from fanfold_foundation.catalog import current_graph
 from fanfold_foundation.migrator import require_current
 from fanfold_foundation.postgres import Database, Session
@@ -129,10 +130,11 @@ class Worker:
         self._scheduler = scheduler = stack.enter_context(
             closing(Scheduler(invoker, processes, self._results, released))
         )
+        self._watchdog = Watchdog(scheduler, invoker)
         self._heartbeat = Heartbeat(services, database, scheduler, released, offers)
         connections = Connections(settings, database, self._producer, Admin(settings, timeout=2), self._stopping)
         all_slots = [ConsumerSlots(name, _slot_count(app, name)) for name in self._consumers]
-        siblings = min(len(all_slots), KEPT_WHILE_IDLE)
+        siblings = min(len(all_slots), FEW_GROUPS)
         self._heartbeat.intakes = self._intakes = [
             Intake(slots, offers[slots.consumer], connections, invoker, scheduler, self._heartbeat.soon.set, siblings)
             for slots in all_slots
@@ -171,7 +173,7 @@ class Worker:
 
     def _tick(self, seconds: float) -> None:
         time.sleep(seconds)
-        if reason := self._scheduler.watch():
+        if reason := self._watchdog.watch():
             self._fail(Recycle(reason))
         elif self._processes.has_other_code:
             self._fail(Recycle("its isolated processes load another version of the app than the one that it has."))
@@ -190,10 +192,11 @@ class Worker:
         self._wait(lambda: not reading.is_alive(), began + _PATIENCE)
         self._hand_back(scheduler.unstarted())
         deadline = began + self._settings.drain_timeout
-        self._wait(lambda: not scheduler.held or scheduler.all_stuck, deadline)
-        self._hand_back(list(scheduler.held))
+        self._wait(lambda: not scheduler.held or self._watchdog.all_stuck, deadline)
+        # One that blocks the loop is lost with the worker, so that if it does so again it gets a process of its own.
+        self._hand_back([call for call in list(scheduler.held) if not self._watchdog.has_cost_the_loop(call)])
         self._tick(0)
-        self._wait(lambda: not scheduler.protected, time.monotonic() + _PATIENCE)
+        self._wait(lambda: not self._watchdog.protected, time.monotonic() + _PATIENCE)
 
     def _hand_back(self, held: list[ScheduledCall]) -> None:
         replays = []
@@ -212,8 +215,8 @@ class Worker:
 
 
 def _listed(consumers: list[str]) -> str:
-    more = f" and {len(consumers) - KEPT_WHILE_IDLE:,} more" if len(consumers) > KEPT_WHILE_IDLE else ""
-    return ", ".join(consumers[:KEPT_WHILE_IDLE]) + more or "no consumer"
+    more = f" and {len(consumers) - FEW_GROUPS:,} more" if len(consumers) > FEW_GROUPS else ""
+    return ", ".join(consumers[:FEW_GROUPS]) + more or "no consumer"
 
 
 def _chosen(app: App, names: Sequence[str] | None) -> list[str]:

@@ -96,3 +96,11 @@ class ConsumerUnserved(Cause, code="consumer_unserved"):
 
     def remedies(self) -> Iterator[Remedy]:
         yield Remedy("Start one", "worker", Blank("APP"), self.consumer)
+
+
+@dataclass(frozen=True)
+class ProcessExhausted(Cause, code="process_exhausted"):
+    shortage: str
+
+    def __str__(self) -> str:
+        return f"The process that ran it had run out of {self.shortage}."

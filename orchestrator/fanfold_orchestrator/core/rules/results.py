@@ -10,10 +10,12 @@ from fanfold_orchestrator.core.rules.routes import Unfit
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import limits, values
 from fanfold_schemas.causes import decode_cause
+from fanfold_schemas.causes.health import ProcessExhausted
 from fanfold_schemas.envelopes import Outcome
 from fanfold_schemas.errors import Cause, Refused, Stated
 
 _RETURNED_DELAY = 1.0
+_MOST_LOSSES = 10
 _LONGEST_CALL = 10 * 365 * 86400.0
 
 
@@ -93,7 +95,12 @@ def _settle(unit: UnitOfWork, visit: Visit, item: Item, outcome: Outcome) -> Non
         items.retry_or_fail(unit, visit, item, kind, error, _cause(outcome))
     elif kind == "returned":
         item.reason, item.error, item.cause = kind, limits.bounded(error), _cause(outcome)
-        items.back_off(unit, visit, item, _RETURNED_DELAY)
+        # As after a crash, an item that meets this twice gets a process of its own, which shows whose fault it is.
+        item.losses += isinstance(item.cause, ProcessExhausted)
+        if isinstance(item.cause, ProcessExhausted) and item.losses > _MOST_LOSSES:
+            items.retry_or_fail(unit, visit, item, "crash", error, item.cause)
+        else:
+            items.back_off(unit, visit, item, _RETURNED_DELAY)
     elif kind in ("held", "halted"):
         items.note_failure(unit, visit, item, kind, error, _cause(outcome))
         if item.queued_at < visit.owner.released_at:
