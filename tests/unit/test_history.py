@@ -89,3 +89,17 @@ def test_what_one_call_changes_no_other_sees(change, monkeypatch):
             change(history[len(history) // 2])
 
     loop(use, wide=True)
+
+
+@pytest.mark.parametrize(
+    "reach", [lambda laps: laps[-1], lambda laps: laps[::-3][-1], lambda laps: next(reversed(laps))]
+)
+def test_a_change_is_noticed_however_the_lap_was_reached(reach, monkeypatch):
+    monkeypatch.setattr(histories, "_PAGE_LAPS", 8)
+
+    def use(history):
+        if history:
+            assert reach(history).tags == ["a"]
+            reach(history).tags.append("b")
+
+    loop(use, wide=True)

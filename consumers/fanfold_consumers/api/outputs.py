@@ -128,6 +128,9 @@ class History(Sequence[T]):
     def __getitem__(self, index: int | slice) -> T | list[T]:
         return self._laps[index]
 
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._laps)
+
     def __len__(self) -> int:
         return len(self._laps)
 

@@ -14,8 +14,8 @@ import pathlib
 import threading
 import uuid
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from itertools import chain
+from collections.abc import Callable, Hashable, Iterator
+from itertools import chain, islice
 from typing import Any
 
 from pydantic import BaseModel
@@ -34,7 +34,7 @@ _IMMUTABLE = frozenset([
 ])  # fmt: skip
 
 
-class _Page:
+class _LapPage:
     """Some decoded laps, and a record of what each of their parts referred to."""
 
     def __init__(self) -> None:
@@ -45,6 +45,7 @@ class _Page:
         self._members: list[object] = []
         self._sizes: list[int] = []
         self._is_transparent = True
+        self.was_used = False
 
     def extend(self, laps: list[Any]) -> None:
         self.laps += laps
@@ -71,9 +72,34 @@ class _Page:
         return members, list(map(len, self._containers))
 
     def is_unchanged(self) -> bool:
+        if not self.was_used:
+            return True
+        self.was_used = False
         members, sizes = self._look()
         same_shape = self._is_transparent and sizes == self._sizes and len(members) == len(self._members)
         return same_shape and all(map(operator.is_, members, self._members))
+
+
+class _LentHistory(History[Any]):
+    """Notes which pages a call reaches into, since only those can have been changed."""
+
+    def __init__(self, pages: list[_LapPage], count: int) -> None:
+        super().__init__(islice(chain.from_iterable(page.laps for page in pages), count))
+        self._pages = pages
+
+    def __getitem__(self, index: Any) -> Any:
+        found, places = self._laps[index], range(len(self._laps))[index]
+        for place in places if isinstance(places, range) else [places]:
+            self._pages[place // _PAGE_LAPS].was_used = True
+        return found
+
+    def __iter__(self) -> Iterator[Any]:
+        for page in self._pages:
+            page.was_used = True
+        return iter(self._laps)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return History, (list(self),)
 
 
 @dataclasses.dataclass
@@ -83,7 +109,7 @@ class _Laps:
     """Of the first none, one, two and so on."""
     last_sequence: int = -1
     size: int = 0
-    spare_pages: dict[Hashable, list[_Page]] = dataclasses.field(default_factory=dict)
+    spare_pages: dict[Hashable, list[_LapPage]] = dataclasses.field(default_factory=dict)
     """By parameter, while no call has them."""
     reading: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
@@ -106,12 +132,12 @@ class Histories:
         pages = laps.spare_pages.pop(parameter, [])
         for number, start in enumerate(range(0, count, _PAGE_LAPS)):
             if number == len(pages) or not pages[number].is_unchanged():
-                pages[number : number + 1] = [_Page()]
+                pages[number : number + 1] = [_LapPage()]
             first, end = start + len(pages[number].laps), min(count, start + _PAGE_LAPS)
             if first < end:
                 pages[number].extend(list(map(decode, laps.encoded[first:end])))
         execution.finishers += (lambda _error: laps.spare_pages.__setitem__(parameter, pages),)
-        return History(list(chain.from_iterable(page.laps for page in pages))[:count])
+        return _LentHistory(pages, count)
 
     def _laps(self, target: dict[str, Any]) -> _Laps:
         first, count = target["laps"], target["count"]

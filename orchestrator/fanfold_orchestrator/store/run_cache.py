@@ -15,7 +15,7 @@ _ITEM_BYTES = 450
 
 
 @dataclass(slots=True)
-class _Entry:
+class _CachedRun:
     run: Run
     size: int = 0
     visit_sizes: dict[Visit, int] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class _Entry:
 class RunCache:
     def __init__(self) -> None:
         self.size = 0
-        self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        self._entries: OrderedDict[str, _CachedRun] = OrderedDict()
         self._reading: dict[Visit, None] = {}
         """The visits that hold a part of their source, oldest first."""
 
@@ -46,12 +46,12 @@ class RunCache:
 
     def keep(self, runs: Iterable[Run], used: Iterable[Visit]) -> None:
         """After a commit. `used` are the visits that changed or had items loaded, so a long run costs no more."""
-        kept: dict[Run, _Entry] = {}
+        kept: dict[Run, _CachedRun] = {}
         for run in runs:
             entry = self._entries.pop(run.id, None)
             self.size -= entry.size if entry else 0
             if run.ended_at is None or run.live_generations():
-                kept[run] = entry if entry and entry.run is run else _Entry(run)
+                kept[run] = entry if entry and entry.run is run else _CachedRun(run)
         for visit in used:
             self._trim(visit)
             if entry := kept.get(visit.owner.run):
