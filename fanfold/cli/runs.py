@@ -16,6 +16,7 @@ from fanfold.queries.runs import RunFilters
 from fanfold.queries.usage import usage_text
 from fanfold_foundation.blobs import PostgresValues
 from fanfold_schemas import values
+from fanfold_schemas.sentences import counted
 
 
 def list_runs(
@@ -143,7 +144,7 @@ def _write_item(item: ItemDetail) -> None:
             (each.attempt, each.outcome, each.worker, ago(each.ended_at), shortened(each.error))
             for each in item.attempts
         ],
-        ("model", "generation", "from the record", "tokens in", "out", "cost", "took", "bodies"): [
+        ("model", "generation", "from the record", "tokens in", "out", "cost", "took"): [
             (
                 c.model,
                 c.generation,
@@ -151,7 +152,6 @@ def _write_item(item: ItemDetail) -> None:
                 *("unknown" if count is None else count for count in (c.input_tokens, c.output_tokens)),
                 dollars(c.cost),
                 duration_text(c.seconds),
-                "not kept" if c.withheld else "kept",
             )
             for c in item.model_calls
         ],
@@ -160,3 +160,5 @@ def _write_item(item: ItemDetail) -> None:
     for headings, rows in sections.items():
         if rows:
             write(f"\n{table(headings, rows)}")
+    if withheld := sum(call.withheld for call in item.model_calls):
+        write(f"\nThe request and the response of {counted(withheld, 'model call')} were not kept.")
