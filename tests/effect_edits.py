@@ -172,6 +172,16 @@ STOPPING = {
 AUDITS = ("audit cy", "audit ann", "audit bo")
 PASSING = {
     "effect renamed, with name=": Edit([*RENAMES_EFFECT, ('unsent")', 'unsent", name="mail")')]),
+    "node renamed, with formerly=": Edit([RENAMES_NODE, formerly("send")]),
+    "moved, with formerly=": Edit(
+        [("effects=[mail], ", ""), MOVES_TO_LATER_NODE, ("after=send", 'after=send, formerly="send"')]
+    ),
+    "moved into children, with formerly=": Edit([AS_CHILDREN, formerly("send")]),
+    "node of children renamed, with formerly=": Edit([('"send"', '"deliver"'), formerly("send")], None, (AS_CHILDREN,)),
+    "node in children renamed, with formerly=": Edit(
+        [("def serve", "def attend"), ("child.task(", 'child.task(formerly="serve", ')], None, (AS_CHILDREN,)
+    ),
+    "task made a fan-out, with formerly=": Edit([AS_TASK[::-1], formerly("send")], None, (AS_TASK,)),
     "field gained by an item with a key": Edit([GAINS_FIELD], None, (KEYED,)),
     "field gained by an item whose call has a key": Edit(
         [GAINS_FIELD], None, (("now())", "now(), key=customer.email)"),)

@@ -86,6 +86,15 @@ class Subscription:
     types: tuple[str, ...] = ()
     node: str | None = None
     latest: bool = False
+    formerly: str | None = None
+    """Its first name, if it has been renamed."""
+    is_new: bool = False
+    """Its author has said that it replaces no other subscriber."""
+
+    @property
+    def identity(self) -> str:
+        """The name under which its effects are recorded."""
+        return self.formerly or self.name
 
     def topic_in(self, names: Names) -> str:
         return names.events(self.workflow) if self.workflow else self.topic

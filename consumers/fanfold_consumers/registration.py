@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import TypeAdapter
 
 from fanfold_consumers.app import App, ConsumerSpec, Declaration, Subscription
+from fanfold_consumers.subscribers import renames
 from fanfold_foundation.postgres import Database, Session
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.errors import FanfoldError
@@ -81,7 +82,7 @@ def register(
     policies = {name: policy_of(spec, default_owner) for name, spec in app.consumers.items()}
     admin, names = Admin(settings), Names(settings.namespace)
     counts = admin.provision(topics_of(app, settings))
-    starts = {name: _first_offsets(admin, each, names, counts) for name, each in app.subscriptions.items()}
+    starts = {name: _first_offsets(admin, database, each, names, counts) for name, each in app.subscriptions.items()}
     rolls_out = registrant in ("deploy", "worker")
 
     def write(session: Session) -> None:
@@ -90,6 +91,7 @@ def register(
             session.execute("SELECT pg_advisory_xact_lock('ns.versions'::regclass::oid::int8)")
             current = dict(session.rows(_CURRENT, [list(app.graphs)]))
             chosen = _to_make_current(session, app, registrant, current)
+            renames.check_subscribers(session, app, chosen, names)
             owned = {each.name for name in chosen for each in app.declarations[name].consumers if registrant != "guest"}
             for name, (owner, respond_within, *rest) in policies.items():
                 sql = _CONSUMER_AND_POLICY if name in owned else _CONSUMER
@@ -104,6 +106,8 @@ def register(
                     session.execute(_DEPLOYED, [by, graph.version])
                 if workflow in chosen:
                     _subscribe(session, declared, names, starts.get(workflow, []), registrant != "guest")
+                    if declared.subscription:
+                        renames.remember(session, app, declared.subscription, names)
                 if rolls_out and (workflow in chosen or is_current):
                     session.execute("UPDATE ns.versions SET rolled_out = true WHERE id = %s", [graph.version])
                     if settings.schedules:
@@ -171,8 +175,14 @@ def _schedule(session: Session, workflow: str, declared: Declaration) -> None:
     session.execute(_DROP_SCHEDULES, [workflow, [schedule.name for schedule in declared.schedules]])
 
 
-def _first_offsets(admin: Admin, subscription: Subscription, names: Names, counts: dict[str, int]) -> list[int]:
+def _first_offsets(
+    admin: Admin, database: Database, subscription: Subscription, names: Names, counts: dict[str, int]
+) -> list[int]:
     topic = subscription.topic_in(names)
+    if subscription.formerly:
+        found = database.patiently(lambda s: renames.inherited_offsets(s, admin, subscription, names, counts[topic]))
+        if found is not None:
+            return found
     places = [(topic, partition) for partition in range(counts[topic])] if subscription.latest else []
     ends = admin.end_offsets(places)
     return [ends[place] for place in places]

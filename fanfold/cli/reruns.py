@@ -17,9 +17,12 @@ from fanfold.cli.options import (
     KeepEffects,
     Labels,
     Limit,
+    NewEffects,
     RedoEffects,
+    SameEffects,
     Since,
     Why,
+    effect_identity,
     effect_policy,
     pairs,
     read_text,
@@ -57,6 +60,8 @@ def rerun(
     shadow: Annotated[bool, Parameter(help="Make no effects, and leave the run's outcome alone.")] = False,
     keep_effects: KeepEffects = False,
     redo_effects: RedoEffects = False,
+    same_effects: SameEffects = False,
+    new_effects: NewEffects = False,
     workflow: str | None = None,
     version: Annotated[
         str | None, Parameter(help="Move runs from this version to the current one: by default, all its live runs.")
@@ -85,6 +90,7 @@ def rerun(
         version=version,
         shadow=shadow,
         effects=effects,
+        identity=effect_identity(same_effects, new_effects),
         by=by,
         why=why,
     )
@@ -135,6 +141,8 @@ def _plan(client: Client, run_ids: list[str], options: RerunOptions, json: bool)
         ]
         write(table(("run", "would run", "items", "tokens last time", "cost last time", "because"), rows))
         write(f"{counted(len(plans), 'run')}. Last time: {usage_text(usage)}. Requests that have not changed are free.")
+        if at_stake := [(p.run_id, e.node, e.name, e.count, e.explanation) for p in plans for e in p.effects]:
+            write(table(("run", "node", "effect", "made", "what would happen"), at_stake))
     return refused
 
 

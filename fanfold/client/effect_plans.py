@@ -1,14 +1,13 @@
 """What a rerun has at stake among the effects that its run has made, as far as the two graphs can tell."""
 
-import json
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.core.model import Run
-from fanfold_schemas.effects.places import Place, key_scheme, places_in
+from fanfold_schemas.effects.places import Place, key_sources, places_in
 from fanfold_schemas.graph import GraphSpec
 
 Outlook = Literal["reused", "compared", "rekeyed", "unlisted"]
@@ -92,29 +91,14 @@ def _outlook(place: Place, before: GraphSpec, graph: GraphSpec, running: Collect
 
 def _is_declared_moved(place: Place, graph: GraphSpec) -> bool:
     return any(
-        now.name == place.name and {place.owner, place.node} & set(getattr(each.by_name[now.owner], "formerly", ()))
+        now.name == place.name and {place.owner, place.node} & set(each.by_name[now.owner].formerly)
         for each in graph.tree()
         for now in places_in(each)
     )
 
 
 def _keying(graph: GraphSpec, place: Place) -> Iterator[object]:
-    """All that the keys of the place's items are made from. A key made from content changes with the item's type."""
-    yield key_scheme(graph, place.owner)
-    node = graph.by_name.get(place.owner)
-    while node and node.is_wide:
-        source = graph.by_name.get(node.over or "")
-        if not node.key and not (source and source.is_wide and not source.many):
-            yield json.dumps(_layout(source.output_schema if source else graph.input_schema))
-        node = source
+    yield key_sources(graph, place.owner)
     if child := graph.children.get(place.owner):
         for inner in sorted(each for each in places_in(child) if each[2:] == place[2:]):
             yield from _keying(child, inner)
-
-
-def _layout(schema: Any) -> Any:
-    """Without the words for people. The order of fields counts."""
-    if not isinstance(schema, dict):
-        return list(map(_layout, schema)) if isinstance(schema, list) else schema
-    words = {name for name in ("title", "description") if isinstance(schema.get(name), str)}
-    return {name: _layout(part) for name, part in schema.items() if name not in words}

@@ -38,7 +38,7 @@ class EffectView:
     state: str
     """claimed, in_doubt, not_made, made, updating, undoing, manual (it awaits a person's undo), undone or kept."""
     made_in: int
-    """The generation that first made it."""
+    """The generation that first made it. It is 0 if the effect was taken over from another run."""
     step_id: str
     """The step that asked for it."""
     error: str | None

@@ -17,7 +17,7 @@ from fanfold_consumers.effects import Effect, builtin_handlers
 from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.graph import END, FAIL, INPUT, GraphSpec, NodeSpec
 
-_COPIED = ("retry", "deadline", "label", "max_visits", "key", "concurrency", "per_key", "batch", "count")
+_COPIED = ("retry", "deadline", "label", "max_visits", "key", "concurrency", "per_key", "batch", "count", "formerly")
 
 
 def compile_workflow(

@@ -10,7 +10,7 @@ from fanfold.workflow.policies import Redrive, check_dlq_policy
 from fanfold.workflow.refusals import check_name, errors_about
 from fanfold.workflow.scope import F, Scope
 from fanfold.workflow.sources import Events, check_source
-from fanfold.workflow.value_checks import checked, flag, one_of, positive_duration, whole_number
+from fanfold.workflow.value_checks import checked, flag, one_of, positive_duration, text, whole_number
 from fanfold_schemas.durations import Duration
 from fanfold_schemas.errors import WorkflowError
 
@@ -20,9 +20,25 @@ class SubscriberOptions(HandlerOptions, total=False):
     """Where a new subscriber begins to read. The default, `"earliest"`, is all that the topic still holds."""
     retain: Duration | None
     """How long ended deliveries are kept. By default, for ever."""
+    formerly: str | None
+    """Its first name, such as `"billing.charge"`, if it or its consumer has been renamed. It goes on from there."""
+    new: bool
+    """Says that it is not a renamed subscriber, where Fanfold cannot tell."""
 
 
-_CHECKS: Checks = {**HANDLER_CHECKS, "start": one_of("earliest", "latest"), "retain": positive_duration}
+def _subscriber_name(value: object) -> str:
+    if not all(text(value).rpartition(".")):
+        raise WorkflowError(f"{value!r} is not allowed. Give the consumer's name too, as in 'billing.charge'.")
+    return str(value)
+
+
+_CHECKS: Checks = {
+    **HANDLER_CHECKS,
+    "start": one_of("earliest", "latest"),
+    "retain": positive_duration,
+    "formerly": _subscriber_name,
+    "new": flag,
+}
 
 
 @dataclass(frozen=True)
@@ -73,8 +89,8 @@ class Consumer:
         """Declare a subscriber: a function that is called for each event or record of `source`.
 
         `source` is `flow.events(...)`, `fanfold.events(...)`, or the name of a topic that holds JSON. The function's
-        first parameter receives the event or the record's value. The options are `start`, `retain`, `name`, `retry`,
-        `timeout`, `deadline`, `effects`, `cache`, `record` and `isolate`.
+        first parameter receives the event or the record's value. The options are `start`, `retain`, `name`, `formerly`,
+        `new`, `retry`, `timeout`, `deadline`, `effects`, `cache`, `record` and `isolate`.
         """
         with errors_about(f"Consumer {self.name!r}"):
             check_source(source)

@@ -106,8 +106,8 @@ class Workflow:
         """Declare a node that calls a function once. Its parameters name the nodes whose outputs it needs.
 
         A parameter named `input` receives the run's input, and one named `ctx` the `Context`. The options are `name`,
-        `after`, `then`, `on_error`, `max_visits`, `on_max_visits`, `consumer`, `retry`, `timeout`, `deadline`,
-        `effects`, `cache`, `record` and `isolate`.
+        `after`, `then`, `on_error`, `max_visits`, `on_max_visits`, `formerly`, `consumer`, `retry`, `timeout`,
+        `deadline`, `effects`, `cache`, `record` and `isolate`.
         """
         declare = self._decorator("task", options)
         return declare if function is None else declare(function)
@@ -131,8 +131,8 @@ class Workflow:
         parameter receives the item. With a name and `run=`, each item is the input of a run of that workflow, and the
         node's name is returned.
 
-        Both take `key`, `concurrency`, `per_key`, `tolerate`, `after`, `then`, `on_error`, `max_visits` and
-        `on_max_visits`. The decorator also takes `batch` and the other options of `task`.
+        Both take `key`, `concurrency`, `per_key`, `tolerate`, `after`, `then`, `on_error`, `max_visits`,
+        `on_max_visits` and `formerly`. The decorator also takes `batch` and the other options of `task`.
         """
         options = {"name": given_name, **options, "over": over}
         if run is None:

@@ -28,6 +28,8 @@ class _OrderOptions(TypedDict, total=False):
 class _ErrorOptions(_OrderOptions, total=False):
     on_error: NodeRef | None
     """Where to go when the node fails: a node, `END`, or `"fail"` to fail the run. By default the run blocks."""
+    formerly: str | Sequence[str] | None
+    """The node's earlier name, or the nodes from which effects have moved to it. Those are then not made again."""
 
 
 class _ThenOptions(TypedDict, total=False):
@@ -129,6 +131,7 @@ _CHECKS: Checks = {
     "batch": lambda value: whole_number(value, most=limits.BATCH),
     "consumer": _consumer,
     "edges": _edges,
+    "formerly": lambda value: tuple(map(text, one_or_several(value))),
     "payload": lambda value: value,
     "per_key": _per_key,
     "tolerate": _tolerate,

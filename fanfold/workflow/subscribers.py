@@ -27,13 +27,18 @@ def compile_subscriber(
 ) -> tuple[Subscription, GraphSpec, list[Handler]]:
     with errors_about(f"Consumer {consumer.name!r}, subscriber {node!r}"):
         flow = Workflow(f"{consumer.name}.{node}")
-        flow.add(Node(node, "task", subscriber.options, _handler(subscriber), subscriber.scope))
+        formerly = subscriber.options.get("formerly")
+        if formerly and subscriber.options.get("new"):
+            raise WorkflowError("It has both formerly= and new=True. Keep one.")
+        options = {**subscriber.options, "formerly": (formerly.rpartition(".")[2],) if formerly else ()}
+        flow.add(Node(node, "task", options, _handler(subscriber), subscriber.scope))
         source, latest = subscriber.source, subscriber.options.get("start") == "latest"
         if isinstance(source, Events):
             workflow = source.workflow if isinstance(source.workflow, str) else source.workflow.name
             subscription = Subscription(flow.name, consumer.name, workflow, "", source.types, _node(source), latest)
         else:
             subscription = Subscription(flow.name, consumer.name, topic=source, latest=latest)
+    subscription = replace(subscription, formerly=formerly, is_new=subscriber.options.get("new", False))
     graph, handlers = compile_workflow(flow, {}, consumer.name)
     if isinstance(source, Events):
         event = subscriber.scope.resolve(

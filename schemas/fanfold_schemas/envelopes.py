@@ -27,6 +27,10 @@ class RunFacts(TypedDict, total=False):
     """The top of the run's tree, which holds the budget. Absent if that is the run itself."""
     cause: str
     """For a delivery: the run whose event it delivers."""
+    sender: list[str]
+    """The run and the node from which the ids of its messages are made, if those are not its own."""
+    resends: bool
+    """An edit has changed those ids, so what it sends may repeat what an earlier generation sent."""
     unique: list[str]
     """Fields that must be unique among the elements of this step's output."""
     error: str

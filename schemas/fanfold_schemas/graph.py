@@ -61,6 +61,9 @@ class NodeSpec:
     retry: RetrySpec = RetrySpec()
     deadline: float | None = None
     effects: tuple[str, ...] = ()
+    """By the names under which the ledger knows them."""
+    formerly: tuple[str, ...] = ()
+    """The nodes whose effects it has taken over."""
     effect_schemas: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By effect: JSON Schema of its arguments and its result. 0.1.0 stored none."""
 

@@ -759,7 +759,7 @@ CREATE FUNCTION ns.claim_effects(claims json) RETURNS TABLE (
     request text, saved boolean, allowed boolean, generation int, policy text, effect ns.effects, era text,
     has_past boolean, corrected_at float8, event_id text, event_at float8
 ) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 #variable_conflict use_column
 BEGIN
     RETURN QUERY

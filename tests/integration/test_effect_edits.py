@@ -2,7 +2,7 @@
 
 import pytest
 from effect_edits import ANN_AND_BO, PASSING, STOPPING, WORLD, flow_of
-from harness import Cluster, namespace_on
+from harness import Cluster, namespace_on, until
 
 MAILED = ["mail ann", "mail bo"]
 WITH_CY = {"names": ["cy", *ANN_AND_BO]}
@@ -17,7 +17,7 @@ OUTLOOKS = {
     "key added to children": "rekeyed",
     "field gained in a flattened chain": "rekeyed",
 }
-UNASKED = ["effect renamed, with name=", "handler in a chain edited"]
+UNASKED = ["effect renamed, with name=", "node of children renamed, with formerly=", "handler in a chain edited"]
 EDITS = {name: (f"app{number}", (STOPPING | PASSING)[name]) for number, name in enumerate([*OUTLOOKS, *UNASKED])}
 DRIFTING = ["default changed", "key added to children"]
 
@@ -73,3 +73,17 @@ def test_only_the_new_items_effect_is_made(cluster, name):
         view.why
     )
     assert sorted(WORLD[run]) == [*MAILED, "mail cy"]
+
+
+def test_the_command_shows_what_is_at_stake_and_a_replay_makes_no_effect_under_a_new_key(cluster):
+    edit = STOPPING["key added to the call"]
+    own = [('"senders"', '"replayed"')]
+    first = cluster.worker(flow_of("replayed", own))
+    cluster.client.run("replayed", {"names": ANN_AND_BO}, run_id="replayed", timeout=60)
+    first.stop()
+    cluster.worker(flow_of("replayed", [*own, *edit.edits]))
+    cluster.client.replay("replayed", "earliest")
+    stopped = "SELECT 1 FROM ns.node_stats WHERE workflow = 'replayed' AND minute = 0 AND replay_stopped = 2"
+    until(lambda: cluster.sql(stopped))
+    assert sorted(WORLD["replayed"]) == MAILED
+    assert "They are not made again." in cluster.cli("rerun", "replayed", "--dry-run", "--same-effects").stdout

@@ -16,9 +16,9 @@ from fanfold_topics.records import Record
 OWNED = {"owner": "team", "respond_within": "1h"}
 # What tables hold that belongs to no run. A new table must be emptied by deletion, or be named here.
 OF_NO_RUN = {
-    "consumer_controls", "consumers", "deferred_commands", "graphs", "loads", "migrations", "model_quotas",
-    "model_slowdowns", "model_stats", "node_stats", "schedules", "secrets", "subscriptions", "tombstones", "versions",
-    "workers", "workflows",
+    "consumer_controls", "consumers", "deferred_commands", "first_senders", "graphs", "known_subscribers", "loads",
+    "migrations", "model_quotas", "model_slowdowns", "model_stats", "node_stats", "schedules", "secrets",
+    "subscriptions", "tombstones", "versions", "workers", "workflows",
 }  # fmt: skip
 
 

@@ -14,10 +14,12 @@ from effect_edits import (
     STOPPING,
     WORLD,
     flow_of,
+    formerly,
 )
 
 from fanfold.testing import simulate
 from fanfold.testing.history import MemoryHistory
+from fanfold.testing.memory import NullSender
 from fanfold_schemas import contracts
 
 MAILED = ["mail ann", "mail bo"]
@@ -64,20 +66,21 @@ def test_a_rerun_stops_before_acting_and_the_same_effects_are_then_not_made_agai
     assert (run.rerun(set=WITH_CY, effects="keep").status, world) == ("succeeded", [*MAILED, "mail cy"])
 
 
-@pytest.mark.parametrize("name", STOPPING)
+@pytest.mark.parametrize(
+    "name", ["effect renamed", "node renamed", "moved into children", "key added to the call", "field gained upstream"]
+)
 def test_new_effects_are_made_once_a_person_says_so_and_are_not_asked_about_again(world, name):
     run = edited(STOPPING[name].start, STOPPING[name].edits).rerun()
     assert (run.resume(identity="new").status, world) == ("succeeded", MAILED * 2)
     assert (run.rerun(set=WITH_CY).status, world) == ("succeeded", [*MAILED * 2, "mail cy"])
 
 
-@DRIFTS
 @pytest.mark.parametrize("name", PASSING)
-def test_a_rerun_with_a_new_item_makes_only_what_is_new(world, name, drifts):
+def test_a_rerun_with_a_new_item_makes_only_what_is_new(world, name):
     edit = PASSING[name]
-    run = edited(edit.start, edit.edits, drifts)
+    run = edited(edit.start, edit.edits)
     keys = idempotency_keys(run)
-    assert run.rerun(set=WITH_CY, effects="keep" if drifts else None).status == "succeeded", run
+    assert run.rerun(set=WITH_CY).status == "succeeded", run
     assert sorted(world) == sorted([*MAILED, "mail cy", *edit.adds])
     assert set(keys) < set(idempotency_keys(run))
 
@@ -130,6 +133,31 @@ def test_a_rerun_that_replaces_a_blocked_one_asks_again_and_so_does_a_rollback(w
     assert (run.resume(identity="same").status, world) == ("succeeded", MAILED)
 
 
+def test_a_run_that_has_stopped_goes_on_once_the_code_says_what_its_node_was(world):
+    run = edited((), [RENAMES_NODE]).rerun()
+    assert cause_of(run).change == "node"
+    assert (run.deploy(flow_of("app", [RENAMES_NODE, formerly("send")])).resume().status, world) == (
+        "succeeded",
+        MAILED,
+    )
+
+
+def test_an_effect_stops_a_rerun_that_would_make_it_in_another_lap(world):
+    loop = (
+        SEND,
+        """@flow.task(effects=[mail], max_visits=2)
+def send(input: dict, ctx: Context) -> None:
+    if ctx.visit == len(input["names"]):
+        mail("ann", 0)
+
+@flow.decision(edges={"again": "send", "done": END}, after=send)
+def check(ctx: Context) -> str:
+    return "again" if ctx.visit == 1 else "done"
+""",
+    )
+    assert (cause_of(edited([loop], []).rerun(set={"names": ["ann"]})).change, world) == ("lap", ["mail ann"])
+
+
 def test_an_effect_that_takes_up_a_vacated_key_has_idempotency_keys_of_its_own(world):
     run = edited(
         [KEYED], [("email=name", "email=name.upper()"), ("mail(customer.email", "mail(customer.email.lower()")]
@@ -159,6 +187,28 @@ def greet(input: dict) -> None:
     assert edited([branches], []).rerun(set={"names": ["bo"]}).status == "succeeded"
     assert cause_of(edited([branches], []).rerun(set={"names": ["bo", "ann"]})).change == "node"
     assert world == ["mail ann", "mail bo", "mail ann"]
+
+
+TRIGGERS = (CALL, "ctx.trigger('other', customer.email)"), ("customer: Customer)", "customer: Customer, ctx: Context)")
+
+
+@pytest.fixture
+def triggered(monkeypatch):
+    ids = set()
+    monkeypatch.setattr(NullSender, "send", lambda self, messages, give_up: ids.update(messages.commands))
+    return ids
+
+
+@pytest.mark.parametrize("edit", [RENAMES_NODE, GAINS_FIELD, KEYED])
+def test_an_edit_that_changes_the_ids_of_messages_stops_a_rerun(triggered, edit):
+    run = edited(TRIGGERS, [edit]).rerun().rerun()
+    assert (cause_of(run).code, len(triggered)) == ("messages_may_repeat", 2)
+    assert (run.resume(identity="new").rerun().status, len(triggered)) == ("succeeded", 4)
+
+
+def test_a_node_that_says_what_it_was_keeps_the_ids_of_its_messages(triggered):
+    run = edited(TRIGGERS, [RENAMES_NODE, formerly("send")]).rerun().rerun(set=WITH_CY)
+    assert (run.status, len(triggered)) == ("succeeded", 3)
 
 
 # Within one generation.

@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from fanfold_consumers.errors import Invalid
+from fanfold_consumers.errors import Held, Invalid
 from fanfold_consumers.ports.sender import StepMessages
 from fanfold_consumers.step.codec import write
 from fanfold_consumers.step.execution import Execution, StepState
 from fanfold_schemas import limits, marks, values
+from fanfold_schemas.causes.effect_identity import MessagesMayRepeat
 from fanfold_schemas.codec.admission import sent
 from fanfold_schemas.codec.typed import ANY
 from fanfold_schemas.commands import Signal, Trigger, build
@@ -94,18 +95,20 @@ class MessageMethods:
         if (run_id is None, node is None) != (token is not None,) * 2:
             raise Invalid("ctx.signal needs either a run and a node, or a token.")
         event = _HandledEvent.of(execution).fields
+        # Each event of a wait's own run may be about another question, so it gets an answer of its own.
+        is_for_this_event = event is not None and run_id in (None, event["run_id"])
         if event and event["run_id"] == run_id:
             generation = generation or event["generation"]
             visit = visit or (event.get("visit") if event["node"] == node else None)
         elif run_id == execution.ids.run_id:
             generation = generation or execution.generation.number
         target = {"run_id": run_id, "node": node, "visit": 1 if visit is None else visit, "token": token}
-        identity = f"signal:{digest(_scope(execution, key), target)}"
+        identity = f"signal:{digest(_scope(execution, key, is_for_this_event), target)}"
         text = write(sent, payload, "The payload").decode()
         sender = {"key": _key_for(execution, event, key) or identity, "person": by, "relayed": by is None}
         body = _built("signal", payload=text, generation=generation, **sender, **target)
         # A rerun may have a new question for the step to answer. The wait knows the old answer by its key.
-        command_id = identity if (generation or 1) == 1 or event else f"{identity}:{generation}"
+        command_id = identity if (generation or 1) == 1 or is_for_this_event else f"{identity}:{generation}"
         _PendingMessages.of(execution).add(command_id, body)
 
 
@@ -114,7 +117,8 @@ def _key_for(execution: Execution, event: Mapping[str, Any] | None, key: str | N
     if not event or event["type"] not in _ONCE_IN_A_GENERATION:
         return None
     occasion = [event.get(name) for name in ("run_id", "type", "node", "visit", "key")]
-    return f"signal:{digest(execution.work['workflow'], occasion, key)}"
+    subscriber = execution.services.app.subscriptions[execution.work["workflow"]].identity
+    return f"signal:{digest(subscriber, occasion, key)}"
 
 
 class _HandledEvent(StepState):
@@ -126,9 +130,10 @@ def note_event(execution: Execution, fields: Mapping[str, Any]) -> None:
     _HandledEvent.of(execution).fields = fields
 
 
-def _scope(execution: Execution, key: str | None) -> tuple[object, ...]:
+def _scope(execution: Execution, key: str | None, is_own: bool = False) -> tuple[object, ...]:
     """What a message's id is made from. It is the same in every attempt, replay and generation of an item.
 
+    It is also the same for the events that a rerun publishes again, unless it `is_own` to this delivery.
     A batch may be regrouped, so its messages are known by their visit and `key` alone.
     """
     work, is_batch = execution.work, execution.handler.batch is not None
@@ -136,7 +141,13 @@ def _scope(execution: Execution, key: str | None) -> tuple[object, ...]:
         raise Invalid("What a batch sends needs key=, because an item may be retried in another batch.")
     if not isinstance(key, str | None):
         raise Invalid(f"key= must be a string, and is {key!r}.")
-    return execution.ids.run_id, work["node"], work["visit"], None if is_batch else execution.key, key
+    own = [execution.ids.run_id, work["node"]]
+    return (
+        *(own if is_own else execution.facts.get("sender", own)),
+        work["visit"],
+        None if is_batch else execution.key,
+        key,
+    )
 
 
 def _built(kind: str, **fields: object) -> Trigger | Signal:
@@ -176,9 +187,19 @@ class _PendingMessages(StepState):
         if execution.shadow or execution.failed or (error and not execution.handler.batch):
             return
         execution.check_fence()
+        if execution.facts.get("resends") and not execution.replay and (self.emitted or self.commands):
+            self._require_consent()
         messages = StepMessages(execution.ids, execution.handler.consumer, self.emitted, self.commands)
         try:
             execution.services.sender.send(messages, give_up=lambda: execution.fenced)
         except Unavailable:
             execution.check_fence()
             raise
+
+    def _require_consent(self) -> None:
+        """What was sent is not recorded, so a repeat under another id cannot be told from a new message."""
+        execution = self.execution
+        with execution.querying():
+            levels = execution.services.ledger.history.levels(execution.ids.step_id)
+        if not any(level.answer == "new" for level in levels):
+            raise Held(MessagesMayRepeat(execution.root_run_id, execution.work["node"]))

@@ -47,7 +47,7 @@ def arrival_of(subscription: Subscription, message: Message) -> Arrival | None:
                 return None
             visit = int(dict(headers).get(VISIT_HEADER) or 1)
             cause, data = check_run_id(event["run_id"]), event_input(event, visit, detached)
-            facts = event_facts(subscription.name, {**event, "visit": visit})
+            facts = event_facts(subscription.identity, {**event, "visit": visit})
             identity = cause, event["id"], event["at"]
         else:
             data = values.NULL if message.value() is None else data
@@ -60,7 +60,7 @@ def arrival_of(subscription: Subscription, message: Message) -> Arrival | None:
         error = str(problem)
     except ValueError as problem:
         error = f"The record does not hold JSON: {problem}"
-    facts = facts or {"subject": _delivery_id(subscription.name, identity)}
+    facts = facts or {"subject": _delivery_id(subscription.identity, identity)}
     return Arrival(message, ids._replace(run_id=_delivery_id(subscription.name, identity)), cause, data, error, facts)
 
 

@@ -13,6 +13,7 @@ RUNS_AT_A_TIME = 500
 _SECONDS_AT_A_TIME = 0.25
 
 _BY_VISIT, _BY_RUN = "visit = ANY (%(visits)s::int8[])", "run_id = ANY (%(runs)s::text[])"
+_IS_GONE = "(SELECT r.deleting FROM ns.runs r WHERE r.id = effects.{}) IS NOT FALSE"
 # In order, each with the most rows that one statement deletes: fewer where they can be large.
 _ROWS = (
     ("items", _BY_VISIT, 20_000),
@@ -23,7 +24,9 @@ _ROWS = (
     ("blobs", _BY_RUN, 100),
     ("letters", _BY_RUN, 5000),
     ("commands", f"{_BY_RUN} AND kind <> 'delete'", 20_000),  # its sender may still be waiting for that answer
-    ("effects", _BY_RUN, 10_000),
+    # A subscriber's effects go with the later of its delivery and the run that caused that, which a rerun may need.
+    ("effects", f"{_BY_RUN} AND {_IS_GONE.format('cause')}", 10_000),
+    ("effects", f"cause = ANY (%(runs)s::text[]) AND {_IS_GONE.format('run_id')}", 10_000),
     ("model_calls", _BY_RUN, 5000),
     ("model_totals", _BY_RUN, 20_000),
     ("model_reservations", "root = ANY (%(runs)s::text[])", 20_000),

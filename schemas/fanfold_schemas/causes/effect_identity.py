@@ -91,3 +91,49 @@ class EarlierEventsUnknown(Cause, code="earlier_events_unknown"):
     def remedies(self) -> Iterator[Remedy]:
         yield Remedy("Make it", "resume", self.run_id, identity="new")
         yield Remedy("Do not make it", "cancel", self.run_id)
+
+
+@dataclass(frozen=True)
+class MessagesMayRepeat(Cause, code="messages_may_repeat"):
+    """An edit has changed the ids by which a step's triggers, signals and records are known to be repeats."""
+
+    run_id: str
+    node: str
+
+    def __str__(self) -> str:
+        return (
+            f"{self.node!r} has not sent its triggers, signals and records, because it is new or its items have other "
+            "keys, so they may repeat an earlier generation's. If it was renamed, give it formerly= and rerun."
+        )
+
+    def remedies(self) -> Iterator[Remedy]:
+        yield Remedy("Send them", "resume", self.run_id, identity="new")
+
+
+@dataclass(frozen=True)
+class MayBeRenamed(Cause, code="subscriber_may_be_renamed"):
+    """A subscriber is unknown, and resembles one of the same topic that its app lacks."""
+
+    subscriber: str
+    earlier: str
+
+    def __str__(self) -> str:
+        return (
+            f"The subscriber {self.subscriber!r} may be {self.earlier!r} under another name, and would then repeat its "
+            f"effects and messages. If it is, declare it with formerly={self.earlier!r}. If not, give it new=True."
+        )
+
+
+@dataclass(frozen=True)
+class IdentityChanged(Cause, code="subscriber_identity_changed"):
+    """A subscriber's `formerly=` is not the name under which its effects are recorded."""
+
+    subscriber: str
+    recorded_as: str
+
+    def __str__(self) -> str:
+        wanted = "no formerly=" if self.recorded_as == self.subscriber else f"formerly={self.recorded_as!r}"
+        return (
+            f"The effects of the subscriber {self.subscriber!r} are recorded under the name {self.recorded_as!r}. "
+            f"Declare it with {wanted}, or it would make them again."
+        )

@@ -1,7 +1,7 @@
 """What a graph says of its effects' identities: where each is made, and how the keys of its items are made."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from fanfold_schemas.commands import Identity
 from fanfold_schemas.graph import GraphSpec
@@ -41,6 +41,28 @@ def key_scheme(graph: GraphSpec, node: str) -> tuple[str | None, ...]:
     before = key_scheme(graph, spec.over or "")
     inherits_key = before and not spec.key and not graph.by_name[spec.over or ""].many
     return before if inherits_key else (*before, spec.key)
+
+
+def key_sources(graph: GraphSpec, node: str) -> list[object]:
+    """Its `key_scheme`, and the fields of each item in its chain whose key is made from its content."""
+    found: list[object] = [key_scheme(graph, node)]
+    spec = graph.by_name.get(node)
+    while spec and spec.is_wide:
+        source = graph.by_name.get(spec.over or "")
+        if not spec.key and not (source and source.is_wide and not source.many):
+            found += sorted(_fields(source.output_schema if source else graph.input_schema))
+        spec = source
+    return found
+
+
+def _fields(schema: Any) -> Iterator[str]:
+    """For each object in the schema: the names of its fields in order, with their defaults."""
+    if isinstance(schema, dict):
+        if schema.get("type") == "object" and isinstance(fields := schema.get("properties"), dict):
+            yield repr([(name, isinstance(field, dict) and field.get("default")) for name, field in fields.items()])
+        schema = list(schema.values())
+    for part in schema if isinstance(schema, list) else ():
+        yield from _fields(part)
 
 
 def answer_for(identities: Mapping[str, Identity], node: str) -> Identity | None:

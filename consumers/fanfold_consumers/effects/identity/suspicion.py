@@ -37,10 +37,11 @@ class Judge:
         self._level, self._asker, self._code = level, asker, code
         self._place = Place(level.node, in_child, asker.node, asker.name)
         self._listed = places_in(level.graph)
-        graph = level.graph
         if deployed and self._place not in self._listed:
-            self._listed, graph = places_in(deployed), deployed
-        self._formerly = getattr(graph.by_name[level.node], "formerly", ()) if level.node in graph.by_name else ()
+            self._listed = places_in(deployed)
+        # The declaration may have been added since the run stopped to ask for it.
+        specs = (graph.by_name.get(level.node) for graph in (level.graph, deployed) if graph)
+        self._formerly = {name for spec in specs if spec for name in spec.formerly}
         self._body = code.effects[asker.workflow, asker.name]
 
     def is_related(self, origin: Origin) -> bool:
@@ -110,7 +111,7 @@ class Judge:
             return Suspicion("item", True)
         earlier = self._level.graphs.get(origin.seen_in)
         if earlier is None or key_scheme(earlier, origin.owner) != key_scheme(self._level.graph, self._level.node):
-            return Suspicion("item_keys", origin.is_kept, declared="same" if self._is_declared(origin) else None)
+            return Suspicion("item_keys", origin.is_kept, declared="same" if origin.owner in self._formerly else None)
         if not keys_are_reliable:
             return Suspicion("item", origin.is_kept)
         if origin.is_kept:
