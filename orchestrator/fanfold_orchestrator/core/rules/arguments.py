@@ -93,6 +93,8 @@ def _facts(generation: Generation, spec: NodeSpec) -> RunFacts:
     facts: RunFacts = {}
     if generation.shadow:
         facts["shadow"] = True
+    if generation.scope and generation.scope.get("fresh"):
+        facts["fresh"] = True
     if run.root:
         facts["root"] = run.root
     if run.delivery:
