@@ -23,8 +23,13 @@ def test_a_leak_fails_no_item(cluster, workflow, what):
     assert (len(pids), len(set(pids))) == (14, 2)
 
 
-def test_an_item_that_asks_for_too_much_fails_alone(cluster):
+@pytest.mark.parametrize(
+    "orders",
+    [["greedy 1", "greedy 2", "greedy 3", "memory"], ["memory", "greedy"]],
+    ids=["with room to spare", "under a limit"],
+)
+def test_an_item_that_asks_for_too_much_fails_alone(cluster, orders):
     start(cluster, "shared")
-    assert len(cluster.client.run("shared", ["greedy", "memory"], timeout=120)["leak"]) == 1
-    assert cluster.sql("SELECT summary FROM ns.letters") == [{"summary": "MemoryError"}]
+    assert len(cluster.client.run("shared", orders, timeout=120)["leak"]) == 1
+    assert cluster.sql("SELECT summary FROM ns.letters") == [{"summary": "MemoryError"}] * (len(orders) - 1)
     assert cluster.sql("SELECT stopped FROM ns.workers") == [{"stopped": False}]

@@ -340,7 +340,7 @@ def _end(execution: Execution, produced: Produced | BaseException) -> Produced |
 def _finish(execution: Execution, produced: Produced | BaseException) -> Produced | BaseException:
     """Run the finishers. If one raises, a call that had succeeded fails."""
     error = _first_error(produced)
-    if isinstance(error, Invalid):
+    if error is not None and issubclass(type(error), Invalid):
         error = error.__cause__ or error  # so that an answer which failed validation is asked afresh
     with execution.protected():
         for finisher in execution.finishers:

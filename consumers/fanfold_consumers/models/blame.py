@@ -1,10 +1,11 @@
 """When a step fails, which of its recorded answers may be the cause, so that its retry asks for them again."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fanfold_consumers.errors import Invalid, Reject
 from fanfold_consumers.ports.model_log import AnswerRef
+from fanfold_consumers.step.failures import chain_of, members_of
 from fanfold_schemas.errors import FanfoldError
 
 # These are matched against the names of an exception's classes, since the libraries may not be installed.
@@ -42,7 +43,7 @@ def blamed(
         return []
     # Calls that were under way together cannot be told apart.
     last = [answer for answer in open_answers if answer.answered_at >= open_answers[-1].asked_at]
-    verdicts = {_is_about_an_answer(part) for part in _parts(error)}
+    verdicts = {_is_about_an_answer(part) for part in members_of(error)}
     # If the error does not tell whether an answer caused it, a whole answer gets one more try.
     if True not in verdicts and not (
         None in verdicts and (all(one.cached for one in last) or any(one.truncated for one in last))
@@ -54,29 +55,18 @@ def blamed(
 
 
 def suggests_bad_answer(error: BaseException) -> bool:
-    return any(map(_is_about_an_answer, _parts(error)))
+    return any(map(_is_about_an_answer, members_of(error)))
 
 
-def _parts(error: BaseException) -> Iterator[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        for member in error.exceptions:
-            yield from _parts(member)
-    else:
-        yield error
-
-
-def _is_about_an_answer(error: BaseException | None) -> bool | None:
+def _is_about_an_answer(error: BaseException) -> bool | None:
     """The outermost error of a known kind in its chain decides. None if there is none."""
-    seen = set()
-    is_judgment = isinstance(error, Reject) and not isinstance(error, FanfoldError)  # the handler's own
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        names = {kind.__name__ for kind in type(error).__mro__}
-        if isinstance(error, Invalid):
+    for kind in map(type, chain_of(error)):
+        names = {base.__name__ for base in kind.__mro__}
+        if issubclass(kind, Invalid):
             return True
-        if not isinstance(error, Exception) or names & _ELSEWHERE:
+        if not issubclass(kind, Exception) or names & _ELSEWHERE:
             return False
         if names & _UNREADABLE:
             return True
-        error = error.__cause__ or error.__context__
+    is_judgment = issubclass(type(error), Reject) and not issubclass(type(error), FanfoldError)  # the handler's own
     return is_judgment or None

@@ -15,7 +15,7 @@ _Produced = Sequence[bytes | BaseException] | BaseException
 def reviewed(execution: Execution, produced: _Produced, error: BaseException | None) -> _Produced:
     """`produced`, or what takes its place. `error` is its first failure. Call it before the finishers."""
     step = StepCalls.existing(execution)
-    if step and not isinstance(produced, Held | Halted):
+    if step and not issubclass(type(produced), Held | Halted):
         if step.interrupt:
             return step.interrupt
         if step.excuse and error is not None:

@@ -1,6 +1,7 @@
 """Turns an exception into the outcome of a step. Nothing that a handler raises may make this fail."""
 
 import traceback
+from collections.abc import Iterator
 from typing import NamedTuple, cast
 
 from fanfold_consumers.errors import Interrupt, Reject
@@ -59,12 +60,29 @@ def _encoded_cause(error: BaseException) -> str:
     return cause.encode() if isinstance(cause, Cause) and not isinstance(cause, Stated) else ""
 
 
-def _decisive(error: BaseException) -> BaseException:
-    """A task group wraps what its tasks raise. An `Interrupt` in it counts first, and a `Reject` last."""
+def members_of(error: BaseException) -> list[BaseException]:
+    """What the tasks of a task group raised, or else `error` itself."""
     members, unseen = [], [error]
     while unseen:  # not by recursion, since groups can be nested to any depth
         if issubclass(type(member := unseen.pop()), BaseExceptionGroup):
             unseen += reversed(cast(BaseExceptionGroup[BaseException], member).exceptions)
         else:
             members.append(member)
+    return members
+
+
+def chain_of(error: BaseException) -> Iterator[BaseException]:
+    """`error`, then what it was raised from, and so on. It runs none of their classes' own code."""
+    seen, attribute = set(), BaseException.__getattribute__
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        yield link
+        cause = attribute(link, "__cause__")
+        link = attribute(link, "__context__") if cause is None else cause
+
+
+def _decisive(error: BaseException) -> BaseException:
+    """Among a group's members, an `Interrupt` counts first, and a `Reject` last."""
+    members = members_of(error)
     return min(members, key=lambda each: (not issubclass(type(each), Interrupt), issubclass(type(each), Reject)))

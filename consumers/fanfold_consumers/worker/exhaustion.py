@@ -3,10 +3,12 @@
 import errno
 import mmap
 import os
-from collections.abc import Hashable, Iterator
-from contextlib import ExitStack
+from collections.abc import Hashable
+from contextlib import ExitStack, suppress
 
-from fanfold_consumers.step.failures import StepFailure
+import psutil
+
+from fanfold_consumers.step.failures import StepFailure, chain_of, members_of
 from fanfold_schemas.causes.health import ProcessExhausted
 
 _SPARE_FILES = 8
@@ -19,24 +21,24 @@ _BY_ERRNO = {errno.ENOMEM: "memory", errno.EMFILE: "file descriptors", errno.ENF
 def shortage_behind(error: BaseException) -> str | None:
     """What the process lacked, if that caused `error`. Libraries may hide that, so the process is looked at too."""
     BaseException.with_traceback(error, None)  # its frames hold what the call had taken
-    for link in _links(error):
-        if isinstance(link, MemoryError):
-            return "memory"
-        if isinstance(link, OSError) and type(link.errno) is int and link.errno in _BY_ERRNO:
-            return _BY_ERRNO[link.errno]
-        if type(link) is RuntimeError and all(type(part) is str for part in link.args) and link.args == _NO_THREAD:
-            return "threads"
+    with suppress(Exception):  # a user's exception may raise when it is looked at
+        for link in (link for member in members_of(error) for link in chain_of(member)):
+            if isinstance(link, MemoryError):
+                return present_shortage() if _could_double() else "memory"
+            if isinstance(link, OSError) and link.errno in _BY_ERRNO:
+                return _BY_ERRNO[link.errno]
+            if type(link) is RuntimeError and link.args == _NO_THREAD:
+                return "threads"
     return present_shortage()
 
 
-def _links(error: BaseException) -> Iterator[BaseException]:
-    seen, unseen = set(), [error]
-    while unseen:
-        if id(link := unseen.pop()) not in seen:
-            seen.add(id(link))
-            yield link
-            members = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
-            unseen += (each for each in (link.__cause__, link.__context__, *members) if each is not None)
+def _could_double() -> bool:
+    """If so, a new process would have little more room, and the call that ran short asked for too much."""
+    try:
+        mmap.mmap(-1, psutil.Process().memory_info().vms, mmap.MAP_PRIVATE).close()
+    except (OSError, MemoryError):
+        return False
+    return True
 
 
 def _take_spares(held: ExitStack) -> None:
