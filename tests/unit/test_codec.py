@@ -76,6 +76,18 @@ class ToolMessage(Message):
     call_id: str
 
 
+class Thread(Message):
+    first: Message
+
+
+class Reply(BaseModel):
+    to: "Reply | None" = None
+
+
+class SignedReply(Reply):
+    by: str
+
+
 Cents = Annotated[int, AfterValidator(lambda dollars: dollars * 100)]
 
 
@@ -169,6 +181,9 @@ class Slug(str):
         (Approve | Refuse, Refuse(reason="fraud")),
         (list[Message], [Message(text="a"), ToolMessage(text="42", call_id="c1")]),
         (dict[str, SerializeAsAny[Message]], {"a": ToolMessage(text="42", call_id="c1")}),
+        (Message, ToolMessage(text="42", call_id="c1")),
+        (Thread, Thread(text="a", first=ToolMessage(text="42", call_id="c1"))),
+        (Reply, Reply(to=SignedReply(by="support"))),
         (BaseModel, Refuse(reason="fraud")),
         (Price, Price(amount=5)),
         (Computed, Computed(text="a b")),

@@ -218,6 +218,12 @@ class Traits:
         self.classes = frozenset(node["cls"] for node in nodes if node["type"] in (*CLASSES, "enum"))
         self.extensible = tuple({node["cls"] for node in nodes if node["type"] in CLASSES})
         """The classes under which a subclass would lose what it adds."""
+        outermost = schema["schema"] if schema["type"] == "definitions" else schema
+        held = [node["cls"] for node in nodes if node["type"] in CLASSES]
+        is_only_outermost = outermost["type"] in CLASSES and held.count(outermost["cls"]) == 1
+        self.outer_class = outermost["cls"] if is_only_outermost else None
+        """The class of the value itself, unless a part of the value may have it too."""
+        self.inner_extensible = tuple(cls for cls in self.extensible if cls is not self.outer_class)
         self.validators = [function_of(node) for node in nodes if is_user_validator(node)]
         self.validates = bool(self.validators) or any(map(has_initialiser, nodes))
         """Whether the user's code may change a value that is read."""

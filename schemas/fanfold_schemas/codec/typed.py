@@ -145,7 +145,8 @@ class Codec:
         traits = self.traits
         try:
             data = self._strict.to_json(value, by_alias=True, warnings="error")
-            is_exact = traits.is_exact and not (traits.extensible and any(map(type.__subclasses__, traits.extensible)))
+            extensible = traits.inner_extensible if type(value) is traits.outer_class else traits.extensible
+            is_exact = traits.is_exact and not (extensible and any(map(type.__subclasses__, extensible)))
             if is_exact or data.find(b"NaN") >= 0 or data.find(b"Infinity") >= 0:
                 check_faithful(data, lambda: self._strict.to_python(value))
         except Exception:
