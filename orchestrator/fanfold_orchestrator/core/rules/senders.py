@@ -14,12 +14,16 @@ def facts_of(generation: Generation, spec: NodeSpec) -> RunFacts:
         # A delivery of 0.1.0 has no sender, and its messages have its own id.
         return {"sender": [run.delivery.get("sender") or run.id, (*spec.formerly, spec.name)[0]]}
     facts: RunFacts = {}
-    names = (_name_in(one.spec, generation.spec, spec) for _, one in sorted(run.generations.items()) if not one.shadow)
-    if (first := next(filter(None, names), spec.name)) != spec.name:
+    if spec.formerly and (first := _first_name(generation, spec)) != spec.name:
         facts["sender"] = [run.id, first]
     if any(_has_other_ids(earlier, generation.spec, spec) for earlier in _graphs_since_success(generation)):
         facts["resends"] = True
     return facts
+
+
+def _first_name(generation: Generation, spec: NodeSpec) -> str:
+    real = (one for _, one in sorted(generation.run.generations.items()) if not one.shadow)
+    return next(filter(None, (_name_in(one.spec, generation.spec, spec) for one in real)), spec.name)
 
 
 def _name_in(earlier: GraphSpec, graph: GraphSpec, spec: NodeSpec) -> str | None:
