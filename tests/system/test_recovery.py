@@ -153,6 +153,7 @@ WORKERS_OWN = {
     "claims",
     "consumers",
     "graphs",
+    "known_subscribers",
     "schedules",
     "subscriptions",
     "workers",
