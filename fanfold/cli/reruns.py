@@ -58,6 +58,7 @@ def rerun(
     set: Annotated[tuple[str, ...], _repeated("PATH=VALUE or PATH=@FILE: a change to the input.")] = (),
     reuse: Annotated[tuple[str, ...], _repeated("A node that keeps its output although the input changes.")] = (),
     shadow: Annotated[bool, Parameter(help="Make no effects, and leave the run's outcome alone.")] = False,
+    fresh: Annotated[bool, Parameter(help="Ask the models again, and pay again, for unchanged requests.")] = False,
     keep_effects: KeepEffects = False,
     redo_effects: RedoEffects = False,
     same_effects: SameEffects = False,
@@ -89,6 +90,7 @@ def rerun(
         reuse=reuse,
         version=version,
         shadow=shadow,
+        fresh=fresh,
         effects=effects,
         identity=effect_identity(same_effects, new_effects),
         by=by,
@@ -140,7 +142,8 @@ def _plan(client: Client, run_ids: list[str], options: RerunOptions, json: bool)
             for n in p.nodes
         ]
         write(table(("run", "would run", "items", "tokens last time", "cost last time", "because"), rows))
-        write(f"{counted(len(plans), 'run')}. Last time: {usage_text(usage)}. Requests that have not changed are free.")
+        price = "Every request is paid for again." if options["fresh"] else "Requests that have not changed are free."
+        write(f"{counted(len(plans), 'run')}. Last time: {usage_text(usage)}. {price}")
         if at_stake := [(p.run_id, e.node, e.name, e.count, e.explanation) for p in plans for e in p.effects]:
             write(table(("run", "node", "effect", "made", "what would happen"), at_stake))
     return refused

@@ -330,6 +330,7 @@ class Client:
         reuse: Sequence[str] = ...,
         version: str | None = ...,
         shadow: bool = ...,
+        fresh: bool = ...,
         effects: EffectPolicy | None = ...,
         identity: Identity | None = ...,
         by: str | None = ...,
@@ -348,6 +349,8 @@ class Client:
             version: Move the run from this version to the current one. With no `start`, only what cannot be reused runs
                 again.
             shadow: Make no effects, and leave the run's outcome alone.
+            fresh: Ask the models again, and pay again, in place of taking the answers that earlier generations
+                recorded.
             effects: For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes
                 the new.
             identity: For effects that may repeat earlier ones under another name, node or key: whether they are the
@@ -367,6 +370,7 @@ class Client:
         reuse: Sequence[str] = ...,
         version: str | None = ...,
         shadow: bool = ...,
+        fresh: bool = ...,
         effects: EffectPolicy | None = ...,
         identity: Identity | None = ...,
         by: str | None = ...,
@@ -385,6 +389,8 @@ class Client:
             version: Move the run from this version to the current one. With no `start`, only what cannot be reused runs
                 again.
             shadow: Make no effects, and leave the run's outcome alone.
+            fresh: Ask the models again, and pay again, in place of taking the answers that earlier generations
+                recorded.
             effects: For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes
                 the new.
             identity: For effects that may repeat earlier ones under another name, node or key: whether they are the
@@ -651,6 +657,7 @@ class Client:
         reuse: Sequence[str] = ...,
         version: str | None = ...,
         shadow: bool = ...,
+        fresh: bool = ...,
         effects: EffectPolicy | None = ...,
         identity: Identity | None = ...,
         by: str | None = ...,
@@ -669,6 +676,8 @@ class Client:
             version: Move the run from this version to the current one. With no `start`, only what cannot be reused runs
                 again.
             shadow: Make no effects, and leave the run's outcome alone.
+            fresh: Ask the models again, and pay again, in place of taking the answers that earlier generations
+                recorded.
             effects: For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes
                 the new.
             identity: For effects that may repeat earlier ones under another name, node or key: whether they are the
@@ -1006,6 +1015,7 @@ class AsyncClient:
         reuse: Sequence[str] = ...,
         version: str | None = ...,
         shadow: bool = ...,
+        fresh: bool = ...,
         effects: EffectPolicy | None = ...,
         identity: Identity | None = ...,
         by: str | None = ...,
@@ -1024,6 +1034,8 @@ class AsyncClient:
             version: Move the run from this version to the current one. With no `start`, only what cannot be reused runs
                 again.
             shadow: Make no effects, and leave the run's outcome alone.
+            fresh: Ask the models again, and pay again, in place of taking the answers that earlier generations
+                recorded.
             effects: For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes
                 the new.
             identity: For effects that may repeat earlier ones under another name, node or key: whether they are the
@@ -1043,6 +1055,7 @@ class AsyncClient:
         reuse: Sequence[str] = ...,
         version: str | None = ...,
         shadow: bool = ...,
+        fresh: bool = ...,
         effects: EffectPolicy | None = ...,
         identity: Identity | None = ...,
         by: str | None = ...,
@@ -1061,6 +1074,8 @@ class AsyncClient:
             version: Move the run from this version to the current one. With no `start`, only what cannot be reused runs
                 again.
             shadow: Make no effects, and leave the run's outcome alone.
+            fresh: Ask the models again, and pay again, in place of taking the answers that earlier generations
+                recorded.
             effects: For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes
                 the new.
             identity: For effects that may repeat earlier ones under another name, node or key: whether they are the
@@ -1327,6 +1342,7 @@ class AsyncClient:
         reuse: Sequence[str] = ...,
         version: str | None = ...,
         shadow: bool = ...,
+        fresh: bool = ...,
         effects: EffectPolicy | None = ...,
         identity: Identity | None = ...,
         by: str | None = ...,
@@ -1345,6 +1361,8 @@ class AsyncClient:
             version: Move the run from this version to the current one. With no `start`, only what cannot be reused runs
                 again.
             shadow: Make no effects, and leave the run's outcome alone.
+            fresh: Ask the models again, and pay again, in place of taking the answers that earlier generations
+                recorded.
             effects: For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes
                 the new.
             identity: For effects that may repeat earlier ones under another name, node or key: whether they are the

@@ -41,6 +41,8 @@ class RerunOptions(TypedDict, total=False):
     """Move the run from this version to the current one. With no `start`, only what cannot be reused runs again."""
     shadow: bool
     """Make no effects, and leave the run's outcome alone."""
+    fresh: bool
+    """Ask the models again, and pay again, in place of taking the answers that earlier generations recorded."""
     effects: EffectPolicy | None
     """For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes the new."""
     identity: Identity | None
@@ -152,7 +154,7 @@ def check_rerun(session: Session, run_id: str, options: RerunOptions) -> Checked
         raise TypeError(f"{min(unknown)!r} is not an option of a rerun")
     start, version, shadow = options.get("start"), options.get("version"), options.get("shadow", False)
     scope: dict[str, object] = {"start": start, "items": options.get("items", ()), "reuse": options.get("reuse", ())}
-    scope["moving"] = bool(version) and start is None
+    scope |= {"moving": bool(version) and start is None, "fresh": options.get("fresh", False)}
     choices = {"effects": options.get("effects"), "identity": options.get("identity")}
     asked = build("rerun", run_id=run_id, scope=scope, shadow=shadow, version=version, **choices)
     assert isinstance(asked, Rerun)

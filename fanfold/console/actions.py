@@ -154,6 +154,7 @@ class _RerunForm(BaseModel):
     action: Literal["plan", "shadow", "rerun"]
     start: Text = None
     items: str = ""
+    fresh: bool = False
     effects: EffectPolicy | None = None
     identity: Identity | None = None
 
@@ -170,6 +171,7 @@ def rerun(ctx: RequestContext, form: Form) -> FormResult:
         set=changes_to(with_defaults(ctx.client.run_input(it.run_id, it.base), base.graph.input_schema), form),
         reuse=[str(name) for name in form.getlist("reuse")],
         shadow=it.action == "shadow",
+        fresh=it.fresh,
         effects=it.effects,
         identity=it.identity,
         by=actor["by"],

@@ -92,6 +92,8 @@ class RerunFields(ActionRequest):
     version: Text = None
     """Move the run from this version to the current one."""
     shadow: bool = False
+    fresh: bool = False
+    """Ask the models again, in place of taking the answers that earlier generations recorded."""
     effects: EffectPolicy | None = None
     identity: Identity | None = None
 

@@ -126,6 +126,8 @@ class RerunScope(_Body):
     reuse: tuple[Text, ...] = ()
     moving: bool = False
     """With no `start`: only what cannot be reused runs again, in place of everything."""
+    fresh: bool = False
+    """What runs again asks its models again, in place of taking earlier generations' answers."""
     undone: tuple[Count, ...] = ()
     """For a child run: the generations of its parent whose effects were undone, and its own with them."""
 

@@ -178,3 +178,25 @@ def test_an_answer_that_was_cut_short_is_asked_again_if_a_later_node_cannot_read
     assert client.wait(run, timeout=60).open_letters == 2
     assert client.wait(run, generation=client.rerun(run), timeout=60).status == "succeeded"
     assert sorted(request.prompt for request in server.requests[5:]) == ["breaks", "breaks in a task"]
+
+
+def test_a_fresh_rerun_asks_again_in_child_runs_too_and_only_for_what_it_names(cluster, server):
+    ask, flow, child = asker(server), workflow(input=list[str]), workflow("child", input=str)
+
+    @child.task()
+    async def sample(input: str) -> str:
+        return await ask(input)
+
+    flow.fanout("each", over="input", run=child)
+    client = cluster.serve(flow)
+    run = client.trigger(flow, ["a", "b"])
+
+    def asked(generation):
+        assert client.wait(run, generation=generation, timeout=60).status == "succeeded"
+        prompts = sorted(request.prompt for request in server.requests)
+        server.requests.clear()
+        return prompts
+
+    assert [asked(1), asked(client.rerun(run, fresh=True)), asked(client.rerun(run))] == [["a", "b"], ["a", "b"], []]
+    first = client.items(run, "each")[0].key
+    assert asked(client.rerun(run, start="each", items=[first], fresh=True)) == ["a"]

@@ -26,14 +26,15 @@ def start_command_id(parent_step: str) -> str:
     return f"child:{parent_step}"
 
 
-def scope_within(visit: Visit, start: str | None) -> RerunScope:
+def scope_within(visit: Visit, start: str | None, fresh: bool) -> RerunScope:
     node, _, inner = (start or "").partition(".")
-    return RerunScope(start=inner if inner and node == visit.node else None, undone=undone_generations(visit.owner.run))
+    undone = undone_generations(visit.owner.run)
+    return RerunScope(start=inner if inner and node == visit.node else None, fresh=fresh, undone=undone)
 
 
 def _scope_for(visit: Visit, item: Item) -> RerunScope:
     scope = visit.owner.scope or {}
-    within = scope_within(visit, scope.get("start"))
+    within = scope_within(visit, scope.get("start"), scope.get("fresh", False))
     is_named = item.key in scope.get("items", ()) and scope["start"].partition(".")[0] == visit.node
     if visit.node in scope.get("continuing", ()) and not is_named:
         return within.model_copy(update={"start": None, "moving": True})

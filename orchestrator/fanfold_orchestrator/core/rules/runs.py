@@ -88,7 +88,7 @@ def rerun(unit: UnitOfWork, message: CommandMessage, body: Rerun) -> dict[str, A
     if visit := plan_rerun(run, graph, body, body.input is not None, unit.prefetched.outdated).awaiting:
         child_ids = [children.child_id(visit, key) for key in scope.items]
         for child in child_ids:
-            within = children.scope_within(visit, scope.start)
+            within = children.scope_within(visit, scope.start, scope.fresh)
             inner = Rerun(run_id=child, scope=within, effects=body.effects, identity=body.identity)
             unit.send(f"{message.command.id}:{child}", inner, message.ids._replace(run_id=child), by)
         return {"generation": base.number, "children": child_ids}
