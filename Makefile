@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 LIBRARIES := .venv-libraries
 
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test unit stub diagrams browser soak fuzz test-deployment test-libraries test-real-model test-budget chaos demo bench clean
 
 test: $(INSTALLED) browser
@@ -15,7 +18,7 @@ test: $(INSTALLED) browser
 
 # The rules, with no servers.
 unit: $(INSTALLED)
-	$(BIN)/pytest tests/unit
+	$(BIN)/pytest -n 2 tests/unit
 
 # What editors and type checkers know of the clients' methods.
 stub: $(INSTALLED)

@@ -1,11 +1,20 @@
 """Fixtures on real Kafka and Postgres. Each test gets a namespace of its own."""
 
+import gc
+
 import pytest
 from harness import Cluster, namespace_on
 
 from fanfold.local import LocalServers
 
 pytest.register_assert_rewrite("effect_cases")
+
+# With the SDKs and pandas loaded, the collector's default pace would take a quarter of the tests' time.
+gc.set_threshold(50_000, 10, 10)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

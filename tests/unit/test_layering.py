@@ -1,6 +1,7 @@
 """Rules about the source that import-linter cannot state."""
 
 import ast
+import functools
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -11,17 +12,18 @@ from fanfold.cli import COMMANDS, build_app
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = [ROOT / "fanfold", *ROOT.glob("*/fanfold_*/")]
-TREES = {
-    path.relative_to(ROOT).as_posix(): ast.parse(path.read_text())
-    for package in PACKAGES
-    for path in package.rglob("*.py")
-}
 
 WORDS = [words.split() for section in COMMANDS.values() for words, *_ in section]
 COMMAND = re.compile(rf"\bfanfold (?:{'|'.join({first for first, *_ in WORDS})})\b")
 # These name a thread, or start another program whose options may be spelt like ours.
 THREAD_NAMES = {"fanfold console", "fanfold diff"}
 RUNS_OTHER_PROGRAMS = "fanfold/local/"
+
+
+@functools.cache
+def trees():
+    paths = (path for package in PACKAGES for path in package.rglob("*.py"))
+    return {path.relative_to(ROOT).as_posix(): ast.parse(path.read_text()) for path in paths}
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +56,7 @@ def spelt_out(path, tree, option):
 
 def test_only_the_cli_and_the_presentation_spell_out_commands(option):
     below = {
-        path: tree for path, tree in TREES.items() if not path.startswith(("fanfold/cli/", "fanfold/presentation/"))
+        path: tree for path, tree in trees().items() if not path.startswith(("fanfold/cli/", "fanfold/presentation/"))
     }
     found = {path: spelt_out(path, tree, option) for path, tree in below.items()}
     schema = re.sub(r"-- .*", "", (ROOT / "schemas/fanfold_schemas/schema.sql").read_text())
@@ -76,12 +78,12 @@ def test_the_check_notices_a_command(option, line):
 
 def test_remedies_are_made_only_in_the_catalogue_where_they_are_tested():
     allowed = ("schemas/fanfold_schemas/causes/", "fanfold/presentation/")
-    assert [path for path, tree in TREES.items() if calls(tree, "Remedy") and not path.startswith(allowed)] == []
+    assert [path for path, tree in trees().items() if calls(tree, "Remedy") and not path.startswith(allowed)] == []
 
 
 def test_no_two_classes_share_a_name():
     homes = defaultdict(list)
-    for path, tree in TREES.items():
+    for path, tree in trees().items():
         for node in ast.walk(tree):
             if isinstance(node, ast.ClassDef):
                 homes[node.name.lstrip("_")].append(path)
