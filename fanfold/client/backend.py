@@ -1,6 +1,5 @@
 """A client's connections, and the two things that every operation does: read Postgres and send commands."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -16,9 +15,10 @@ from fanfold.client.operation import Operation, poll_intervals
 from fanfold.environment import local_user, names_servers, with_servers
 from fanfold.queries.stored_values import value_store
 from fanfold_foundation import forks
+from fanfold_foundation.failures import PostgresTries, is_overrun
 from fanfold_foundation.logs import current_ids
 from fanfold_foundation.migrator import require_current
-from fanfold_foundation.postgres import Database, Session, is_outage
+from fanfold_foundation.postgres import Database, Session
 from fanfold_foundation.settings import Settings, load_settings
 from fanfold_foundation.telemetry import traced_send
 from fanfold_schemas import limits, values
@@ -34,7 +34,6 @@ from fanfold_topics.names import Names
 from fanfold_topics.producer import Producer
 from fanfold_topics.records import Record, command_record
 
-log = logging.getLogger("fanfold.client")
 T = TypeVar("T")
 
 CONNECTIONS = 8
@@ -168,8 +167,8 @@ class Backend:
 
     def read_at_once(self, action: Callable[[Session], T], deadline: float | None = None) -> Operation[T]:
         """As `read`, but it never waits for a run to appear."""
-        deadline = time.monotonic() + self.patience if deadline is None else deadline
-        pause = 0.0
+        until = time.monotonic() + self.patience if deadline is None else deadline
+        patience = PostgresTries(lambda: time.monotonic() > until)
         while True:
             try:
                 with self.database.session() as session:
@@ -179,14 +178,11 @@ class Backend:
             except (psycopg.DataError, UnicodeEncodeError) as error:
                 raise Refused(f"Postgres cannot take one of the values given: {error}") from None
             except psycopg.Error as error:
-                if not is_outage(error):
+                if (pause := patience.pause_after(error)) is None:
+                    if is_overrun(error):
+                        raise Unavailable(f"Postgres ended the query each time: {error}") from None
                     raise
-                cause = " ".join(str(error).split())
-                if time.monotonic() > deadline:
-                    raise Unavailable(f"Postgres did not answer: {cause}") from None
-                if pause == 0.05:
-                    log.warning("Waiting for Postgres: %s", cause)
-            yield (pause := min(max(pause * 2, 0.05), 1.0))
+            yield pause
 
     def stow(self, run_id: str, data: bytes) -> Operation[str]:
         """The text of a value to put in a command. A large value is stored, and the text is a reference to it."""

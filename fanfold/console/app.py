@@ -26,7 +26,7 @@ from fanfold.http_api.request_context import RequestContext
 from fanfold.monitoring.prometheus import CONTENT_TYPE, scrape
 from fanfold.presentation.links import links_for, without_link
 from fanfold.presentation.views import error_view
-from fanfold_foundation.postgres import is_outage
+from fanfold_foundation.failures import is_passing
 from fanfold_schemas.errors import FanfoldError, NotFound, Unavailable
 
 _PROBLEMS: dict[int | str, dict[str, Any]] = {
@@ -106,7 +106,7 @@ def _status_and_error(raised: Exception) -> tuple[int, FanfoldError]:
         return 400, FanfoldError("; ".join(map(_fault, raised.errors()[:5])))
     if isinstance(raised, FanfoldError):
         return 404 if isinstance(raised, NotFound) else 503 if isinstance(raised, Unavailable) else 422, raised
-    if is_outage(raised):
+    if is_passing(raised):
         return 503, FanfoldError("Postgres did not answer.")
     return 500, FanfoldError("The console failed on this request. Its log has the cause.")
 

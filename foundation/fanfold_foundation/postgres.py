@@ -1,6 +1,5 @@
 """Connections to Postgres. In SQL, `ns.` stands for the namespace's schema."""
 
-import logging
 import re
 import threading
 import time
@@ -15,11 +14,10 @@ from psycopg.rows import dict_row
 from psycopg_pool import ConnectionPool
 
 from fanfold_foundation import forks
+from fanfold_foundation.failures import PostgresTries
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.causes.setup import Misconfigured, NoServers
 from fanfold_schemas.errors import FanfoldError, Unavailable
-
-log = logging.getLogger("fanfold.postgres")
 
 Role = Literal["owner", "orchestrator", "worker"]
 """Everything but the orchestrator and migrations connects as `worker`, which cannot write run state."""
@@ -34,19 +32,16 @@ _CONNECT_DEFAULTS = {
     "tcp_user_timeout": 30_000,
 }
 
+# Under a statement_timeout, a wait for a lock would look like a statement that is too slow, and be given up.
+_END_LOCK_WAITS_FIRST = """
+    SELECT set_config('lock_timeout', ceil(date_part('epoch', s) * 500)::text, false)
+    FROM CAST(current_setting('statement_timeout') AS interval) s, CAST(current_setting('lock_timeout') AS interval) l
+    WHERE s > '0' AND (l = '0' OR l > s / 2)"""
+
 
 @lru_cache(maxsize=4096)
 def qualified(sql: str, namespace: str) -> bytes:
     return re.sub(r"\bns\.", f'"{namespace}".', sql).encode()
-
-
-def is_outage(error: BaseException) -> bool:
-    """Whether waiting can cure `error`: a lost connection, a shutdown, a failover, a deadlock, a full disk."""
-    if not isinstance(error, psycopg.Error):
-        return False
-    if error.sqlstate is None:
-        return isinstance(error, psycopg.OperationalError | psycopg.InterfaceError)
-    return error.sqlstate[:2] in ("08", "40", "53", "57", "58") or error.sqlstate in ("25006", "25P03", "55P03")
 
 
 def int_array(numbers: Sequence[int]) -> str:
@@ -94,9 +89,11 @@ class Database:
     def __init__(self, settings: Settings, role: Role, size: int = 8) -> None:
         self.namespace = settings.namespace
         self._variable, self._options = _connection_options(settings, role)
+        self._is_direct = False
         with self._first_session(f"Check {self._variable}.") as session:
             # A pooler makes up the process id that it announces, and may lose a statement that was prepared.
-            if session.value("SELECT pg_backend_pid()") != session.connection.info.backend_pid:
+            self._is_direct = session.value("SELECT pg_backend_pid()") == session.connection.info.backend_pid
+            if not self._is_direct:
                 self._options["prepare_threshold"] = None
             too_strong = role == "worker" and _can_write_run_state(session)
         if too_strong:
@@ -119,6 +116,7 @@ class Database:
     def _open_pool(self) -> ConnectionPool:
         return ConnectionPool(
             kwargs={**self._options, "autocommit": True},
+            configure=self._configure,
             min_size=1,
             max_size=self._size,
             timeout=5,
@@ -127,6 +125,10 @@ class Database:
             reconnect_timeout=1,
             reconnect_failed=ConnectionPool.check,
         )
+
+    def _configure(self, connection: psycopg.Connection[Any]) -> None:
+        if self._is_direct:  # a pooler would pass the setting on to others
+            connection.execute(_END_LOCK_WAITS_FIRST)
 
     def _become_worker(self) -> None:
         advice = (
@@ -151,7 +153,9 @@ class Database:
 
     def connect(self) -> Session:
         """A connection outside the pool, for the caller to close."""
-        return Session(psycopg.connect(**self._options, autocommit=True), self.namespace)
+        connection = psycopg.connect(**self._options, autocommit=True)
+        self._configure(connection)
+        return Session(connection, self.namespace)
 
     async def connect_async(self) -> psycopg.AsyncConnection[Any]:
         return await psycopg.AsyncConnection.connect(**self._options, autocommit=True)
@@ -174,7 +178,8 @@ class Database:
         while_waiting: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> T:
         """Do `action`, retrying with backoff through an outage. It must be safe to repeat."""
-        pause = 0.0
+        pause: float | None = None
+        patience = None
         while True:
             try:
                 with while_waiting() if pause else nullcontext():
@@ -183,14 +188,9 @@ class Database:
                     with self.session() as session:
                         return action(session)
             except psycopg.Error as error:
-                if not is_outage(error):
+                patience = patience or PostgresTries(give_up)
+                if (pause := patience.pause_after(error)) is None:
                     raise
-                cause = " ".join(str(error).split())
-                if give_up():
-                    raise Unavailable(f"Postgres did not answer: {cause}") from None
-                if pause == 0.05:
-                    log.warning("Waiting for Postgres: %s", cause)
-                pause = min(max(pause * 2, 0.05), 1.0)
                 self._pool.check()
 
     @property

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 import psycopg
 
-from fanfold_foundation.postgres import Database, Session, is_outage
+from fanfold_foundation.failures import is_passing
+from fanfold_foundation.postgres import Database, Session
 from fanfold_foundation.settings import Settings
 from fanfold_orchestrator.core.messages import Message
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
@@ -81,7 +82,7 @@ class Sweeper(threading.Thread):
                 session = session or self._database.connect()
                 pause, failing = self._sweep(session), False
             except (Unavailable, psycopg.Error) as error:
-                if isinstance(error, psycopg.Error) and not is_outage(error):
+                if isinstance(error, psycopg.Error) and not is_passing(error):
                     raise
                 if not failing and not self._stopping.is_set():
                     log.warning("Timers and recovery wait for an outage to end: %s", " ".join(str(error).split()))

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 import psycopg
 
 from fanfold_foundation import telemetry
-from fanfold_foundation.postgres import Database, is_outage
+from fanfold_foundation.failures import PostgresTries, describe
+from fanfold_foundation.postgres import Database
 from fanfold_orchestrator.core.messages import CommandMessage, Fault, Message, Received, RefusalMessage, Unusable
 from fanfold_orchestrator.core.registry import Pacing
 from fanfold_orchestrator.core.rules.progress import Faulted
@@ -18,14 +19,12 @@ from fanfold_orchestrator.store import outbox
 from fanfold_orchestrator.store.postgres import PostgresStore
 from fanfold_schemas.commands import ControlConsumer
 from fanfold_schemas.errors import Unavailable
-from fanfold_schemas.limits import bounded
 from fanfold_topics.names import Names
 from fanfold_topics.producer import Producer
 
 log = logging.getLogger("fanfold.orchestrator")
 
 _RACES_IN_A_ROW = 5
-_TIMEOUTS_IN_A_ROW = 3
 
 
 class Committer:
@@ -79,7 +78,7 @@ class Committer:
         self._commit([Fault(fault.run_id, fault.generation, _describe(fault))], dispatching=False)
 
     def _commit(self, messages: Sequence[Message], dispatching: bool) -> bool:
-        pause, races, timeouts = 0.05, 0, 0
+        patience, races = PostgresTries(self._stopping), 0
         while True:
             try:
                 return self._commit_once(messages, dispatching)
@@ -88,20 +87,12 @@ class Committer:
                 # Another orchestrator made the same run or answered the same command. This time we will see it.
                 if isinstance(error, psycopg.errors.UniqueViolation) and (races := races + 1) < _RACES_IN_A_ROW:
                     continue
-                if isinstance(error, psycopg.errors.IdleInTransactionSessionTimeout):
+                if self._store and self._store.session.connection.closed:
                     self.close()
-                    # Once, this process was frozen. Again and again, the batch itself takes that long.
-                    if (timeouts := timeouts + 1) >= _TIMEOUTS_IN_A_ROW:
-                        raise
-                if not (error and is_outage(error)):
+                if (pause := patience.pause_after(error or raised)) is None:
                     raise
-                if self._stopping():
-                    raise Unavailable(f"Postgres did not answer: {_describe(error)}") from None
-                if pause == 0.05:
-                    log.warning("Waiting for Postgres: %s", _describe(error))
                 self.close()
                 time.sleep(pause)
-                pause = min(pause * 2, 1.0)
 
     def _commit_once(self, messages: Sequence[Message], dispatching: bool) -> bool:
         store = self._store = self._store or PostgresStore(self._database.connect())
@@ -141,5 +132,4 @@ def _names_a_consumer(message: Message) -> bool:
 
 
 def _describe(error: BaseException) -> str:
-    cause = error.__cause__ if isinstance(error, Faulted) else error
-    return bounded(f"{type(cause).__name__}: {' '.join(str(cause).split())}", 500)
+    return describe(error.__cause__ if isinstance(error, Faulted) else error)
