@@ -38,6 +38,8 @@ def write_deploy(report: DeployReport) -> None:
             write(f"{each.workflow}: version {each.version} {verb} current{instead}.")
         for change in each.changes:
             write(f"  {change}")
+        for made in each.effects:
+            write(f"  effect {made.name} of node {made.node}: {made.count:,} made. {made.explanation}")
         for cause in each.stranded:
             write(cause_text(cause))
     if report.dry_run:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 from fanfold.client.backend import Backend
+from fanfold.client.effect_plans import PlannedEffects, effects_put_at_stake
 from fanfold.client.operation import Operation
 from fanfold.environment import local_user
 from fanfold.presentation.views import CauseView, cause_view
@@ -40,6 +41,8 @@ class WorkflowDeploy:
     """What changes, a line each."""
     stranded: list[CauseView]
     """For each version with live runs that the new code cannot serve: which runs, why, and what can be done."""
+    effects: list[PlannedEffects]
+    """The effects of stored runs that the new code no longer lists, or keys in another way."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,8 @@ def _plan(session: Session, app: App, workflow: str, settings: Settings, default
         *version_changes.consumer_changes(session, policies),
     ]
     stranded = list(map(cause_view, stranded_runs(session, graph)))
-    return WorkflowDeploy(workflow, graph.version, previous.version if previous else None, changes, stranded)
+    effects = effects_put_at_stake(session, previous, graph) if previous else []
+    return WorkflowDeploy(workflow, graph.version, previous.version if previous else None, changes, stranded, effects)
 
 
 def _stored_app(session: Session, workflow: str, version: str) -> App:

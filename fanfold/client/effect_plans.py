@@ -1,10 +1,11 @@
-"""What a rerun has at stake among the effects that its run has made, as far as the two graphs can tell."""
+"""What a rerun or a deploy has at stake among the effects that runs have made, as far as the graphs can tell."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from fanfold_foundation.catalog import graph_by_hash
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.core.model import Run
 from fanfold_schemas.effects.places import Place, key_sources, places_in
@@ -18,27 +19,38 @@ _IN_WORDS: dict[Outlook, str] = {
     "rekeyed": "Their items get other keys. The run blocks and asks before it makes one that may be a repeat.",
     "unlisted": "The code no longer lists them here. The run blocks and asks before it makes one that may be a repeat.",
 }
+_AFTER_DEPLOY: dict[Outlook, str] = {
+    "rekeyed": "Their items get other keys. A rerun blocks and asks before it makes one that may be a repeat.",
+    "unlisted": "The code no longer lists them here. A rerun blocks and asks before it makes one that may be a repeat. "
+    "If they were renamed or moved, declare that with @effect(name=) or formerly=.",
+}
 _ANSWERED = {
     "same": "They are matched with the calls that would repeat them, and are not made again.",
     "new": "They may all be made again, since you have said that the effects are new.",
 }
 _STANDS = "e.state NOT IN ('not_made', 'undone', 'kept')"
 _COUNTS = f"""
-    WITH RECURSIVE below (id, owner, seen_in) AS (
-        SELECT r.id, v.node, g.parent_generation FROM ns.runs r
+    WITH RECURSIVE top AS (SELECT id, generation FROM ns.runs WHERE {{runs}}), below (top, id, owner, seen_in) AS (
+        SELECT top.id, r.id, v.node, g.parent_generation FROM top JOIN ns.runs r ON r.parent = top.id
         CROSS JOIN LATERAL (
             SELECT parent_step, parent_generation FROM ns.generations
             WHERE run_id = r.id AND NOT shadow AND parent_step IS NOT NULL ORDER BY number DESC LIMIT 1) g
-        JOIN ns.visits v ON v.id = ns.step_visit(g.parent_step) WHERE r.parent = %(run)s
+        JOIN ns.visits v ON v.id = ns.step_visit(g.parent_step)
         UNION ALL
-        SELECT r.id, owner, seen_in FROM below JOIN ns.runs r ON r.parent = below.id
+        SELECT top, r.id, owner, seen_in FROM below JOIN ns.runs r ON r.parent = below.id
+    ), counted (top, owner, in_child, node, name, seen_in, effects) AS (
+        SELECT top.id, e.node, false, e.node, e.name, e.seen_in, count(*)
+        FROM top JOIN ns.effects e ON e.run_id = top.id WHERE {_STANDS} GROUP BY 1, 2, 5, 6
+        UNION ALL
+        SELECT b.top, b.owner, true, e.node, e.name, b.seen_in, count(*)
+        FROM below b JOIN ns.effects e ON e.run_id = b.id WHERE {_STANDS} GROUP BY 1, 2, 4, 5, 6
     )
-    SELECT e.node, false, e.node, e.name, e.seen_in, count(*) FROM ns.effects e
-    WHERE e.run_id = %(run)s AND {_STANDS} GROUP BY 1, 4, 5
-    UNION ALL
-    SELECT b.owner, true, e.node, e.name, b.seen_in, count(*) FROM below b JOIN ns.effects e ON e.run_id = b.id
-    WHERE {_STANDS} GROUP BY 1, 3, 4, 5
-    ORDER BY 1, 3, 4"""
+    SELECT c.owner, c.in_child, c.node, c.name, g.graph, sum(c.effects)::bigint
+    FROM counted c JOIN top ON top.id = c.top
+    JOIN ns.generations g ON g.run_id = top.id AND g.number = coalesce(nullif(c.seen_in, 0), top.generation)
+    GROUP BY 1, 2, 3, 4, 5 ORDER BY 1, 3, 4"""
+_OF_RUN = _COUNTS.format(runs="id = %s")
+_OF_WORKFLOW = _COUNTS.format(runs="workflow = %s AND parent IS NULL AND NOT deleting")
 _OF_SUBSCRIBERS = f"""
     SELECT e.workflow, e.name, count(*) FROM ns.effects e WHERE e.cause = %s AND {_STANDS}
     GROUP BY 1, 2 ORDER BY 1, 2"""
@@ -65,16 +77,40 @@ def plan_effects(
 ) -> list[PlannedEffects]:
     """`running` holds the nodes that would run again."""
     counts = Counter[tuple[str, str, Outlook]]()
-    for *where, seen_in, count in session.rows(_COUNTS, {"run": run.id}):
-        place, before = Place._make(where), run.generations.get(seen_in, run.current).spec
-        node = f"{place.owner}.{place.node}" if place.in_child else place.node
-        counts[node, place.name, _outlook(place, before, graph, running)] += count
+    for *where, graph_hash, count in session.rows(_OF_RUN, [run.id]):
+        place, before = Place._make(where), graph_by_hash(session, graph_hash) or run.current.spec
+        counts[_node_of(place), place.name, _outlook(place, before, graph, running)] += count
     for subscriber, name, count in session.rows(_OF_SUBSCRIBERS, [run.id]):
         counts[subscriber, name, "compared"] = count
     return [
         PlannedEffects(node, name, count, outlook, _explanation(outlook, identity))
         for (node, name, outlook), count in counts.items()
     ]
+
+
+def effects_put_at_stake(session: Session, previous: GraphSpec, graph: GraphSpec) -> list[PlannedEffects]:
+    """The effects of all the workflow's runs that keep their identity under `previous`, and lose it under `graph`."""
+    at_stake = {
+        (place, before.hash): outlook
+        for (graph_hash,) in session.rows("SELECT hash FROM ns.graphs WHERE workflow = %s", [graph.workflow])
+        if (before := graph_by_hash(session, graph_hash))
+        for place in places_in(before)
+        if (outlook := _outlook(place, before, graph, graph.by_name)) != "compared"
+        and _outlook(place, before, previous, previous.by_name) == "compared"
+    }
+    counts = Counter[tuple[str, str, Outlook]]()
+    # Counting reads every effect of the workflow, which most deploys are spared.
+    for *where, graph_hash, count in session.rows(_OF_WORKFLOW, [graph.workflow]) if at_stake else ():
+        if ((place := Place._make(where)), graph_hash) in at_stake:
+            counts[_node_of(place), place.name, at_stake[place, graph_hash]] += count
+    return [
+        PlannedEffects(node, name, count, outlook, _AFTER_DEPLOY[outlook])
+        for (node, name, outlook), count in counts.items()
+    ]
+
+
+def _node_of(place: Place) -> str:
+    return f"{place.owner}.{place.node}" if place.in_child else place.node
 
 
 def _explanation(outlook: Outlook, identity: str | None) -> str:

@@ -4,6 +4,8 @@ import pytest
 from effect_edits import ANN_AND_BO, PASSING, STOPPING, WORLD, flow_of
 from harness import Cluster, namespace_on, until
 
+from fanfold.cli.versions import write_deploy
+
 MAILED = ["mail ann", "mail bo"]
 WITH_CY = {"names": ["cy", *ANN_AND_BO]}
 OUTLOOKS = {
@@ -40,6 +42,7 @@ def cluster(servers, tmp_path_factory):
         for run in [cluster.client.trigger(app, {"names": ANN_AND_BO}, run_id=app) for app, _ in EDITS.values()]:
             assert cluster.client.wait(run, timeout=60).status == "succeeded"
         first.stop()
+        cluster.foreseen = cluster.client.deploy(flows(edited=True), dry_run=True)
         cluster.worker(*flows(edited=True))
         yield cluster
     WORLD.clear()
@@ -47,6 +50,22 @@ def cluster(servers, tmp_path_factory):
 
 def seeds(cluster, run):
     return {row["seed"] for row in cluster.sql("SELECT seed FROM ns.effects WHERE %s IN (run_id, root)", run)}
+
+
+def test_a_deploys_dry_run_counts_the_effects_that_lose_their_identity(cluster, capsys):
+    found = {
+        each.workflow: [(it.name, it.count, it.outlook) for it in each.effects] for each in cluster.foreseen.workflows
+    }
+    expected = {EDITS[name][0]: [("mail", 2, outlook)] for name, outlook in OUTLOOKS.items() if outlook != "compared"}
+    assert {workflow: effects for workflow, effects in found.items() if effects} == expected
+    write_deploy(cluster.foreseen)
+    assert "effect mail of node send: 2 made. The code no longer lists them here." in capsys.readouterr().out
+
+    app, edit = EDITS["node renamed"]
+    later = cluster.client.deploy(
+        flow_of(app, [*edit.edits, ("def load", "def read"), ("=load", "=read")]), dry_run=True
+    )
+    assert [each.effects for each in later.workflows] == [[]]
 
 
 @pytest.mark.parametrize("name", OUTLOOKS)
