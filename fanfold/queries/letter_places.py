@@ -9,12 +9,9 @@ from fanfold_foundation.postgres import Session
 class LetterPlace:
     generation: int
     visit: int
-    kind: str
-    is_open: bool
 
 
 def place_of_letter(session: Session, letter: int) -> LetterPlace | None:
     """The visit whose item failed, if the letter is an item's."""
-    sql = """SELECT v.generation, v.number, v.kind, v.state = 'open'
-             FROM ns.letters l JOIN ns.visits v ON v.id = l.visit WHERE l.id = %s"""
+    sql = "SELECT v.generation, v.number FROM ns.letters l JOIN ns.visits v ON v.id = l.visit WHERE l.id = %s"
     return next((LetterPlace(*row) for row in session.rows(sql, [letter])), None)

@@ -74,6 +74,19 @@ def test_why_says_each_cause_once(served):
     assert client.get(run).why == "proofread waits for 2 signals, and has 1."
 
 
+def test_a_letters_buttons_are_its_remedies(served, http):
+    def buttons(letter):
+        return re.findall(r'name="action" value="(\w+)"', http.get("/letter", params={"id": letter.id}).text)
+
+    DOWN.update({"gone-0", "gone-1"})
+    run = reach(served.client, "claims", batch("one", "two", "three", name="gone"), "blocked").id
+    DOWN.clear()
+    first, _ = served.client.letters(run_id=run)
+    assert buttons(first) == ["redrive", "retry", "input", "output", "discard"]
+    served.client.discard(first.id, why="a duplicate")
+    assert buttons(first) == []
+
+
 def complete(http, run, **query):
     def ask():
         response = http.get("/api/run/diff", params={"run_id": run, **query}).raise_for_status()
