@@ -37,7 +37,7 @@ from fanfold_foundation.settings import Settings, load_settings
 from fanfold_schemas.budgets import budget_of
 from fanfold_schemas.causes.models import NoCallRecorded
 from fanfold_schemas.causes.versions import NoWorkerForVersion
-from fanfold_schemas.contracts import unservable_nodes
+from fanfold_schemas.contracts import obstacle, unservable_nodes
 from fanfold_schemas.errors import Blank, FanfoldError, NotFound, Refused, Unavailable
 from fanfold_schemas.ids import check_run_id, new_id
 from fanfold_schemas.routing import TRIAL_LABEL
@@ -170,7 +170,8 @@ def _is_beyond(backend: Backend, cause: CauseView, session: Session) -> bool:
     workflow, version, node = (cause.fields[name] for name in ("workflow", "version", "node"))
     if (own := backend.own_code.versions.get(workflow)) is None:
         return True
-    return node in unservable_nodes(*(find_version(session, workflow, each) for each in (version, own)))
+    theirs, ours = (find_version(session, workflow, each) for each in (version, own))
+    return node in unservable_nodes(theirs, ours) or obstacle(theirs, ours, node) is not None
 
 
 def _with_app_named(app: str, view: RunView) -> RunView:

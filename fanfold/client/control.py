@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from fanfold.client.backend import Backend, encode, new_command
+from fanfold.client.admissions import warn_if_pending, written
+from fanfold.client.backend import Backend, new_command
 from fanfold.client.operation import Operation
 from fanfold.queries.waits import labelled_payload
 from fanfold_foundation.catalog import token_secret
@@ -54,10 +55,10 @@ def signal(
     if label is not None:
         labelled = partial(labelled_payload, run_id=run_id, node=node, label=label, fields=payload)
         payload = yield from backend.arrivals.read_once_started(run_id, labelled)
-    value = yield from backend.stow(run_id, encode(payload, "payload"))
+    value = yield from backend.stow(run_id, written(payload, "payload"))
     key = None if id is None else f"signal:{digest(target, id)}"
     body = build("signal", payload=value, key=key, relayed=token is not None and by is None, **target)
-    yield from backend.ask(new_command(body, by, why), run_id)
+    warn_if_pending((yield from backend.ask(new_command(body, by, why), run_id)), "signal")
     return run_id
 
 

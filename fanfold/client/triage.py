@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from types import EllipsisType
 from typing import Literal, Unpack
 
-from fanfold.client.backend import Backend, encode
+from fanfold.client.admissions import warn_if_pending, written
+from fanfold.client.backend import Backend
 from fanfold.client.control import send_command
 from fanfold.client.operation import Operation
 from fanfold.presentation.views import CauseView, cause_view
@@ -83,7 +84,7 @@ def resolve(
     if len(chosen) != 1:
         raise Refused("Resolve a letter in exactly one way: retry, input or output.")
     action, value = chosen[0]
-    data = None if retry else encode(value, action)
+    data = None if retry else written(value, action)
     return (yield from _triage(backend, action, data, ids, filters, all, dry_run, by, why))
 
 
@@ -123,8 +124,9 @@ def resolve_effect(
     run_id: str | None = yield from backend.read(lambda session: session.value(sql, [id]))
     if run_id is None:
         raise NotFound(UnknownEffect(id))
-    value = None if result is None else (yield from backend.stow(run_id, encode(result, "result")))
-    yield from send_command(backend, "resolve_effect", by, why, run_id=run_id, effect=id, verdict=verdict, result=value)
+    value = None if result is None else (yield from backend.stow(run_id, written(result, "result")))
+    fields = {"run_id": run_id, "effect": id, "verdict": verdict, "result": value}
+    warn_if_pending((yield from send_command(backend, "resolve_effect", by, why, **fields)), "verdict")
     return run_id
 
 
@@ -156,6 +158,7 @@ def _triage(
         chunks = [found[start : start + LETTERS_PER_COMMAND] for start in range(0, len(found), LETTERS_PER_COMMAND)]
         bodies = [build("triage", letters=chunk, action=action, value=value) for chunk in chunks]
         for chunk, (refusal, answer) in zip(chunks, (yield from backend.ask_all(bodies, by, why)), strict=True):
+            warn_if_pending(answer, "correction")
             done += answer.get("done", ())
             refused |= {int(letter): decode_cause(cause) for letter, cause in answer.get("causes", {}).items()}
             if refusal is not None:

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
-from fanfold.client.backend import Backend, encode, new_command
+from fanfold.client.admissions import has_worker, hear_verdict, written_input
+from fanfold.client.backend import Backend, new_command
 from fanfold.client.operation import Operation
 from fanfold.environment import local_user
 from fanfold.queries.stored_values import load_value
@@ -13,8 +14,13 @@ from fanfold_foundation.catalog import graph_by_hash, is_deleted
 from fanfold_foundation.postgres import Session
 from fanfold_schemas import values
 from fanfold_schemas.budgets import BudgetLike, budget_of
+from fanfold_schemas.causes import decode_cause
+from fanfold_schemas.causes.admissions import InputRefused
 from fanfold_schemas.causes.runs import RunIdTaken
+from fanfold_schemas.codec.origins import Outside
+from fanfold_schemas.codec.typed import Codec
 from fanfold_schemas.commands import build
+from fanfold_schemas.entrances import Entrance, door_of
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.graph import INPUT, GraphSpec
 from fanfold_schemas.ids import check_run_id, new_id
@@ -87,18 +93,21 @@ def start(
     if run_ids is not None and not len(inputs) == len(run_ids) == len(set(run_ids)):
         raise Refused("Give one run id for each input, and none twice.")
     ids = [new_id() for _ in inputs] if run_ids is None else [check_run_id(run_id) for run_id in run_ids]
-    encoded = [encode(each, "input") for each in inputs]
+    name, codec = (workflow, None) if isinstance(workflow, str) else (workflow.name, _input_codec(workflow))
+    encoded = [written_input(each, name, codec) for each in inputs]
 
-    def check(session: Session) -> GraphSpec:
+    def check(session: Session) -> tuple[GraphSpec, bool]:
+        """The graph, and whether to wait for a worker's verdict on the input."""
         graph = _registered(backend, session, workflow)
         fresh = dict(zip(ids, encoded, strict=True))
-        if run_ids is not None:
-            _drop_repeats(session, graph.workflow, fresh)
+        refused = _drop_repeats(session, graph.workflow, fresh) if run_ids is not None else set()
+        door, is_doubtful = door_of(graph, Entrance()), False
         for data in fresh.values():
-            check_of(graph, INPUT).parse(data)
-        return graph
+            parsed = door.check.parse(data)
+            is_doubtful = len(ids) == 1 and door.needs_worker(data, parsed)
+        return graph, (is_doubtful and has_worker(session, graph)) or (len(ids) == 1 and bool(refused))
 
-    graph = yield from backend.read(check)
+    graph, awaits_verdict = yield from backend.read(check)
     own_labels = backend.own_code.labels if graph.workflow in backend.own_code.versions else {}
     shared: dict[str, Any] = {
         "workflow": graph.workflow,
@@ -109,11 +118,19 @@ def start(
     }
     commands = []
     for run_id, data in zip(ids, encoded, strict=True):
-        body = build("trigger", run_id=run_id, input=(yield from backend.stow(run_id, data)), **shared)
+        value = yield from backend.stow(run_id, check_of(graph, INPUT).simplest(data))
+        body = build("trigger", run_id=run_id, input=value, **shared)
         commands.append(new_command(body, options.get("by"), options.get("why", ""), awaited))
         backend.remember_trigger(run_id, commands[-1].id)
     yield from backend.send(commands)
+    if awaits_verdict:
+        yield from hear_verdict(backend, commands[0].id)
     return ids
+
+
+def _input_codec(workflow: "Workflow") -> Codec | None:
+    origin = _app_of(workflow).origins[workflow.name, INPUT]
+    return origin.codec if isinstance(origin, Outside) else None
 
 
 def _registered(backend: Backend, session: Session, workflow: WorkflowLike) -> GraphSpec:
@@ -146,16 +163,24 @@ def _declarations(workflow: "Workflow") -> list[object]:
     return [*own, *map(_declarations, workflow.children)]
 
 
-def _drop_repeats(session: Session, workflow: str, inputs: dict[str, bytes]) -> None:
-    """Remove the runs that exist with that input. Refuses an id that was used for anything else."""
-    sql = """SELECT r.id, r.workflow, g.input FROM ns.runs r JOIN ns.generations g ON g.run_id = r.id AND g.number = 1
-             WHERE r.id = ANY(%(ids)s)
-             UNION ALL SELECT run_id, NULL, NULL FROM ns.tombstones WHERE run_id = ANY(%(ids)s)"""
-    for run_id, its_workflow, stored in session.rows(sql, {"ids": list(inputs)}):
+def _drop_repeats(session: Session, workflow: str, inputs: dict[str, bytes]) -> set[str]:
+    """Remove the runs that exist with that input. Refuses an id that was used for anything else.
+
+    Returns the ids that have only had inputs refused, and so may be used again.
+    """
+    sql = """SELECT r.id, r.workflow, g.input, g.ending_cause, g.number
+             FROM ns.runs r JOIN ns.generations g ON g.run_id = r.id WHERE r.id = ANY(%(ids)s) AND (g.number = 1
+                 OR (SELECT awaits_admission FROM ns.generations WHERE run_id = r.id AND number = g.number - 1))
+             UNION ALL SELECT run_id, NULL, NULL, NULL, 0 FROM ns.tombstones WHERE run_id = ANY(%(ids)s) ORDER BY 5"""
+    refused = set()
+    for run_id, its_workflow, stored, ending, _ in session.rows(sql, {"ids": list(inputs)}):
         if is_deleted(session, run_id):
             raise Refused(f"The run {run_id!r} was deleted, and its id cannot be used again. Choose another.")
         if its_workflow != workflow:
             raise Refused(f"The run {run_id!r} already exists, of the workflow {its_workflow!r}. Choose another id.")
-        if load_value(session, stored) != values.parse(inputs.pop(run_id)):
+        if isinstance(decode_cause(ending), InputRefused):
+            refused.add(run_id)
+        elif run_id in inputs and load_value(session, stored) != values.parse_plain(inputs.pop(run_id)):
             message = f"The run {run_id!r} already exists with a different input. Choose another id."
             raise Refused(RunIdTaken(run_id), message=message)
+    return refused & inputs.keys()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 
 from fanfold.queries.generations import StoredGeneration
 from fanfold_foundation.postgres import Session
+from fanfold_schemas.graph import ADMIT
 
 
 @dataclass(frozen=True)
@@ -70,5 +71,7 @@ _COLUMNS = ", ".join(field.name for field in fields(VisitView)[:-1])
 
 
 def visits_of(session: Session, generation: StoredGeneration) -> list[VisitView]:
-    sql = f"SELECT {_COLUMNS}, data <> id FROM ns.visits WHERE run_id = %s AND generation = %s ORDER BY sequence"
+    """An admission is shown only while it is under way."""
+    sql = f"""SELECT {_COLUMNS}, data <> id FROM ns.visits WHERE run_id = %s AND generation = %s
+              AND (state = 'open' OR NOT starts_with(node, '{ADMIT}')) ORDER BY sequence"""
     return [VisitView(*row) for row in session.rows(sql, [generation.run_id, generation.number])]

@@ -12,7 +12,6 @@ from fanfold.local import default_home
 from fanfold_consumers.app import App
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.errors import FanfoldError
-from fanfold_schemas.graph import RECONCILE, UNDO
 from fanfold_schemas.ids import digest
 
 
@@ -38,7 +37,7 @@ def _sources(app: App) -> dict[str, set[Path]]:
     sources = defaultdict(set)
     for (workflow, node), handler in app.handlers.items():
         file = getattr(sys.modules.get(handler.function.__module__), "__file__", None)
-        if file and node not in (UNDO, RECONCILE):
+        if file and not node.startswith("@"):
             sources[workflow].add(Path(file))
     return sources
 

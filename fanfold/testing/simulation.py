@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
+from fanfold.client.admissions import written
 from fanfold.client.backend import encode
 from fanfold.client.input_edits import edited
 from fanfold.presentation.calls import as_simulation_call
@@ -17,16 +18,19 @@ from fanfold_orchestrator.core.model import Generation, Letter, Visit
 from fanfold_orchestrator.core.rules.children import child_id
 from fanfold_schemas import values
 from fanfold_schemas.causes import decode_cause
+from fanfold_schemas.causes.admissions import InputRefused
 from fanfold_schemas.causes.effects import UnknownEffect
 from fanfold_schemas.causes.runs import AncestorCompensated
 from fanfold_schemas.commands import EffectPolicy, Identity, build
 from fanfold_schemas.durations import Duration, seconds
 from fanfold_schemas.effects.rows import GenerationRef
 from fanfold_schemas.errors import FanfoldError, NotFound, Refused, Remedy
+from fanfold_schemas.graph import INPUT
 from fanfold_schemas.ids import new_id
 from fanfold_schemas.people import TOKEN_BEARER
 from fanfold_schemas.sentences import no_such
 from fanfold_schemas.statuses import Status
+from fanfold_schemas.validation import check_of
 
 _NOT_GIVEN: Any = object()
 Signaller = Callable[[str, Any], Any]
@@ -51,7 +55,10 @@ def simulate(
     """
     app = app_of(flow)
     simulation = Simulation(SimulationDriver(Stubs(app, stubs or {})), _signallers(app, signals or {}), run_id)
-    simulation._command("trigger", workflow=flow.name, run_id=run_id, input=encode(input, "input").decode())
+    data = check_of(app.graphs[flow.name], INPUT).simplest(written(input, "input"))
+    simulation._command("trigger", workflow=flow.name, run_id=run_id, input=data.decode())
+    if isinstance(failure := simulation._generation.ending_cause, InputRefused):
+        raise Refused(failure.problem)
     return simulation
 
 
@@ -171,7 +178,7 @@ class Simulation:
         It answers the current question, unless `generation` names an earlier one. Without `by`, each call counts as
         another person.
         """
-        text = encode(payload, "payload").decode()
+        text = written(payload, "payload").decode()
         if node is None:
             self._command("signal", person=by or TOKEN_BEARER, token=token, payload=text)
         else:
@@ -235,7 +242,7 @@ class Simulation:
         effect_id = effect if isinstance(effect, int) else effect.id
         if not (found := self._driver.ledger.read([effect_id])):
             raise NotFound(UnknownEffect(effect_id))
-        value = None if result is None else encode(result, "result").decode()
+        value = None if result is None else written(result, "result").decode()
         self._command("resolve_effect", run_id=found[0].row.run_id, effect=effect_id, verdict=verdict, result=value)
         return self
 
@@ -253,7 +260,7 @@ class Simulation:
         if len(given) > 1:
             raise Refused("Give a corrected input or the output, not both.")
         for action, value in given.items():
-            return self._triage(action, [letter], encode(value, action).decode())
+            return self._triage(action, [letter], written(value, action).decode())
         return self._triage("retry", [letter])
 
     @errors_worded(as_simulation_call)
@@ -318,7 +325,7 @@ class Simulation:
         while self._signallers and (waits := list(filter(is_answered, self._driver.store.visits.values()))):
             for visit in filter(is_answered, waits):  # answering one may end another's run
                 signaller = self._signallers[visit.owner.run.workflow, visit.node]
-                payload = encode(signaller(visit.run_id, self._read(visit.items[0].input)), "payload").decode()
+                payload = written(signaller(visit.run_id, self._read(visit.items[0].input)), "payload").decode()
                 place = {"run_id": visit.run_id, "node": visit.node, "generation": visit.generation}
                 body = build("signal", visit=visit.number, payload=payload, person=_another_person(), **place)
                 self._driver.command(body, visit.run_id)

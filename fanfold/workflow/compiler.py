@@ -14,6 +14,7 @@ from fanfold.workflow.signatures import Signature, read_signature
 from fanfold.workflow.topology import arrange
 from fanfold_consumers.app import Handler
 from fanfold_consumers.effects import Effect, builtin_handlers
+from fanfold_consumers.handler.admission import admission_handlers
 from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.graph import END, FAIL, INPUT, GraphSpec, NodeSpec
 
@@ -62,7 +63,7 @@ class _Compiler:
         children = {name: self.graphs[node.child.name] for name, node in flow.nodes.items() if node.child}
         has_effects = bool(self.effects) or any(child.has_effects for child in children.values())
         graph = GraphSpec(flow.name, self.consumer, nodes, input_schema, has_effects, children=children)
-        return graph, [*self.handlers, *builtin_handlers(graph)]
+        return graph, [*self.handlers, *builtin_handlers(graph), *admission_handlers(graph)]
 
     def _spec(self, node: Node) -> NodeSpec:
         options = node.options

@@ -4,26 +4,23 @@ import json
 import re
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 from cronsim import CronSim, CronSimError
-from pydantic import TypeAdapter
 
 from fanfold.workflow.refusals import errors_about
 from fanfold.workflow.value_checks import checked, flag, one_of, text
 from fanfold_consumers.app import Schedule
 from fanfold_consumers.errors import Invalid
-from fanfold_consumers.step.codec import encode
+from fanfold_consumers.step.codec import write
 from fanfold_schemas import limits
 from fanfold_schemas.budgets import BudgetLike, budget_of
+from fanfold_schemas.codec.admission import sent_each_time
 from fanfold_schemas.commands import build
 from fanfold_schemas.errors import WorkflowError
 from fanfold_schemas.graph import INPUT, GraphSpec
 from fanfold_schemas.sentences import did_you_mean
 from fanfold_schemas.validation import check_of
-
-"""A schedule's input is always inline, so checking it needs no value store."""
 
 
 def schedule_of(
@@ -74,7 +71,7 @@ def _check_cron(cron: str, zone: ZoneInfo) -> None:
 
 def _encoded(input: object) -> str:
     try:
-        data = encode(TypeAdapter(Any), input, "input=")
+        data = write(sent_each_time, input, "input=")
     except Invalid as error:
         raise WorkflowError(str(error)) from None
     if len(data) > limits.INLINE_BYTES:

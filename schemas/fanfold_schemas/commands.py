@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, TypeAdapter, ValidationError
 from pydantic_core import to_json
 
-from fanfold_schemas import limits, values
+from fanfold_schemas import limits, marks, values
 from fanfold_schemas.envelopes import COMMAND, Undecodable
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import check_run_id
@@ -285,7 +285,7 @@ def decode_plain(data: bytes, kind: Literal["trigger", "signal"], origin: str, m
         raise Refused(f"A {kind} must be a JSON object.")
     command_id, by, why = (limits.bounded(str(fields.pop(name, None) or ""), 200) for name in ("id", "by", "why"))
     carried = "input" if kind == "trigger" else "payload"
-    fields[carried] = to_json(fields.get(carried)).decode()
+    fields[carried] = marks.literal(to_json(fields.get(carried))).decode()
     if kind == "trigger" and fields.get("run_id") is None:
         fields["run_id"] = minted_run_id
     identity = f"{kind}:{command_id}" if command_id else None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from fanfold_schemas.graph import INPUT, RECONCILE, UNDO, GraphSpec, NodeSpec
+from fanfold_schemas.graph import ADMIT, INPUT, RECONCILE, UNDO, GraphSpec, NodeSpec
 from fanfold_schemas.schema_changes import Schema, is_loose, is_strict, schema_changes
 
 _TUNING = (
@@ -104,6 +104,9 @@ def contract_differences(old: GraphSpec, new: GraphSpec, name: str) -> Iterator[
     if name in (UNDO, RECONCILE):
         yield from _of_all_effects(old, new)
         return
+    if name.startswith(ADMIT):
+        yield from _of_admission(old, new, name.removeprefix(ADMIT))
+        return
     before, after = old.by_name[name], new.by_name.get(name)
     if after is None or after.kind != before.kind:
         yield Difference("it is removed" if after is None else f"it was a {before.kind} and is now a {after.kind}")
@@ -118,6 +121,21 @@ def contract_differences(old: GraphSpec, new: GraphSpec, name: str) -> Iterator[
     if before.edges.keys() != after.edges.keys() or before.label != after.label:
         yield Difference(f"it now chooses among {', '.join(after.edges)}, by the field {after.label}")
     yield from _of_effects(before, after)
+
+
+def _of_admission(old: GraphSpec, new: GraphSpec, source: str) -> Iterator[Difference]:
+    """A worker judges a value by its own types for the source, and for the nodes that read it."""
+    if source == INPUT:
+        yield from _of_schemas("the input", old.input_schema, new.input_schema)
+    else:
+        yield from contract_differences(old, new, source)
+    was, now = (
+        {node.name: each.schema for node in graph.nodes for each in node.parameters if each.name == source}
+        for graph in (old, new)
+    )
+    for reader, before in was.items():
+        if before is not None and (after := now.get(reader)) is not None:
+            yield from _of_schemas(f"the parameter {source} of {reader}", before, after)
 
 
 def _differs(before: NodeSpec, after: NodeSpec, option: str) -> bool:

@@ -19,6 +19,8 @@ UNDO = "@undo"
 """The built-in node that compensates a generation which failed, or was cancelled with undo."""
 RECONCILE = "@reconcile"
 """The built-in node that ends a rerun, by dealing with the effects which it no longer made."""
+ADMIT = "@admit:"
+"""With `INPUT` or a node's name after it: the built-in node that judges a value from outside by its type's code."""
 
 Kind = Literal["task", "decision", "fanout", "children", "wait"]
 
@@ -159,7 +161,8 @@ class GraphSpec:
 
     @cached_property
     def by_name(self) -> dict[str, NodeSpec]:
-        built_in = (NodeSpec(name, "task", self.consumer, retry=RetrySpec(attempts=5)) for name in (UNDO, RECONCILE))
+        names = UNDO, RECONCILE, ADMIT + INPUT, *(ADMIT + node.name for node in self.nodes)
+        built_in = (NodeSpec(name, "task", self.consumer, retry=RetrySpec(attempts=5)) for name in names)
         return {node.name: node for node in (*self.nodes, *built_in)}
 
     @cached_property

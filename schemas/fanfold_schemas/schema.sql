@@ -181,6 +181,8 @@ CREATE TABLE ns.generations (
     identities jsonb NOT NULL DEFAULT '{}',  -- by node, or '*': whether effects that may be repeats are 'same' or 'new'
     rechecked jsonb NOT NULL DEFAULT '[]',   -- the visits whose held items have been run once more by themselves
     corrected boolean NOT NULL DEFAULT false,  -- a person has had an item with effects tried again
+    input_as_sent text,        -- its fingerprint before its type's code had run, if that changed it
+    awaits_admission boolean NOT NULL DEFAULT false,  -- no worker has yet passed its input through that code
     started_by text NOT NULL,
     created_at float8 NOT NULL,
     ended_at float8,
@@ -206,7 +208,7 @@ CREATE TABLE ns.visits (
     route text,                -- the node that it chose, or '@end'
     error text,                -- of the item that failed or was held last
     cause text,
-    signals jsonb NOT NULL,    -- of a wait: payload, by, at
+    signals jsonb NOT NULL,    -- of a wait: payload, by, at. Of an admission: the command that awaits its verdict
     digest text NOT NULL,      -- of a fan-out's outputs, if a wait's question arises from them
     ordering text NOT NULL DEFAULT '',     -- likewise, of the order of its items
     corrected int NOT NULL DEFAULT 0,      -- which of the run's corrections last gave it an input or output by hand

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from pydantic_core import to_json
 
+from fanfold_schemas.defaults import steady
+
 Schema = dict[str, Any]
 
 EACH = "*"
@@ -119,7 +121,7 @@ def _definition(reference: str, root: Schema) -> Schema:
 
 def _comparable(schema: Schema, word: str) -> Any:
     """A keyword's value as text, with no order where it has none."""
-    value = schema[word]
+    value = steady(schema[word]) if word == "default" else schema[word]
     if isinstance(value, list) and (word in ("enum", "required", "type") or schema.get("uniqueItems")):
         return f"[{','.join(sorted(map(_text, value)))}]"
     return _text(value)

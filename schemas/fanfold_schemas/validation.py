@@ -70,6 +70,9 @@ class Check:
         except _UNREADABLE as error:
             raise self._unreadable(error) from None
 
+    def fits(self, parsed: Any) -> bool:
+        return self._check is None or self._check.fits(parsed)
+
     def is_admitted(self, data: bytes) -> bool:
         """Whether a value from outside, which fits, has no code of its type left to pass through."""
         return not self.holds_code or (data.startswith(marks.SIGN) and self._has_stamp(values.parse(data)))

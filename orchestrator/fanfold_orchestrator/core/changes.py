@@ -58,6 +58,8 @@ class Changes:
     items: dict[Item, None] = field(default_factory=dict)
     inputs: list[Item] = field(default_factory=list)
     """Items whose input a person corrected."""
+    admitted_inputs: list[Generation] = field(default_factory=list)
+    """Those whose input is now as its type made it."""
     announced: list[Generation] = field(default_factory=list)
     """Those whose status is new."""
     blobs: list[Blob] = field(default_factory=list)

@@ -30,6 +30,13 @@ class CommandMessage(Received):
 
 
 @dataclass(slots=True)
+class AdmittedCommand(CommandMessage):
+    """One that was parked while a worker judged its value."""
+
+    verdicts: dict[str, bytes]
+
+
+@dataclass(slots=True)
 class RefusalMessage(Received):
     refusal: Refusal
 

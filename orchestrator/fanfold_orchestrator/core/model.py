@@ -10,7 +10,7 @@ from fanfold_orchestrator.core.visit_parts import Breaker, ItemCounts, ItemSourc
 from fanfold_schemas.commands import Identity
 from fanfold_schemas.envelopes import LetterClass
 from fanfold_schemas.errors import Cause
-from fanfold_schemas.graph import GraphSpec, NodeSpec
+from fanfold_schemas.graph import ADMIT, GraphSpec, NodeSpec
 from fanfold_schemas.states import ItemState, VisitState
 from fanfold_schemas.statuses import Status
 
@@ -81,6 +81,10 @@ class Visit:
     items: dict[int, Item] = field(init=False, default_factory=dict, repr=False)
     """Those that are loaded, by index."""
 
+    @property
+    def is_admission(self) -> bool:
+        return self.node.startswith(ADMIT)
+
 
 @dataclass(slots=True)
 class LapSummary:
@@ -123,6 +127,8 @@ class Generation:
     identities: dict[str, Identity] = field(default_factory=dict)
     rechecked: list[int] = field(default_factory=list)
     corrected: bool = False
+    input_as_sent: str | None = None
+    awaits_admission: bool = False
     ended_at: float | None = None
 
     stored: bool = field(init=False, default=False)

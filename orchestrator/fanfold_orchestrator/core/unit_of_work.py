@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fanfold_orchestrator.core.changes import Changes, NodeStats
+from fanfold_orchestrator.core.messages import AdmittedCommand
 from fanfold_orchestrator.core.model import Generation, Item, Letter, Run, Visit
 from fanfold_orchestrator.core.registry import ConsumerPolicy, Pacing, Registry
 from fanfold_schemas import limits, values
@@ -40,6 +41,8 @@ class Prefetched:
     """The one that a verdict is for."""
     outdated: frozenset[str] = frozenset()
     """For a run that is to run again: its nodes with a child run whose output is no longer the one that was taken."""
+    verdicts: dict[str, bytes] = field(default_factory=dict)
+    """What workers have said of a command's value, by version and entrance."""
 
 
 @dataclass
@@ -64,6 +67,8 @@ class UnitOfWork:
     changes: Changes = field(default_factory=Changes)
     unsettled: dict[Generation, None] = field(default_factory=dict)
     """Changed since they were last advanced."""
+    admitted: list[AdmittedCommand] = field(default_factory=list)
+    """No longer parked, and to be applied in this transaction."""
     records: list[Record] = field(default_factory=list)
     """For the outbox."""
     work: list[Record] = field(default_factory=list)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from fanfold_orchestrator.core.messages import CommandMessage, Message, RefusalMessage, ResultMessage
-from fanfold_orchestrator.core.rules import letters, rerun_plans, results, triage
+from fanfold_orchestrator.core.messages import AdmittedCommand, CommandMessage, Message, RefusalMessage, ResultMessage
+from fanfold_orchestrator.core.rules import admissions, letters, rerun_plans, results, triage
 from fanfold_orchestrator.core.unit_of_work import Prefetched, UnitOfWork
 from fanfold_orchestrator.store.protocol import Store
 from fanfold_schemas import commands, values
@@ -28,6 +28,10 @@ def prefetch(store: Store, unit: UnitOfWork, message: Message) -> Prefetched:
     elif isinstance(message, CommandMessage) and message.command.id not in unit.known_commands:
         for value in _values_for(unit, message.command.body):
             _read(store, unit, found, value)
+        if isinstance(message, AdmittedCommand):
+            found.verdicts = message.verdicts
+            for verdict in message.verdicts.values():
+                _read(store, unit, found, verdict)
         body = message.command.body
         if isinstance(body, commands.Delete) and body.run_id in unit.runs:
             found.objection = store.obstacle_to_deletion(body.run_id)
@@ -52,13 +56,15 @@ def _values_for(unit: UnitOfWork, body: commands.Body) -> Iterator[bytes]:
         case commands.Trigger():
             yield body.input.encode()
             if run := unit.runs.get(body.run_id):
-                yield from (run.generations[1].input, run.current.input)
+                yield from (admissions.first_accepted(run).input, run.current.input)
         case commands.StartChild():
             yield body.input.encode()
-            if body.scope.moving and (run := unit.runs.get(body.run_id)):
+            if run := unit.runs.get(body.run_id):
                 yield run.current.input
         case commands.Rerun() if body.run_id in unit.runs:
-            yield unit.runs[body.run_id].current.input if body.input is None else body.input.encode()
+            yield from (unit.runs[body.run_id].current.input, (body.input or "").encode())
+        case commands.ResolveEffect():
+            yield (body.result or "").encode()
         case commands.Signal():
             yield body.payload.encode()
         case commands.Triage():

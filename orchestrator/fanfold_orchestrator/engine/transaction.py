@@ -1,6 +1,6 @@
 """One transaction: load what the messages concern, apply the rules, dispatch, and save."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from fanfold_orchestrator.core import messages as kinds
 from fanfold_orchestrator.core.rules import letters, progress, results, timers
@@ -18,19 +18,34 @@ from fanfold_schemas.commands import ChildChanged
 def process(store: Store, unit: UnitOfWork, messages: Sequence[kinds.Message], dispatching: bool = True) -> None:
     deferrals = Deferrals(store.deferred, unit, messages)
     load_state(store, unit, [*deferrals.stored, *messages])
-    for message in deferrals.in_order(messages):
+    _apply_all(store, unit, deferrals.in_order(messages))
+    _apply_admitted(store, unit)
+    if dispatching:
+        refill(store, unit)
+        unit.more_to_do |= bool(unit.admitted)
+        _apply_admitted(store, unit)
+    progress.conclude(unit)
+    _post_letters(store, unit)
+    deferrals.save()
+    store.save(unit)
+
+
+def _apply_all(store: Store, unit: UnitOfWork, messages: Iterable[kinds.Message]) -> None:
+    for message in messages:
         if isinstance(message, kinds.CommandMessage) and not isinstance(message.command.body, ChildChanged):
             progress.advance_all(unit)  # a command is judged by where its run now stands
         unit.prefetched = prefetch(store, unit, message)
         _apply(unit, message)
     unit.prefetched = Prefetched()
     progress.advance_all(unit)
-    if dispatching:
-        refill(store, unit)
-    progress.conclude(unit)
-    _post_letters(store, unit)
-    deferrals.save()
-    store.save(unit)
+
+
+def _apply_admitted(store: Store, unit: UnitOfWork) -> None:
+    """In the transaction that has their verdicts, so that no timeout comes between."""
+    while unit.admitted:
+        messages, unit.admitted = unit.admitted, []
+        load_state(store, unit, messages)
+        _apply_all(store, unit, messages)
 
 
 def _apply(unit: UnitOfWork, message: kinds.Message) -> None:

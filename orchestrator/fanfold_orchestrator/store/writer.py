@@ -22,6 +22,7 @@ _UNTROUBLED = {
 _untroubled_values = attrgetter(*_UNTROUBLED)
 _SUCCEED, _success_values = ITEMS.updating(["state", "output", "serial", "worker", "due_at", "started_at", "seconds"])
 _CORRECT, _input_values = ITEMS.updating(["input"])
+_ADMIT, _admitted_values = tables.GENERATIONS.updating(["input"])
 
 _STAT_NAMES = [field.name for field in dataclasses.fields(NodeStats)]
 _HISTOGRAMS = ("work", "queue")
@@ -139,6 +140,8 @@ def save(session: Session, statement: Statement, changes: Changes, now: float) -
 
     if changes.inputs:
         session.execute(_CORRECT, [as_json(map(_input_values, changes.inputs))])
+    if changes.admitted_inputs:
+        session.execute(_ADMIT, [as_json(map(_admitted_values, changes.admitted_inputs))])
     for column, position in (("id", 0), ("visit", 1)):
         if closings := [(one[position], *one[2:], now) for one in changes.closings if one[position] is not None]:
             session.execute(_CLOSE.format(column), [as_json(closings)])

@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 from pydantic_core import from_json
 
 from fanfold_schemas.causes import (
+    admissions,
     effect_identity,
     effects,
     health,
@@ -23,6 +24,7 @@ from fanfold_schemas.causes import (
 from fanfold_schemas.errors import Cause, Stated
 
 __all__ = [
+    "admissions",
     "decode_cause",
     "effect_identity",
     "effects",

@@ -12,6 +12,7 @@ from fanfold_schemas.codec.kinds import Unwritable
 from fanfold_schemas.codec.origins import Outside, ValueReader
 from fanfold_schemas.codec.traits import makes_something
 from fanfold_schemas.codec.typed import ANY, Codec, Misfit, codec_of_class
+from fanfold_schemas.defaults import may_vary
 
 
 def sent(value: Any) -> bytes:
@@ -28,7 +29,7 @@ def given(codec: Codec, value: Any) -> bytes:
 
 
 def sent_each_time(value: Any) -> bytes:
-    """As `sent`, for the input of many runs. A default that a factory made is left for each run to make anew."""
+    """As `sent`, for the input of many runs. A default that was worked out is left for each run to make anew."""
     data, template = ANY.encode(value), _without_made_defaults(value)
     return data if template is value else ANY.write_unverified(template)
 
@@ -44,9 +45,8 @@ def _without_made_defaults(value: Any) -> Any:
     held, made = value.__dict__ if is_instance else value, set()
     if isinstance(value, BaseModel):
         fields = type(value).model_fields
-        made = {
-            name for name in fields.keys() - value.model_fields_set if makes_something(fields[name].default_factory)
-        }
+        unset = {name: fields[name] for name in fields.keys() - value.model_fields_set}
+        made = {name for name, each in unset.items() if makes_something(each.default_factory) or may_vary(each.default)}
     kept = {name: _without_made_defaults(each) for name, each in held.items() if name not in made}
     if not made and all(kept[name] is held[name] for name in held):
         return value

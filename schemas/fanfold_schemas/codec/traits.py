@@ -7,6 +7,8 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from fanfold_schemas.defaults import may_vary
+
 Node = dict[str, Any]
 """One part of a core schema."""
 
@@ -159,6 +161,8 @@ def _code_in(node: Node, definitions: dict[str, Node]) -> Iterator[str]:
         yield node["cls"].__qualname__
     if makes_something(node.get("default_factory")):
         yield name_of(node["default_factory"])
+    if kind == "default" and may_vary(node.get("default")):
+        yield "default"
     if kind == "model":
         factories = (each.default_factory for each in getattr(node["cls"], "__private_attributes__", {}).values())
         yield from map(name_of, filter(makes_something, factories))

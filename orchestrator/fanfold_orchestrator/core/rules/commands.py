@@ -4,7 +4,7 @@ from typing import Any
 
 from fanfold_orchestrator.core.messages import CommandMessage
 from fanfold_orchestrator.core.model import Answer
-from fanfold_orchestrator.core.rules import children, controls, effects, letters, runs, signals, triage
+from fanfold_orchestrator.core.rules import admissions, children, controls, effects, letters, runs, signals, triage
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import commands
 from fanfold_schemas.errors import NotFound, Refused
@@ -24,6 +24,10 @@ def apply_command(unit: UnitOfWork, message: CommandMessage) -> None:
     try:
         answer.answer = _carry_out(unit, message) or {}
         answer.run_id = answer.answer.get("run_id", run_id)
+    except admissions.Needed as needed:
+        if (interim := admissions.park(unit, message, needed)) is None:
+            return
+        answer.answer, answer.run_id = interim, needed.generation.run_id
     except (Refused, NotFound) as error:
         answer.refusal, answer.cause = bounded(str(error)), error.cause
         is_stale = isinstance(error, signals.Stale)

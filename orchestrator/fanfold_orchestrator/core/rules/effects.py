@@ -1,11 +1,13 @@
 """Applies a person's verdict on an effect, and lets the items that waited for it go on."""
 
+from fanfold_orchestrator.core.rules import admissions
 from fanfold_orchestrator.core.rules.controls import release_held
 from fanfold_orchestrator.core.rules.runs import run_named
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas.causes.effects import UnknownEffect
 from fanfold_schemas.commands import Command, ResolveEffect
 from fanfold_schemas.effects import verdicts
+from fanfold_schemas.entrances import Entrance
 from fanfold_schemas.errors import Refused
 
 
@@ -13,6 +15,13 @@ def resolve_effect(unit: UnitOfWork, command: Command, body: ResolveEffect) -> N
     run, effect = run_named(unit, body.run_id), unit.prefetched.effect
     if effect is None or run.id not in (effect.seen.row.run_id, effect.seen.row.root):
         raise Refused(UnknownEffect(body.effect, run.id))
-    unit.changes.effects.append(verdicts.resolve(effect.seen, effect.compensating, body, command.by, command.why))
+    row = verdicts.resolve(effect.seen, effect.compensating, body, command.by, command.why)
+    maker = run.current.spec.by_name.get(row.node) if run.id == row.run_id else None
+    if body.result is not None and body.verdict == "made" and maker and row.name in maker.effects:
+        given = body.result.encode()
+        result = admissions.correction(unit, run.current, Entrance(row.node, "result", row.name), given)
+        body = body.model_copy(update={"result": unit.stow(run.id, result).decode()})
+        row = verdicts.resolve(effect.seen, effect.compensating, body, command.by, command.why)
+    unit.changes.effects.append(row)
     for generation in run.generations.values():
         release_held(unit, generation)

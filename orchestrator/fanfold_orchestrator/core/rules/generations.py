@@ -5,11 +5,10 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from fanfold_orchestrator.core.model import Generation, Run, Visit
-from fanfold_orchestrator.core.rules import concurrency_keys, events, progress, visits, waits
+from fanfold_orchestrator.core.rules import admissions, concurrency_keys, events, progress, visits, waits
 from fanfold_orchestrator.core.rules.children import SUPERSEDED
 from fanfold_orchestrator.core.rules.rerun_plans import plan_generation
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
-from fanfold_schemas import values
 from fanfold_schemas.commands import EffectPolicy, RerunScope
 from fanfold_schemas.errors import Stated
 from fanfold_schemas.graph import UNDO, GraphSpec
@@ -26,8 +25,9 @@ def start_generation(
     shadow: bool = False,
     effects: EffectPolicy | None = None,
     parent: tuple[str | None, int | None] = (None, None),
+    is_edit: bool = False,
 ) -> Generation:
-    """Raises `Refused` before it changes anything."""
+    """Raises `Refused` before it changes anything. With `is_edit`, `value` is the input so far with some fields set."""
     base = run.current if run.generation else None
     number = run.last_number + 1
     generation = Generation(run.id, number, graph.hash, value, by, unit.now, shadow, effects=effects)
@@ -36,9 +36,9 @@ def start_generation(
     if concurrency_keys.needs_input(graph):
         generation.input_keys = concurrency_keys.keys_in_input(graph, unit.content(value))
     again: Collection[str] = ()
+    input_changed = not (base and admissions.keep_same_input(base, generation))
     if base:
         scope = scope or RerunScope()
-        input_changed = values.fingerprint(value) != values.fingerprint(base.input)
         plan = plan_generation(base, graph, scope, input_changed, shadow, unit.prefetched.outdated)
         again, generation.base = plan.reasons, base.number
         planned = {"afresh": sorted(plan.afresh), "continuing": sorted(plan.continuing)}
@@ -55,7 +55,8 @@ def start_generation(
             _supersede(unit, base, generation, by)
         run.generation = number
     generation.announced = "running"
-    events.run_event(unit, generation, "run.started", value)
+    events.run_event(unit, generation, "run.started", generation.input)
+    admissions.begin_for_input(unit, generation, base, is_edit)
     unit.touch(generation)
     return generation
 

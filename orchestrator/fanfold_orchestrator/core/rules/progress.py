@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from fanfold_orchestrator.core.model import Generation
-from fanfold_orchestrator.core.rules import children, events, queues, status, visits, waits
+from fanfold_orchestrator.core.rules import admissions, children, events, queues, status, visits, waits
 from fanfold_orchestrator.core.rules.arguments import pack
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import values
@@ -30,9 +30,12 @@ def advance_all(unit: UnitOfWork) -> None:
 
 
 def _advance(unit: UnitOfWork, generation: Generation) -> None:
+    if refused := admissions.settle(unit, generation):
+        end(unit, generation, "failed", refused, undo=False)
     while generation.ended_at is None and not generation.ending and not generation.halt and _step(unit, generation):
         pass
     if generation.ending:
+        admissions.settle(unit, generation)
         _wind_down(unit, generation)
     for visit in generation.active_visits():
         if visit.dispatch.queue is not None or visit.state == "open" or visit.dispatch.bulk_action:
@@ -46,11 +49,13 @@ def _advance(unit: UnitOfWork, generation: Generation) -> None:
 
 def _step(unit: UnitOfWork, generation: Generation) -> bool:
     """Make the next change that the graph calls for. False if there is none."""
+    if generation.awaits_admission:
+        return False
     graph, current = generation.spec, generation.current
     all_settled = True
     for visit in current.values():
         if visit.state == "open":
-            if failure := visits.settle(unit, visit):
+            if not visit.is_admission and (failure := visits.settle(unit, visit)):
                 end(unit, generation, "failed", failure, undo=True)
                 return False
             if visit.state != "open":

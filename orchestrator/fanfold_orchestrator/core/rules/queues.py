@@ -41,7 +41,8 @@ def queue_for(visit: Visit) -> str | None:
     if visit.dispatch.bulk_action:
         return NO_WORKER_NEEDED
     generation, ready = visit.owner, visit.counts.ready
-    if visit.state != "open" or generation.paused or generation.halt or free_calls(visit) == 0:
+    is_stopped = (generation.paused or generation.halt) and not visit.is_admission
+    if visit.state != "open" or is_stopped or free_calls(visit) == 0:
         return None
     if visit.dispatch.stands_aside:
         return queue_name(visit) + routing.ASIDE

@@ -4,7 +4,7 @@ from typing import Any
 
 from fanfold_orchestrator.core.messages import CommandMessage
 from fanfold_orchestrator.core.model import Run
-from fanfold_orchestrator.core.rules import children
+from fanfold_orchestrator.core.rules import admissions, children
 from fanfold_orchestrator.core.rules.generations import start_generation
 from fanfold_orchestrator.core.rules.rerun_plans import check_input, plan_rerun, started_by_parent
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
@@ -14,6 +14,7 @@ from fanfold_schemas.causes.setup import UnknownWorkflow
 from fanfold_schemas.commands import Delete, Delivery, Rerun, StartChild, Trigger
 from fanfold_schemas.deliveries import event_facts
 from fanfold_schemas.effects.places import EVERY_NODE
+from fanfold_schemas.entrances import Entrance
 from fanfold_schemas.errors import NotFound, Refused
 from fanfold_schemas.graph import INPUT, GraphSpec
 
@@ -40,7 +41,7 @@ def _checked_input(unit: UnitOfWork, graph: GraphSpec, run_id: str, text: str) -
 
 def _is_same(unit: UnitOfWork, one: bytes, other: bytes) -> bool:
     try:
-        return one == other or bool(values.parse(unit.content(one)) == values.parse(unit.content(other)))
+        return one == other or bool(values.parse_plain(unit.content(one)) == values.parse_plain(unit.content(other)))
     except (ValueError, NotFound):
         return False
 
@@ -54,7 +55,11 @@ def trigger(unit: UnitOfWork, message: CommandMessage, body: Trigger) -> dict[st
             # The same record again is a replay. The same event in another record is only a duplicate.
             if run.delivery["origin"] == body.delivery.origin and run.status == "succeeded":
                 start_generation(unit, run, _graph(unit, run.workflow, body.graph), run.current.input, by)
-        elif run.workflow != body.workflow or not _is_same(unit, run.generations[1].input, body.input.encode()):
+        elif run.workflow == body.workflow and admissions.is_refused(admissions.first_accepted(run)):
+            return _trigger_again(unit, run, body, by)
+        elif run.workflow != body.workflow or not _is_same(
+            unit, admissions.first_accepted(run).input, body.input.encode()
+        ):
             raise Refused(RunIdTaken(run.id))
         return {"run_id": run.id, "started": False}
     graph = _graph(unit, body.workflow, body.graph)
@@ -66,6 +71,16 @@ def trigger(unit: UnitOfWork, message: CommandMessage, body: Trigger) -> dict[st
         run.delivery = body.delivery.model_dump() | _subject_if_missing(unit, body, body.delivery)
     start_generation(unit, run, graph, value, by)
     unit.runs[run.id] = run
+    return {"run_id": run.id, "started": True}
+
+
+def _trigger_again(unit: UnitOfWork, run: Run, body: Trigger, by: str) -> dict[str, Any]:
+    """An input that was refused does not use up the run's id."""
+    graph = _graph(unit, body.workflow, body.graph)
+    start_generation(unit, run, graph, _checked_input(unit, graph, run.id, body.input), by)
+    run.priority = body.priority
+    if body.budget:
+        run.budget_dollars, run.budget_tokens = body.budget.dollars, body.budget.tokens
     return {"run_id": run.id, "started": True}
 
 
@@ -96,8 +111,12 @@ def rerun(unit: UnitOfWork, message: CommandMessage, body: Rerun) -> dict[str, A
     if base.spec.version != graph.version:
         check_input(base, graph, scope, unit.content(text.encode()))
     value = _checked_input(unit, graph, run.id, text)
+    # Otherwise the new generation has its input judged, and fails before any node if that is refused.
+    if body.input and base.spec.version == graph.version and admissions.serving_consumer(unit, base, INPUT):
+        previous = admissions.last_admitted_input(base)
+        value = unit.stow(run.id, admissions.admitted(unit, base, Entrance(), value, previous))
     parent = (None, None) if body.shadow else (base.parent_step, base.parent_generation)
-    generation = start_generation(unit, run, graph, value, by, scope, body.shadow, body.effects, parent)
+    generation = start_generation(unit, run, graph, value, by, scope, body.shadow, body.effects, parent, is_edit=True)
     generation.paused = was_paused and scope.moving and not body.shadow
     if body.identity:
         generation.identities = {EVERY_NODE: body.identity}
@@ -138,7 +157,7 @@ def _has_own_input(child: Run, given: bytes) -> bool:
     started = started_by_parent(child.current)
     while (started.scope or {}).get("keeps_input") and started.base:
         started = started_by_parent(child.generations[started.base])
-    return values.fingerprint(given) == values.fingerprint(started.input)
+    return admissions.is_input_of(started, given)
 
 
 def delete(unit: UnitOfWork, body: Delete) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fanfold_orchestrator.core.model import Generation, Visit
-from fanfold_orchestrator.core.rules import answers, questions, routes, waits
+from fanfold_orchestrator.core.rules import admissions, answers, questions, routes, waits
 from fanfold_orchestrator.core.rules.answers import KeptSignal
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import limits, marks, values
@@ -16,6 +16,7 @@ from fanfold_schemas.causes.waits import (
     WaitFailed,
 )
 from fanfold_schemas.commands import Command, Signal
+from fanfold_schemas.entrances import Entrance
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.graph import END, NodeSpec
 from fanfold_schemas.ids import digest
@@ -72,13 +73,19 @@ def apply_signal(unit: UnitOfWork, command: Command, signal: Signal) -> dict[str
     if answers.used_token(received, others):
         raise Outrun("This signal token has been used.")
     payload = signal.payload.encode()
-    received["label"] = routes.label_of(spec, unit.check(generation.spec, spec.name, payload))
-    if answers.counts_people(spec, received["label"]):
-        person = answers.common_person(received, others)
-        if person or answers.is_anonymous(received):
-            raise (Outrun if person else Refused)(AnotherPersonNeeded(spec.name, spec.count, person))
-    if spec.show and spec.show not in seen["contents"] and not grant.generation and _approves(spec, received["label"]):
-        raise Refused(NothingShownYet(run.id, spec.name, spec.show, generation.number, grant.visit))
+
+    def check_label(value: bytes) -> None:
+        label = received["label"] = routes.label_of(spec, unit.check(generation.spec, spec.name, value))
+        if answers.counts_people(spec, label):
+            person = answers.common_person(received, others)
+            if person or answers.is_anonymous(received):
+                raise (Outrun if person else Refused)(AnotherPersonNeeded(spec.name, spec.count, person))
+        if spec.show and spec.show not in seen["contents"] and not grant.generation and _approves(spec, label):
+            raise Refused(NothingShownYet(run.id, spec.name, spec.show, generation.number, grant.visit))
+
+    check_label(payload)
+    if (admitted := admissions.admitted(unit, generation, Entrance(spec.name), payload)) != payload:
+        check_label(payload := admitted)  # a validator may have changed it
     received["payload"] = unit.stow(run.id, payload, _SIGNAL_INLINE_BYTES).decode()
     if visit:
         waits.receive(unit, visit, visit.items[0], received)

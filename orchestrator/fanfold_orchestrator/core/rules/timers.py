@@ -2,9 +2,12 @@
 
 from fanfold_orchestrator.core.messages import StepLost, TimerDue
 from fanfold_orchestrator.core.model import Item, Visit
-from fanfold_orchestrator.core.rules import items, waits
+from fanfold_orchestrator.core.rules import admissions, items, waits
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas.durations import spoken
+
+_GRACE_SECONDS = 5.0
+"""How long a timeout is put off, each time, for an answer that came in time and is still being checked."""
 
 
 def _unchanged(unit: UnitOfWork, message: TimerDue | StepLost, state: str) -> tuple[Visit, Item] | None:
@@ -39,6 +42,10 @@ def apply_timer(unit: UnitOfWork, timer: TimerDue) -> None:
         if item.letter is not None:
             items.close_letter(unit, visit, item, "redrive", "policy", "The consumer's redrive policy.")
         restart(unit, visit, item)
+    elif item.state == "waiting" and admissions.may_answer(unit, visit):
+        unit.set_timer(item, _GRACE_SECONDS)
+        unit.changes.items[item] = None
+        unit.touch_visit(visit)
     elif item.state == "waiting":
         waits.time_out(unit, visit, item)
     else:

@@ -1,16 +1,18 @@
 """What a person can do with a dead letter."""
 
+from contextlib import suppress
 from typing import Any
 
 from fanfold_orchestrator.core.changes import LetterClosing
 from fanfold_orchestrator.core.messages import CommandMessage, interpret
 from fanfold_orchestrator.core.model import Item, Letter, Visit
-from fanfold_orchestrator.core.rules import concurrency_keys, items, questions, routes, timers
+from fanfold_orchestrator.core.rules import admissions, concurrency_keys, items, questions, routes, timers
 from fanfold_orchestrator.core.rules.arguments import inline_bytes
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
-from fanfold_schemas import values
+from fanfold_schemas import marks, values
 from fanfold_schemas.causes import letters as causes
 from fanfold_schemas.commands import Command, Signal, Triage, Trigger
+from fanfold_schemas.entrances import Entrance
 from fanfold_schemas.errors import Cause, Refused, Stated
 from fanfold_schemas.ids import Ids, StepRef
 
@@ -18,6 +20,8 @@ from fanfold_schemas.ids import Ids, StepRef
 def apply_triage(unit: UnitOfWork, command: Command, triage: Triage) -> dict[str, Any]:
     if (triage.action in ("input", "output")) != (triage.value is not None):
         raise Refused("A corrected input or output needs a value, and no other action takes one.")
+    if triage.value is not None:
+        _require_verdicts(unit, triage)
     done, refused = [], {}
     for identity in dict.fromkeys(triage.letters):
         try:
@@ -31,11 +35,33 @@ def apply_triage(unit: UnitOfWork, command: Command, triage: Triage) -> dict[str
         else:
             letter.closed_at, letter.action, letter.closed_by = unit.now, triage.action, command.by
             done.append(identity)
+    if refused and not done and unit.prefetched.verdicts and not command.awaited:
+        raise Refused(next(iter(refused.values())))  # nobody reads the answer, so this makes a dead letter
     return {
         "done": done,
         "refused": {identity: str(cause) for identity, cause in refused.items()},
         "causes": {identity: cause.encode() for identity, cause in refused.items()},
     }
+
+
+def _require_verdicts(unit: UnitOfWork, triage: Triage) -> None:
+    """Before any letter is acted on, because the command is applied afresh after each verdict."""
+    letters = [letter for letter in map(unit.letters.get, triage.letters) if letter and letter.closed_at is None]
+    for letter in letters:
+        if (found := item_of(unit, letter)) and found[0].state == "open" and found[1].letter == letter.id:
+            try:
+                with suppress(Refused):
+                    _value_for(unit, triage, found[0])
+            except admissions.Needed as needed:
+                needed.interim |= {"done": [letter.id for letter in letters], "refused": {}, "causes": {}}
+                raise
+
+
+def _value_for(unit: UnitOfWork, triage: Triage, visit: Visit) -> bytes:
+    value, is_item = (triage.value or "").encode(), triage.action == "input"
+    if visit.kind == "children" or visit.node.startswith("@") or (is_item and not visit.spec.is_wide):
+        return marks.literal(marks.plain(unit.content(value)))  # a child run admits its own input
+    return admissions.correction(unit, visit.owner, Entrance(visit.node, "item" if is_item else "output"), value)
 
 
 def objection(letter: Letter, action: str, redrive_limit: int) -> Cause | None:
@@ -76,17 +102,16 @@ def _act(unit: UnitOfWork, command: Command, triage: Triage, letter: Letter) -> 
 
 
 def _act_on_item(unit: UnitOfWork, triage: Triage, visit: Visit, item: Item) -> None:
-    value = (triage.value or "").encode()
     if triage.action == "discard":
         items.move(unit, visit, item, "discard")
     elif triage.action == "output":
         if visit.kind == "wait" and visit.spec.count > 1:
             raise routes.Unfit("schema", f"{visit.node!r} needs several signals. Redrive it, then send them.")
         # The sender kept a large value under its own id, which deleting this run must not depend on.
-        items.accept(unit, visit, item, unit.stow(visit.run_id, unit.content(value)), "resolve")
+        items.accept(unit, visit, item, unit.stow(visit.run_id, _value_for(unit, triage, visit)), "resolve")
     else:
         if triage.action == "input":
-            _correct(unit, visit, item, unit.content(value))
+            _correct(unit, visit, item, _value_for(unit, triage, visit))
         elif lacks_key(visit, item):
             item.concurrency_key = concurrency_keys.key_of(visit, unit.content(item.input))
         visit.owner.corrected |= bool(visit.spec.effects)

@@ -27,7 +27,7 @@ from fanfold_schemas.states import SETTLED_VISIT_STATES, VISIT, VisitEvent
 from fanfold_topics.names import ORCHESTRATOR
 
 
-def _new(unit: UnitOfWork, generation: Generation, spec: NodeSpec, number: int) -> Visit:
+def new(unit: UnitOfWork, generation: Generation, spec: NodeSpec, number: int) -> Visit:
     identity, run = next(unit.ids), generation.run
     visit = Visit(
         identity, run.id, generation.number, spec.name, number, len(generation.visits), spec.kind, spec.consumer,
@@ -53,13 +53,13 @@ def begin(unit: UnitOfWork, generation: Generation, spec: NodeSpec) -> None:
         any(current[name].state == "unevaluated" for name in spec.waits_for)
         or (upstream and upstream.state == "unevaluated" and not upstream.counts.succeeded)
     ):
-        close(unit, _new(unit, generation, spec, 0), "leave_unevaluated")
+        close(unit, new(unit, generation, spec, 0), "leave_unevaluated")
         return
     given = arguments.gather(unit, generation, spec) if _is_reached(generation, spec, upstream) else None
     if given is None:
-        close(unit, _new(unit, generation, spec, 0), "skip")
+        close(unit, new(unit, generation, spec, 0), "skip")
         return
-    visit = _new(unit, generation, spec, len(generation.visits_to(spec.name)) + 1)
+    visit = new(unit, generation, spec, len(generation.visits_to(spec.name)) + 1)
     visit.arguments = given
     if spec.is_wide:
         visit.source.carry = _carried_from(visit)

@@ -1,0 +1,89 @@
+"""The built-in node that passes a value from outside through its type's code. `entrances` describes its verdicts."""
+
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from fanfold_consumers.app import App, Handler
+from fanfold_consumers.step.execution import running_execution
+from fanfold_schemas import limits, marks, values
+from fanfold_schemas.codec.admission import admitted_answer, admitted_input
+from fanfold_schemas.codec.origins import ListOf, Outside, ValueReader, element_of
+from fanfold_schemas.codec.typed import Codec, Misfit
+from fanfold_schemas.entrances import PREVIOUS, REQUEST, VALUE, Entrance
+from fanfold_schemas.graph import ADMIT, INPUT, GraphSpec
+
+_TIMEOUT_SECONDS = 60.0
+_REFUSAL_CHARS = 1000
+
+
+class _Verbatim(Codec):
+    def encode(self, value: Any) -> bytes:
+        return bytes(value)
+
+
+_VERDICT = _Verbatim(Any)
+
+
+def admission_handlers(graph: GraphSpec) -> list[Handler]:
+    return [
+        Handler(graph.workflow, ADMIT + name, graph.consumer, admit, (), _VERDICT, timeout=_TIMEOUT_SECONDS)
+        for name in (INPUT, *(node.name for node in graph.nodes))
+    ]
+
+
+def admit() -> bytes:
+    execution = running_execution()
+    app, workflow = execution.services.app, execution.work["workflow"]
+    given = {name: values.resolve(execution.services.values, one) for name, one in execution.work["arguments"].items()}
+    request, data = from_json(given[REQUEST]), given[VALUE]
+    entrance, subject = Entrance(**request["entrance"]), request["subject"]
+    try:
+        made = _made(app, workflow, entrance, data, given.get(PREVIOUS))
+    except Misfit as misfit:
+        return _refusal(f"{subject} {misfit}")
+    for node in request["readers"]:
+        try:
+            _read_as(app, workflow, node, entrance.node, made or data)
+        except Misfit as misfit:
+            return _refusal(f"{subject} cannot be read by {node!r}{misfit.where_and_why}")
+    return made or values.NULL
+
+
+def _refusal(text: str) -> bytes:
+    return to_json(limits.bounded(text.partition("\n")[0], _REFUSAL_CHARS).rstrip(".") + ".")
+
+
+def _made(app: App, workflow: str, entrance: Entrance, data: bytes, previous: bytes | None) -> bytes | None:
+    """None if its type has nothing to add. Raises `Misfit`."""
+    handler = app.handlers.get((workflow, entrance.node))
+    if handler is None:
+        origin = app.origins[workflow, entrance.node]
+        foreign = origin.each if isinstance(origin, ListOf) else origin
+        assert isinstance(foreign, Outside)
+        codec = foreign.codec
+        if not codec.traits.code and (previous is None or marks.SIGN not in previous):
+            return None
+        if entrance.node != INPUT:
+            return admitted_answer(codec, data)
+        return admitted_input(codec, data, previous)
+    if entrance.part == "item":
+        item = next((each.codec for each in handler.bindings if each.kind == "item"), None)
+        return admitted_input(item, data) if item else None
+    if entrance.part == "result":
+        effect = next(each for each in handler.effects if each.name == entrance.effect)
+        return admitted_answer(effect.function.returns, data)
+    if handler.many:
+        return values.array_of([admitted_answer(handler.output, one) for one in marks.elements(values.parse(data))])
+    return admitted_answer(handler.output, data)
+
+
+def _read_as(app: App, workflow: str, node: str, source: str, data: bytes) -> None:
+    """Raises `Misfit` if the node's handler would not take the value."""
+    handler = app.handlers.get((workflow, node))
+    for binding in handler.bindings if handler else ():
+        if binding.name == source and binding.kind == "value" and binding.codec:
+            if isinstance(binding.origin, ListOf):  # it is one of several signals
+                ValueReader(binding.codec.element, element_of(binding.origin)).read(data)
+            elif not (binding.optional and data == values.NULL):
+                ValueReader(binding.codec, binding.origin).read(data)
