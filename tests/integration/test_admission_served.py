@@ -54,7 +54,7 @@ def test_every_interface_refuses_what_a_validator_does_and_nothing_is_spent(clus
     waiting(client)
     assert [one.cents for one in seen] == [100, 500, 500, 500]
     assert len({one.serial for one in seen[1:]}) == 1
-    assert [visit.node for visit in client.get("r").visits] == ["draft", "review"]
+    assert [visit.node for visit in client.get("r").nodes] == ["draft", "review"]
 
 
 def test_an_answer_given_while_no_worker_takes_work_is_kept_through_a_restart(cluster, caplog):
