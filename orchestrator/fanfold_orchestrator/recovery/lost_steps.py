@@ -56,7 +56,7 @@ class LostStepFinder:
         ]
 
     def _unattended(self, session: Session, now: float) -> dict[StepLost, tuple[str, int]]:
-        return sweeps.unattended_steps(session, now - _UNCLAIMED_SECONDS, self._outages.heartbeats_due < now)
+        return sweeps.unattended_steps(session, now - _UNCLAIMED_SECONDS, self._outages.lease_cutoff(now))
 
     def _suspects(self, session: Session, now: float) -> set[StepLost]:
         # Offsets are read before claims, because a worker claims before it commits.

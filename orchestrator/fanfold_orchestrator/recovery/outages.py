@@ -10,20 +10,26 @@ class Outages:
     def __init__(self, worker_timeout: float) -> None:
         self.spans: list[tuple[float, float]] = []
         """In order, and apart. Deadlines stand still during them."""
-        self.heartbeats_due = -math.inf
-        """No worker is taken for dead before this."""
+        self._grace = (-math.inf, -math.inf)
+        """The last stretch in which a heartbeat may not have got through."""
         self._worker_timeout = worker_timeout
 
     def begin(self, now: float, postgres_started_at: float) -> None:
         """Nothing is known of the time before, except when Postgres last started."""
-        self.heartbeats_due = max(now + 1, postgres_started_at + self._worker_timeout)
-        self.spans = [(0.0, self.heartbeats_due)]
+        self._grace = (0.0, max(now + 1, postgres_started_at + self._worker_timeout))
+        self.spans = [self._grace]
+
+    def lease_cutoff(self, now: float) -> float:
+        """A worker whose lease ran out before this is dead. An outage excuses none that was dead when it began."""
+        start, end = self._grace
+        return min(start, now) if now <= end else now
 
     def note(self, start: float, end: float, of_heartbeats: bool) -> None:
         # The longer it lasted, the further the others have backed off. A fixed grace would let blips add up to forever.
         end += min(self._worker_timeout, _RECONNECT_SECONDS + end - start)
         if of_heartbeats:
-            self.heartbeats_due = max(self.heartbeats_due, end)
+            began, until = self._grace
+            self._grace = (min(began, start) if start <= until else start, max(until, end))
         while self.spans and self.spans[-1][1] >= start:
             earlier = self.spans.pop()
             start, end = min(start, earlier[0]), max(end, earlier[1])

@@ -53,7 +53,7 @@ class Sweeper(threading.Thread):
         self._wakes_at = math.inf
         self._letters_changed = True
         self._consumer_count = 0
-        self._looked_at = self._swept_at = 0.0
+        self._looked_at = self._swept_at = self._saw_postgres_at = self._watch_at = 0.0
         self._postgres_failed = False
         self._kafka_failed_at: float | None = None
         self._results: list[Place] = []
@@ -103,12 +103,12 @@ class Sweeper(threading.Thread):
         age = _ABANDONED_SECONDS if self._swept_at else 0.5
         if not self._swept_at:
             self._outages.begin(now, sweeps.postgres_started_at(session))
-        elif self._postgres_failed or now - self._swept_at > _SILENCE_SECONDS + _IDLE_SECONDS:
-            # We cannot tell what happened while we were not looking, so workers get time to show that they live.
-            self._outages.note(self._swept_at, now, of_heartbeats=True)
-        self._swept_at, self._postgres_failed = now, False
+        elif now - self._swept_at > _SILENCE_SECONDS + _IDLE_SECONDS:
+            self._outages.note(self._swept_at, now, of_heartbeats=False)
+        self._saw_postgres(now)
+        self._swept_at = now
         if oldest_record is not None and oldest_record < now - age:
-            outbox.publish_abandoned(session, self._producer, age, self._stopping.is_set)
+            outbox.publish_abandoned(session, self._producer, age, lambda: self._keep_watch(session))
 
         found: list[Message] = []
         if retry_due is not None and retry_due <= now:
@@ -125,8 +125,8 @@ class Sweeper(threading.Thread):
                 found += job.do(session) or ()
         if found:
             self.found.put(found)
-            while self.found.unfinished_tasks and not self._stopping.wait(0.005):
-                pass
+            while self.found.unfinished_tasks and not self._keep_watch(session):
+                self._stopping.wait(0.005)
         if self._letters_changed or consumers != self._consumer_count:
             self._letters_changed, self._consumer_count = False, 0  # so that a failure is followed by another try
             if self._triage.update(session, verify=False):
@@ -139,6 +139,20 @@ class Sweeper(threading.Thread):
         pause = _BUSY_SECONDS if busy or self._missing_runs.pending else min(_IDLE_SECONDS, next_due - now)
         self._wakes_at = now + pause
         return float(pause)
+
+    def _saw_postgres(self, now: float) -> None:
+        last = self._saw_postgres_at
+        if last and (self._postgres_failed or now - last > _SILENCE_SECONDS + _IDLE_SECONDS):
+            # We cannot tell what happened while we were not looking, so workers get time to show that they live.
+            self._outages.note(last, now, of_heartbeats=True)
+        self._saw_postgres_at, self._postgres_failed = now, False
+        self._watch_at = time.monotonic() + _IDLE_SECONDS
+
+    def _keep_watch(self, session: Session) -> bool:
+        """For a sweep that waits, as for Kafka, which excuses no missing heartbeat. Returns whether to stop waiting."""
+        if time.monotonic() > self._watch_at:
+            self._saw_postgres(sweeps.clock(session))
+        return self._stopping.is_set()
 
     def _probe_kafka(self, now: float) -> None:
         """Raises while any partition cannot take results, and notes how long that lasted."""

@@ -40,9 +40,8 @@ _UNATTENDED = """
         SELECT index, attempt, max(partition) AS partition, count(alive) > 0 AS claimed FROM (
             SELECT index, attempt, partition, queued_at, NULL AS alive FROM ns.running_steps WHERE visit = v.id
             UNION ALL
-            SELECT generate_series(index, index + count - 1), attempt, NULL, NULL, CASE
-                WHEN %(heartbeats_due)s THEN worker IN (SELECT id FROM ns.live_workers)
-                ELSE worker IN (SELECT id FROM ns.workers WHERE NOT stopped) END
+            SELECT generate_series(index, index + count - 1), attempt, NULL, NULL,
+                   worker IN (SELECT id FROM ns.workers WHERE NOT stopped AND expires_at > %(lease_cutoff)s)
             FROM ns.claims WHERE visit = v.id AND NOT done
         ) both_kinds GROUP BY index, attempt
         HAVING count(queued_at) > 0 AND coalesce(
@@ -68,6 +67,10 @@ def outlook(session: Session) -> Outlook:
     return Outlook(*session.rows(_OUTLOOK)[0])
 
 
+def clock(session: Session) -> float:
+    return float(session.value("SELECT ns.now()"))
+
+
 def postgres_started_at(session: Session) -> float:
     return float(session.value("SELECT date_part('epoch', pg_postmaster_start_time())"))
 
@@ -80,12 +83,12 @@ def due_timers(session: Session, state: str, now: float, outages: Sequence[tuple
     return [TimerDue(run_id, StepRef(*step), state) for run_id, *step in rows]
 
 
-def unattended_steps(session: Session, sent_before: float, heartbeats_due: bool) -> dict[StepLost, tuple[str, int]]:
+def unattended_steps(session: Session, sent_before: float, lease_cutoff: float) -> dict[StepLost, tuple[str, int]]:
     """The running steps that no live worker has claimed, each with its consumer and partition.
 
-    Until heartbeats are due, only a worker that has said that it stopped counts as dead.
+    A worker is dead if it has said that it stopped, or if its lease ran out before `lease_cutoff`.
     """
-    rows = session.rows(_UNATTENDED, {"sent_before": sent_before, "heartbeats_due": heartbeats_due})
+    rows = session.rows(_UNATTENDED, {"sent_before": sent_before, "lease_cutoff": lease_cutoff})
     return {
         StepLost(run_id, StepRef(*step), worker_died=claimed): (consumer, partition)
         for run_id, *step, consumer, partition, claimed in rows
