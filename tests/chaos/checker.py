@@ -1,6 +1,5 @@
 """Judges an experiment by what the outside received and what the topics hold, never by Fanfold's tables."""
 
-import math
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
@@ -180,21 +179,3 @@ def _check_job(job, outside, topics):
     for child in children:
         yield from _check_events(child, "delivery", "run.succeeded", topics)
         yield from _check_outputs(child, {"straggle": [job.parcels], "approve": [approval_of(child)]}, outside, topics)
-
-
-def recoveries(kills, outside, topics):
-    """For each kill that caught steps running: the seconds until the last of them had begun again, and that step."""
-    by_item, unanswered = defaultdict(list), defaultdict(list)
-    for begin in outside.begins:
-        step = parse_step_id(begin.step_id)
-        by_item[step[:2]].append((step[2], begin.at))
-        if step not in topics.answered:
-            unanswered[begin.process].append((step, begin.at))
-    for kill in kills:
-        again = [
-            (min((at for attempt, at in by_item[step[:2]] if attempt > step[2]), default=math.inf) - kill.at, step)
-            for step, began in unanswered[kill.target]
-            if began < kill.at
-        ]
-        if again and max(again)[0] > 0:
-            yield max(again)

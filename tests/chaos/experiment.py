@@ -12,7 +12,7 @@ from random import Random
 from harness import Cluster, until
 from model_server import ModelServer
 
-from chaos import checker, sabotage
+from chaos import checker, recoveries, sabotage
 from chaos.checker import Problem
 from chaos.faults import Faults
 from chaos.fleet import Fleet
@@ -45,7 +45,9 @@ class Plan:
     size: int
     faults: dict[str, int]
     lone_kills: int = 0
-    """Workers that are killed first, with no other fault about, and whose recovery is held to the limit."""
+    """Workers that are killed first, with no other fault about."""
+    judges_speed: bool = False
+    """Whether the recovery from every kill of a worker is held to the limit."""
     patience: float = 60
     """A load that makes no progress for this long, with nothing broken, is stuck."""
     settings: dict = field(default_factory=dict)
@@ -57,6 +59,7 @@ FULL = Plan(
     runs_per_wave=11,
     size=300,
     lone_kills=3,
+    judges_speed=True,
     faults={
         "kill_worker": 26,
         "kill_worker_under_supervisor": 12,
@@ -220,15 +223,15 @@ class Experiment:
             self._threads.sleep_until(time.time() + _LEAD_SECONDS + RECOVERY_LIMIT - load[-1][0])
         kinds = list(Counter(plan.faults).elements())
         random.shuffle(kinds)
-        recoveries = []
+        mendings = []
         for wave in range(plan.waves):
             began = time.time()
-            recoveries.append(self._wave(kinds[wave :: plan.waves]))
+            mendings.append(self._wave(kinds[wave :: plan.waves]))
             self._say(
-                f"Wave {wave + 1} took {time.time() - began:.0f} s, {recoveries[-1]:.1f} of them to recover. "
+                f"Wave {wave + 1} took {time.time() - began:.0f} s, {mendings[-1]:.1f} of them to recover. "
                 f"So far: {len(self._faults.dealt)} faults, {len(self._outside.begins):,} steps begun."
             )
-        self.figures["seconds from a wave's last fault until a new run fanned out"] = _spread(recoveries)
+        self.figures["seconds from a wave's last fault until a new run fanned out"] = _spread(mendings)
 
     def _wave(self, kinds):
         """Returns the seconds from when all was mended until a run that was triggered then had fanned out."""
@@ -305,18 +308,16 @@ class Experiment:
         (self._home / "faults.log").write_text("".join(f"{fault}\n" for fault in faults.dealt))
 
     def _time_recoveries(self, topics):
-        for kind in ("kill_worker_alone", "kill_worker", "kill_worker_under_supervisor"):
-            kills = [fault for fault in self._faults.dealt if fault.kind == kind]
-            if found := list(checker.recoveries(kills, self._outside, topics)):
-                self.figures[f"seconds until its steps ran again, after {kind}"] = _spread([one[0] for one in found])
-            if kind != "kill_worker_alone":
-                continue
-            if kills and not found:
+        found = list(recoveries.measure(self._faults.dealt, self._outside.begins, topics.answered))
+        for kind in recoveries.KILLS:
+            if own := [one for one in found if one.kill.kind == kind]:
+                name = f"seconds until its steps ran again, after {kind}"
+                self.figures[f"{name}, from the kill"] = _spread([one.seconds for one in own])
+                self.figures[f"{name}, with both servers reachable"] = _spread([one.reachable_seconds for one in own])
+        if self._plan.judges_speed:
+            self.problems += (Problem("slow", str(one)) for one in found if one.reachable_seconds > RECOVERY_LIMIT)
+            if not found:
                 self.problems.append(Problem("slow", "no kill caught a step running, so recovery was not measured"))
-            for seconds, step in found:
-                if seconds > RECOVERY_LIMIT:
-                    item = next(item for item, steps in topics.steps.items() if step in steps)
-                    self.problems.append(Problem("slow", f"{item} ran again {seconds:.1f} s after {step} was killed"))
 
 
 def _spread(seconds):

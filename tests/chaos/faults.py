@@ -13,6 +13,7 @@ from fanfold.client.backend import new_command
 from fanfold_schemas.commands import ControlConsumer
 from fanfold_schemas.errors import Unavailable
 from fanfold_schemas.ids import Ids, complete
+from fanfold_topics.admin import Admin
 from fanfold_topics.names import ORCHESTRATOR
 from fanfold_topics.records import command_record
 
@@ -39,6 +40,8 @@ class Faults:
         self.runs_across_rollouts = 0
         self._brokers, self._postgres, self._deploy = threading.Lock(), threading.Lock(), threading.Lock()
         self._groups = {consumer: threading.Lock() for consumer in SLOTS}
+        # A request whose connection is cut takes its whole timeout, and all that while its group reads nothing.
+        self._movers = {consumer: Admin(cluster.settings, timeout=2) for consumer in (*SLOTS, ORCHESTRATOR)}
 
     def deal(self, kind, random):
         with contextlib.suppress(Closing):
@@ -224,7 +227,7 @@ class Faults:
 
     def _move(self, consumer, topics, back):
         """Move an empty group `back` records in each partition, or if that is 0, to the end."""
-        admin, group = self._cluster.admin, self._cluster.names.group(consumer)
+        admin, group = self._movers[consumer], self._cluster.names.group(consumer)
         if admin.member_count(group):
             return False
         places = admin.places(topics)

@@ -1,0 +1,64 @@
+"""How long a killed worker's steps take to run again. Only a server that is down excuses any of that time."""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from fanfold_schemas.ids import StepRef, parse_step_id
+
+KILLS = ("kill_worker_alone", "kill_worker", "kill_worker_under_supervisor")
+
+
+class Recovery(NamedTuple):
+    kill: tuple
+    step: StepRef
+    """The last of its steps to begin again."""
+    seconds: float
+    reachable_seconds: float
+    """The longest stretch of those in which Postgres and every broker were up."""
+    meanwhile: list
+
+    def __str__(self):
+        at = self.kill.at
+        others = ", ".join(f"{one.kind} {one.at - at:.0f} to {one.mended_at - at:.0f}" for one in self.meanwhile)
+        return (
+            f"{'.'.join(map(str, self.step))} ran again {self.seconds:.1f} s after {self.kill.target} was killed, and "
+            f"both servers were reachable for {self.reachable_seconds:.1f} s on end. Meanwhile: {others or 'nothing'}"
+        )
+
+
+def _is_cut(fault):
+    """Whoever loses a connection can make another at once."""
+    return fault.kind.startswith("cut_")
+
+
+def _longest_reachable(start, end, faults):
+    longest = 0
+    for fault in sorted(faults, key=lambda fault: fault.at):
+        if fault.target.startswith(("postgres", "broker")):
+            longest, start = max(longest, fault.at - start), max(start, fault.mended_at)
+    return max(longest, end - start)
+
+
+def measure(faults, begins, answered):
+    """A `Recovery` for each kill that caught steps running."""
+    by_item, unanswered = defaultdict(list), defaultdict(list)
+    for begin in begins:
+        step = parse_step_id(begin.step_id)
+        by_item[step[:2]].append((step.attempt, begin.at))
+        if step not in answered:
+            unanswered[begin.process].append((step, begin.at))
+    for kill in (fault for fault in faults if fault.kind in KILLS):
+        again = [
+            (min((at for attempt, at in by_item[step[:2]] if attempt > step.attempt), default=math.inf), step)
+            for step, began in unanswered[kill.target]
+            if began < kill.at
+        ]
+        if again and max(again)[0] > kill.at:
+            end, step = max(again)
+            meanwhile = [
+                fault
+                for fault in sorted(faults, key=lambda fault: fault.at)
+                if fault is not kill and not _is_cut(fault) and fault.mended_at > kill.at and fault.at < end
+            ]
+            yield Recovery(kill, step, end - kill.at, _longest_reachable(kill.at, end, meanwhile), meanwhile)
