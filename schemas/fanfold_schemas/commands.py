@@ -203,6 +203,8 @@ class StartChild(_Body):
     shadow: bool
     scope: RerunScope
     effects: EffectPolicy | None
+    kept_since: int = 0
+    """If an earlier generation of the parent than this started the child last, the child may have lost its effects."""
 
 
 class SteerChild(_Body):

@@ -282,3 +282,51 @@ def test_a_first_generation_of_unchanged_code_reads_no_history_even_when_it_retr
     flaky = (CALL, f"{CALL}; 1 / (ctx.attempt - 1); mail('again', now(), key=customer.email)")
     run = simulate(flow_of("app", [flaky, ("customer: Customer)", "customer: Customer, ctx: Context)")], True), WITH_CY)
     assert (run.status, len(world)) == ("succeeded", 6)
+
+
+UNDOABLE = (
+    '@effect(keep="It is a record")',
+    """mail = effect(mail.function.call)
+
+@mail.undo
+def recall(to: str) -> None:
+    WORLD.remove(f"mail {to}")
+
+@effect(keep="It is a record")""",
+)
+ENDS_LATER = ('flow.fanout("send"', '@child.task()\ndef close(serve: None) -> None: ...\n\nflow.fanout("send"')
+AS_GRANDCHILDREN = (
+    'flow.fanout("send", over=load, run=child)',
+    """middle = Workflow(f"{NAME}_middle")
+
+@middle.task()
+def wrap(input: Customer) -> list[Customer]:
+    return [input]
+
+middle.fanout("inner", over=wrap, run=child)
+
+@middle.task(after="inner")
+def close() -> None: ...
+
+flow.fanout("send", over=load, run=middle)""",
+)
+
+
+@pytest.mark.parametrize("shape", [ENDS_LATER, AS_GRANDCHILDREN], ids=["children", "grandchildren"])
+def test_a_child_that_comes_back_makes_the_effects_that_were_undone_while_it_was_gone(world, shape):
+    run = simulate(flow_of("app", [UNDOABLE, AS_CHILDREN, shape]), {"names": ANN_AND_BO})
+    assert (run.rerun(set={"names": ["ann"]}, effects="redo").status, world) == ("succeeded", ["mail ann"])
+    assert (run.rerun(set={"names": ANN_AND_BO}, start="send.close").status, world) == ("succeeded", MAILED)
+
+
+def test_children_that_a_rollback_brings_back_ask_for_the_effects_that_others_took_over(world):
+    start = [UNDOABLE, AS_CHILDREN, ENDS_LATER]
+    run = edited(start, [('"send"', '"deliver"')]).rerun(identity="same").deploy(flow_of("app", start))
+    assert (cause_of(run.rerun(start="send.close", effects="redo")).change, world) == ("node", MAILED)
+    assert (run.resume(identity="same").status, world) == ("succeeded", MAILED)
+
+
+def test_a_child_that_was_never_gone_keeps_its_nodes_with_effects(world):
+    run = simulate(flow_of("app", [AS_CHILDREN, ENDS_LATER, KEYED]), {"names": ANN_AND_BO})
+    run.rerun(start="send", items=["ann"]).rerun(start="send.close").rerun(start="send.close")
+    assert {row.item_key: row.seen_in for row in run._driver.ledger.rows if row.run_id.endswith("bo")} == {"": 1}

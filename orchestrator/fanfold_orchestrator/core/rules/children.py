@@ -48,8 +48,33 @@ def undone_generations(run: Run) -> tuple[int, ...]:
     return tuple(sorted(one.number for one in generations if one.undo or one.parent_generation in above))
 
 
-def start(unit: UnitOfWork, visit: Visit, item: Item) -> None:
+def _kept_since(visit: Visit) -> int:
+    """The latest earlier generation that may have been without some of the visit's children. 0 if there is none.
+
+    Such a generation has undone their effects, or given them to other children.
+    """
     generation, run = visit.owner, visit.owner.run
+    while generation.base is not None:
+        generation = run.generations[generation.base]
+        visits = generation.visits_to(visit.node)
+        if len(visits) >= visit.number:
+            earlier = run.visits[visits[visit.number - 1].data]
+            started_all = earlier.state == "succeeded" and earlier.source.carry is None
+            if started_all or _origin_of_items(earlier) != _origin_of_items(visit):
+                return earlier.generation
+        elif visit.node in generation.current or visit.node not in generation.spec.by_name:
+            return generation.number
+    return 0
+
+
+def _origin_of_items(visit: Visit) -> tuple[object, ...]:
+    source = visit.source
+    listed = values.fingerprint(source.value) if source.value else None
+    return visit.kind, visit.spec.key, listed, source.upstream and visit.owner.run.visits[source.upstream].data
+
+
+def start(unit: UnitOfWork, visit: Visit, item: Item) -> None:
+    generation, run, scope = visit.owner, visit.owner.run, _scope_for(visit, item)
     ids = step_ids(visit, item)._replace(run_id=child_id(visit, item.key))
     body = StartChild(
         run_id=ids.run_id,
@@ -62,8 +87,9 @@ def start(unit: UnitOfWork, visit: Visit, item: Item) -> None:
         priority=run.priority,
         labels=run.labels,
         shadow=generation.shadow,
-        scope=_scope_for(visit, item),
+        scope=scope,
         effects=generation.effects,
+        kept_since=_kept_since(visit) if (scope.start or scope.moving) and generation.spec.has_effects else 0,
     )
     unit.send(start_command_id(ids.step_id), body, ids)
 

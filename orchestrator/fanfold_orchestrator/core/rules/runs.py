@@ -11,7 +11,7 @@ from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import values
 from fanfold_schemas.causes.runs import MustBeKept, RunIdTaken, UnknownRun
 from fanfold_schemas.causes.setup import UnknownWorkflow
-from fanfold_schemas.commands import Delete, Delivery, Rerun, StartChild, Trigger
+from fanfold_schemas.commands import Delete, Delivery, Rerun, RerunScope, StartChild, Trigger
 from fanfold_schemas.deliveries import event_facts
 from fanfold_schemas.effects.places import EVERY_NODE
 from fanfold_schemas.entrances import Entrance
@@ -139,8 +139,8 @@ def start_child(unit: UnitOfWork, message: CommandMessage, body: StartChild) -> 
             raise Refused("A later generation of its parent has already started it.")
         keeps_input = body.scope.moving and _has_own_input(run, body.input.encode())
         value = _checked_input(unit, graph, run.id, run.current.input.decode() if keeps_input else body.input)
-        parent = body.parent_step, body.parent_generation
-        started = start_generation(unit, run, graph, value, body.parent, body.scope, body.shadow, body.effects, parent)
+        parent, scope = (body.parent_step, body.parent_generation), _scope_of_child(run, body)
+        started = start_generation(unit, run, graph, value, body.parent, scope, body.shadow, body.effects, parent)
         if keeps_input and started.scope:
             started.scope["keeps_input"] = True
     except Refused as error:
@@ -148,6 +148,14 @@ def start_child(unit: UnitOfWork, message: CommandMessage, body: StartChild) -> 
         children.tell_parent(unit, ids, run.version + 1, "failed", str(error))
     else:
         unit.runs[run.id] = run
+
+
+def _scope_of_child(child: Run, body: StartChild) -> RerunScope:
+    """One that its parent has been without cannot count on its effects, any more than one that was compensated."""
+    last = child.current.parent_generation if child.generation else None
+    if last is None or last >= body.kept_since:
+        return body.scope
+    return body.scope.model_copy(update={"undone": (*body.scope.undone, last)})
 
 
 def _has_own_input(child: Run, given: bytes) -> bool:
