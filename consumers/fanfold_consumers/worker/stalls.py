@@ -17,6 +17,9 @@ from fanfold_consumers.step.execution import Execution, current_execution
 
 _STALL_SECONDS = 0.25
 _JUST_BEGUN = 1e-9
+_IDLE_CPU_SECONDS = 0.003
+_IDLE_LIMITS = 10
+"""A call that used no CPU in a stall is seldom its cause, so its timeout may grow by this many times the limit."""
 
 
 class RunningCall(Protocol):
@@ -31,7 +34,7 @@ def needs_loop(call: RunningCall) -> bool:
 
 class Stalls:
     def __init__(self, event_loop: EventLoop, limit: float) -> None:
-        """A handler may itself be what holds the GIL, so that adds at most `limit` to its timeout."""
+        """A handler may itself hold the GIL, so stalls in which it used CPU add at most `limit` to its timeout."""
         self.blocked_for = 0.0
         """For how long one task has kept the loop from turning."""
         self.blocker: Execution | None = None
@@ -54,12 +57,9 @@ class Stalls:
             is_blocker = execution is self.blocker
             if gap >= _STALL_SECONDS:
                 thread = self._event_loop.thread if is_blocker else call.thread
-                own = (
-                    self._cpu_seconds[thread] - before.get(thread, self._cpu_seconds[thread])
-                    if thread in threads
-                    else 0
-                )
-                execution.stalled_for += max(0, min(gap - own, self._limit - execution.stalled_for))
+                own = self._cpu_seconds[thread] - before[thread] if thread in threads and thread in before else 0.0
+                most = self._limit * (1 if own > _IDLE_CPU_SECONDS else _IDLE_LIMITS)
+                execution.stalled_for += max(0, min(gap - own, most - execution.stalled_for))
             elif needs_loop(call) and not is_blocker:
                 execution.stalled_for += blocked
 
