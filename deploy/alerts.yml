@@ -58,3 +58,57 @@ groups:
         annotations:
           summary: "{{ $labels.owner }}: the orchestrators of {{ $labels.fanfold_namespace }} cannot read Postgres."
           remedy: fanfold doctor
+
+  - name: fanfold-servers
+    rules:
+      - alert: FanfoldDatabaseRestored
+        expr: |
+          max by (fanfold_namespace, owner) (fanfold_orchestrator_up)
+            and on (fanfold_namespace) max by (fanfold_namespace) (fanfold_database_restored) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.owner }}: Postgres has lost commits of {{ $labels.fanfold_namespace }}, so no run moves."
+          remedy: fanfold doctor
+
+      - alert: FanfoldDatabaseUnwritable
+        expr: |
+          max by (fanfold_namespace, owner) (fanfold_orchestrator_up)
+            and on (fanfold_namespace) max by (fanfold_namespace) (fanfold_database_unwritable) > 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.owner }}: Postgres takes no writes for {{ $labels.fanfold_namespace }}, so no run moves."
+          remedy: fanfold doctor
+
+      - alert: FanfoldOffsetsLost
+        expr: |
+          max by (fanfold_namespace, owner) (fanfold_orchestrator_up)
+            and on (fanfold_namespace) max by (fanfold_namespace) (fanfold_groups_with_lost_offsets) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.owner }}: Kafka had forgotten offsets of {{ $labels.fanfold_namespace }}. Nothing was replayed."
+          remedy: fanfold doctor
+
+      - alert: FanfoldTooFewReplicas
+        expr: |
+          max by (fanfold_namespace, owner) (fanfold_orchestrator_up)
+            and on (fanfold_namespace) max by (fanfold_namespace) (fanfold_thin_topics) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.owner }}: a topic of {{ $labels.fanfold_namespace }} has too few replicas."
+          remedy: fanfold doctor
+
+      - alert: FanfoldKafkaSettingIgnored
+        expr: |
+          max by (fanfold_namespace, owner) (fanfold_orchestrator_up)
+            and on (fanfold_namespace) max by (fanfold_namespace) (fanfold_ignored_kafka_settings) > 0
+        labels:
+          severity: info
+        annotations:
+          summary: "{{ $labels.owner }}: {{ $labels.fanfold_namespace }} is given a Kafka property that it cannot use."
+          remedy: fanfold doctor

@@ -9,10 +9,12 @@ from fanfold.local.programs import cache, filling
 
 
 def promtool(*arguments, text=None):
-    done = subprocess.run(
-        [shutil.which("promtool") or _debians(), *arguments], input=text, capture_output=True, text=True
-    )
+    done = subprocess.run([program(), *arguments], input=text, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def program():
+    return shutil.which("promtool") or _debians()
 
 
 def _debians():

@@ -17,6 +17,7 @@ COMMANDS = {
         ("worker", "services:worker", "Serve an app's consumers."),
         ("console", "console:console", "Serve the console and the HTTP API."),
         ("migrate", "services:migrate", "Create or update the tables and the orchestrator's topics."),
+        ("recover", "recovery:recover", "Go on after Postgres was restored from a backup, or lost commits."),
         ("deploy", "versions:deploy", "Make an app's versions current, and say what changes."),
         ("versions", "versions:versions", "List a workflow's versions, with their live runs and workers."),
         ("local start", "local:start", "Start whichever local server is down."),

@@ -4,6 +4,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import partial
 
 from fanfold.client.backend import Backend, new_command
 from fanfold.client.control import require_consumer
@@ -13,6 +14,7 @@ from fanfold_foundation.postgres import Session
 from fanfold_schemas.commands import ControlConsumer
 from fanfold_schemas.errors import Refused, Unavailable
 from fanfold_topics.admin import Admin
+from fanfold_topics.positions import known_positions
 
 Target = str | int | datetime | timedelta
 """`"earliest"`, an offset, or a time: a `datetime`, ISO 8601, or how long ago."""
@@ -61,7 +63,7 @@ def replay(
     """
     where = _parsed(to)
     topics = yield from backend.read(lambda session: _groups(backend, session, consumer))
-    moves = _plan(backend.admin, topics, where)
+    moves = yield from backend.read(partial(_plan, backend.admin, topics, where))
     if not dry_run and any(move.target < move.position for move in moves):
         # The step out ends by itself, in case this process dies.
         out = new_command(ControlConsumer(consumer=consumer, step_out_seconds=2 * backend.patience), by, why)
@@ -99,11 +101,12 @@ def _groups(backend: Backend, session: Session, consumer: str) -> dict[str, str]
     return topics or {names.group(consumer): names.work(consumer)}
 
 
-def _plan(admin: Admin, topics: dict[str, str], where: int | datetime) -> list[PartitionMove]:
+def _plan(admin: Admin, topics: dict[str, str], where: int | datetime, session: Session) -> list[PartitionMove]:
     moves = []
     for group, topic in topics.items():
         places = admin.places([topic])
-        first, positions = admin.first_offsets(places), admin.positions(group, places)
+        first, known = admin.first_offsets(places), known_positions(session, admin, group, places)
+        positions = {place: max(offset, known.get(place, 0)) for place, offset in first.items()}
         timed = admin.offsets_at(places, where.timestamp()) if isinstance(where, datetime) else {}
         for place in places:
             if isinstance(where, int):
@@ -124,7 +127,7 @@ def _move_when_empty(backend: Backend, topics: dict[str, str], where: int | date
                 "Only Fanfold's workers step out by themselves: stop any others, then try again."
             )
         yield max(next(schedule), 0.02)
-    moves = _plan(admin, topics, where)
+    moves = yield from backend.read(partial(_plan, admin, topics, where))
     for group in topics:
         if offsets := {(m.topic, m.partition): m.target for m in moves if m.group == group and m.target < m.position}:
             admin.move(group, offsets)

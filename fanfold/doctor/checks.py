@@ -8,6 +8,7 @@ import psycopg
 from fanfold.doctor.grant_checks import check_grants, check_orchestrator_login
 from fanfold.doctor.kafka_checks import check_topics, reach_kafka
 from fanfold.doctor.results import CheckResult, failure, good, problem, warning
+from fanfold.doctor.server_checks import check_database, check_offsets, check_properties
 from fanfold.doctor.version_checks import check_versions
 from fanfold.environment import names_servers, on_local_servers
 from fanfold.queries.stats import ConsumerStatsView, consumer_stats
@@ -46,11 +47,14 @@ def examine(settings: Settings | None = None, patience: float = 5) -> list[Check
     if served is None:
         return [problem("settings", LocalServersDown())]
     found = [good("settings", f"The namespace is {served.namespace}{', on the local servers' * is_local}.")]
+    found += check_properties(served)
     with ExitStack() as stack:
         session = _reach_postgres(served, stack, found)
         admin = reach_kafka(served, patience, found)
         # Each is a generator, so nothing has run before its turn.
         for check, findings in (
+            ("restore", session and check_database(session, admin)),
+            ("offsets", session and check_offsets(session, admin)),
             ("topics", admin and check_topics(served, admin, session)),
             ("orchestrator", admin and _check_orchestrator(served, admin)),
             ("workers", session and _check_consumers(served, session, admin)),

@@ -15,7 +15,7 @@ from fanfold_schemas.causes.health import TopicsMissing
 from fanfold_schemas.durations import spoken
 from fanfold_schemas.errors import FanfoldError
 from fanfold_schemas.sentences import counted
-from fanfold_topics.admin import Admin, consumer_topics
+from fanfold_topics.admin import Admin, consumer_topics, thin_topics, wanted_replicas
 from fanfold_topics.config import require_login
 from fanfold_topics.names import ORCHESTRATOR, Names
 
@@ -51,7 +51,7 @@ def check_topics(settings: Settings, admin: Admin, session: Session | None) -> I
     found = []
     if missing := sorted(needs.keys() - present.keys()):
         found.append(problem("topics", TopicsMissing(tuple(missing))))
-    found += _check_replication(settings, present, len(cluster.brokers))
+    found += _check_replication(settings, present, cluster)
     asked = [ConfigResource(ResourceType.TOPIC, name) for name in present]
     unread = []
     for topic, answer in (admin.client.describe_configs(asked, request_timeout=admin.timeout) if asked else {}).items():
@@ -96,8 +96,8 @@ def _retention_needs(settings: Settings, session: Session | None) -> dict[str, _
     return needs
 
 
-def _check_replication(settings: Settings, topics: Mapping[str, Any], brokers: int) -> Iterator[CheckResult]:
-    wanted = settings.replication or min(3, brokers)
+def _check_replication(settings: Settings, topics: Mapping[str, Any], cluster: Any) -> Iterator[CheckResult]:
+    wanted = wanted_replicas(settings, cluster)
     partitions = [(name, partition) for name, topic in topics.items() for partition in topic.partitions.values()]
 
     def listed(names: set[str]) -> str:
@@ -108,7 +108,7 @@ def _check_replication(settings: Settings, topics: Mapping[str, Any], brokers: i
     if lagging := {name for name, partition in partitions if len(partition.isrs) < len(partition.replicas)}:
         text = f"A replica is out of sync in: {listed(lagging)}."
         yield warning("replication", text, "Start the broker that is down, or let it catch up.")
-    if thin := {name for name, partition in partitions if len(partition.replicas) < wanted}:
+    if thin := thin_topics(settings, cluster, topics):
         text = f"Losing a broker can lose records. There are fewer than {wanted} replicas of: {listed(thin)}."
         yield problem(
             "replication", text, "Add replicas with kafka-reassign-partitions.sh, or set FANFOLD_REPLICATION."

@@ -6,11 +6,14 @@ from typing import Literal, NamedTuple
 
 import psycopg
 
+from fanfold.monitoring.servers import Gauge, kafka_gauges, postgres_gauges
 from fanfold.queries.letters import CLASSES, dlq_status
 from fanfold.queries.stats import consumer_stats, node_stats
 from fanfold.queries.workflows import find_graph
 from fanfold_foundation.postgres import Database, Session
+from fanfold_foundation.settings import Settings
 from fanfold_schemas.statuses import ENDED, STATUSES
+from fanfold_topics.admin import Admin
 from fanfold_topics.names import ORCHESTRATOR
 
 log = logging.getLogger("fanfold.metrics")
@@ -47,7 +50,7 @@ def measure(database: Database, more: Iterable[Metric] = ()) -> list[Metric]:
     """While Postgres is down, there are only `more` and `fanfold_database_up`."""
     try:
         with database.session() as session:
-            found = [*_of_nodes(session), *_of_consumers(session)]
+            found = [*_of_nodes(session), *_of_consumers(session), *_as_metrics(postgres_gauges(session))]
     except psycopg.Error as error:
         log.warning("The metrics cannot be read from Postgres: %s", " ".join(str(error).split()))
         found = []
@@ -64,6 +67,14 @@ def measure(database: Database, more: Iterable[Metric] = ()) -> list[Metric]:
 
 def orchestrator_up(owner: str, healthy: bool) -> Metric:
     return Metric("orchestrator_up", "gauge", "1 while its loops are running.", [({"owner": owner}, int(healthy))])
+
+
+def kafka_metrics(settings: Settings, admin: Admin) -> list[Metric]:
+    return _as_metrics(kafka_gauges(settings, admin))
+
+
+def _as_metrics(gauges: Iterable[Gauge]) -> list[Metric]:
+    return [Metric(name, "gauge", text, [({}, int(value))]) for name, text, value in gauges]
 
 
 def _of_nodes(session: Session) -> Iterator[Metric]:

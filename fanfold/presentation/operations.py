@@ -54,6 +54,7 @@ OPERATIONS = {
     "deploy": Syntax("deploy", ("app",), ("app",)),
     "versions": Syntax("versions", ("workflow",), ("workflow",)),
     "migrate": Syntax("migrate", ("app",), ("app",), in_client=False),
+    "recover": Syntax("recover", in_client=False),
     "worker": Syntax("worker", ("app", "consumers"), ("app", "consumers"), in_client=False),
     "orchestrator": Syntax("orchestrator", in_client=False),
     "local": Syntax("local", ("action",), ("action",), in_client=False),

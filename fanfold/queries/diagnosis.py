@@ -10,11 +10,13 @@ from fanfold.queries.unserved import failures_beyond_current_code
 from fanfold.queries.visits import VisitView
 from fanfold.queries.waits import waits
 from fanfold_foundation.postgres import Session
+from fanfold_orchestrator.store.restores import open_restore
 from fanfold_schemas.causes import decode_cause
 from fanfold_schemas.causes.stalls import Blocked, Failed, HeldWithoutRemedy, LettersOpen, Paused
 from fanfold_schemas.causes.standing import ItemsFailed, ItemsHeld, NodeFailed
 from fanfold_schemas.errors import Cause, Stated
 from fanfold_schemas.graph import UNDO
+from fanfold_schemas.statuses import ENDED
 
 _SHOWN = 3
 """How many groups of letters, and how many waits, a diagnosis names."""
@@ -55,6 +57,8 @@ def diagnose(
     elif status == "blocked" and not holds and not open_letters:
         causes.append(cause_view(Blocked(top)))
     causes += open_waits
+    if status not in ENDED and (restore := open_restore(session)):
+        return [cause_view(restore.cause), *causes]
     if status in ("running", "compensating"):
         has_children = any(visit.kind == "children" and visit.running for visit in visits)
         causes += map(cause_view, slow_nodes(session, generation, has_children))

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack, closing
 
-from fanfold.monitoring.metrics import Metric, measure, orchestrator_up
+from fanfold.monitoring.metrics import Metric, kafka_metrics, measure, orchestrator_up
 from fanfold.monitoring.prometheus import CONTENT_TYPE, scrape
 from fanfold.services.health import HealthResponse
 from fanfold.services.lifecycle import serve
@@ -11,6 +11,7 @@ from fanfold_foundation.migrator import require_current
 from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import Settings
 from fanfold_orchestrator.runtime.service import Orchestrator
+from fanfold_topics.admin import Admin
 
 
 def orchestrate(settings: Settings) -> None:
@@ -20,8 +21,10 @@ def orchestrate(settings: Settings) -> None:
     if settings.health_port is None and not exporters:
         return serve(orchestrator, settings)
 
+    admin = Admin(settings, timeout=1)
+
     def own() -> list[Metric]:
-        return [orchestrator_up(settings.owner or "", orchestrator.healthy())]
+        return [orchestrator_up(settings.owner or "", orchestrator.healthy()), *kafka_metrics(settings, admin)]
 
     with ExitStack() as stack:
         # The metrics have their own connection, so that a scrape never holds up a run.

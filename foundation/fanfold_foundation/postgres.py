@@ -13,7 +13,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import dict_row
 from psycopg_pool import ConnectionPool
 
-from fanfold_foundation import forks
+from fanfold_foundation import forks, writable
 from fanfold_foundation.failures import PostgresTries
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.causes.setup import Misconfigured, NoServers
@@ -23,6 +23,7 @@ Role = Literal["owner", "orchestrator", "worker"]
 """Everything but the orchestrator and migrations connects as `worker`, which cannot write run state."""
 Params = Sequence[Any] | Mapping[str, Any] | None
 T = TypeVar("T")
+_Pool = ConnectionPool[writable.Connection]
 
 _CONNECT_DEFAULTS = {
     "connect_timeout": 5,
@@ -99,7 +100,7 @@ class Database:
         if too_strong:
             self._become_worker()
         self._size, self._opening = size, threading.Lock()
-        self._own_pool: ConnectionPool | None = self._open_pool()
+        self._own_pool: _Pool | None = self._open_pool()
         forks.tell_of_forks(self)
 
     def after_fork(self) -> None:
@@ -107,14 +108,15 @@ class Database:
         self._own_pool, self._opening = None, threading.Lock()
 
     @property
-    def _pool(self) -> ConnectionPool:
+    def _pool(self) -> _Pool:
         if self._own_pool is None:
             with self._opening:
                 self._own_pool = self._own_pool or self._open_pool()
         return self._own_pool
 
-    def _open_pool(self) -> ConnectionPool:
+    def _open_pool(self) -> _Pool:
         return ConnectionPool(
+            connection_class=writable.Connection,
             kwargs={**self._options, "autocommit": True},
             configure=self._configure,
             min_size=1,
@@ -153,12 +155,12 @@ class Database:
 
     def connect(self) -> Session:
         """A connection outside the pool, for the caller to close."""
-        connection = psycopg.connect(**self._options, autocommit=True)
+        connection = writable.Connection.connect(**self._options, autocommit=True)
         self._configure(connection)
         return Session(connection, self.namespace)
 
     async def connect_async(self) -> psycopg.AsyncConnection[Any]:
-        return await psycopg.AsyncConnection.connect(**self._options, autocommit=True)
+        return await writable.AsyncConnection.connect(**self._options, autocommit=True)
 
     @contextmanager
     def session(self) -> Iterator[Session]:
@@ -217,7 +219,9 @@ def _connection_options(settings: Settings, role: Role) -> tuple[str, dict[str, 
             f"{variable} is not a Postgres URL. Write it as postgresql://USER:PASSWORD@HOST:5432/DATABASE, "
             "with any @, / or % in the password as %40, %2F or %25."
         )
-    return variable, {**_CONNECT_DEFAULTS, "application_name": f"fanfold {role}", **given}
+    has_several_hosts = "," in str(given.get("host") or given.get("hostaddr") or "")
+    primary = {"target_session_attrs": "read-write"} if has_several_hosts else {}
+    return variable, {**_CONNECT_DEFAULTS, **primary, "application_name": f"fanfold {role}", **given}
 
 
 def _is_misread(given: Mapping[str, object]) -> bool:

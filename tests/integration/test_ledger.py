@@ -66,8 +66,10 @@ def test_a_group_of_claims_gets_an_answer_each_and_is_safe_to_repeat(steps):
     assert [each.effect and each.effect.row.holder for each in again] == ["a", None, "a", "d"]
 
 
-def test_the_seed_of_the_idempotency_keys_is_derived_as_in_the_first_release(steps):
+def test_the_seed_of_a_run_from_the_first_release_is_derived_as_it_was_then(steps, servers):
     session, callers = steps
+    with psycopg.connect(servers.database_url, autocommit=True) as owner:
+        owner.execute(f"UPDATE {session.namespace}.runs SET created_at = created_at - 3600 WHERE id = 'live'")
     row = claimed(session, callers["live"])
     sql = """SELECT left(encode(sha256(convert_to(json_build_array(id, created_at, 'stay', 'charge', %s::text)::text,
                                                   'UTF8')), 'hex'), 32) FROM ns.runs WHERE id = 'live'"""

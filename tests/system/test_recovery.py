@@ -153,6 +153,7 @@ WORKERS_OWN = {
     "claims",
     "consumers",
     "graphs",
+    "group_positions",
     "known_subscribers",
     "schedules",
     "subscriptions",

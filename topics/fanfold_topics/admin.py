@@ -1,13 +1,13 @@
 """Provisioning topics, and reading and moving the offsets of groups."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import NamedTuple
 
-from confluent_kafka import KafkaError, KafkaException, TopicPartition
-from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec  # type: ignore[attr-defined]
+from confluent_kafka import KafkaError, KafkaException, TopicCollection, TopicPartition
+from confluent_kafka.admin import AdminClient, ClusterMetadata, NewTopic, OffsetSpec  # type: ignore[attr-defined]
 
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.causes.setup import Misconfigured, TopicsNotCreated
@@ -17,6 +17,7 @@ from fanfold_topics.group_offsets import Onlooker, through_elections
 from fanfold_topics.group_offsets import Place as Place
 from fanfold_topics.names import ORCHESTRATOR, Names
 
+DEFAULT_REPLICAS = 3
 _ONLOOKERS = 16
 _PARTITIONS_AT_A_TIME = 500
 """A controller refuses a request that would write over 10,000 records, and a broker needs time for each partition."""
@@ -43,6 +44,19 @@ def consumer_topics(settings: Settings, consumer: str, partitions: int | None = 
 
 def event_topic(settings: Settings, workflow: str) -> Topic:
     return Topic(Names(settings.namespace).events(workflow), settings.partitions, settings.topic_retention)
+
+
+def wanted_replicas(settings: Settings, cluster: ClusterMetadata) -> int:
+    """Kafka lists only the brokers that are up, so those that hold a replica of anything are counted too."""
+    partitions = (partition for topic in cluster.topics.values() for partition in topic.partitions.values())
+    brokers = {*cluster.brokers, *(broker for partition in partitions for broker in partition.replicas)}
+    return settings.replication or min(DEFAULT_REPLICAS, len(brokers))
+
+
+def thin_topics(settings: Settings, cluster: ClusterMetadata, names: Iterable[str]) -> set[str]:
+    """Those of these topics that have fewer replicas than a new one would get."""
+    wanted = wanted_replicas(settings, cluster)
+    return {name for name in names for each in cluster.topics[name].partitions.values() if len(each.replicas) < wanted}
 
 
 class Admin:
@@ -79,6 +93,14 @@ class Admin:
         with self.asking():
             return len(self.client.list_topics(timeout=self.timeout).brokers)
 
+    def topic_ids(self, topics: Collection[str]) -> dict[str, str]:
+        """A topic that is made again has another. Leaves out those that Kafka does not describe."""
+        if not topics:
+            return {}
+        with self.asking():
+            answers = self.client.describe_topics(TopicCollection(list(topics)), request_timeout=self.timeout)
+            return {name: str(answer.result().topic_id) for name, answer in answers.items() if not answer.exception()}
+
     def provision(self, topics: Iterable[Topic]) -> dict[str, int]:
         """Create those that are missing. Returns how many partitions each really has."""
         require_login(self._settings, self.timeout)
@@ -103,7 +125,7 @@ class Admin:
         return counts
 
     def _create(self, topics: Sequence[Topic], needed: tuple[str, ...]) -> None:
-        replicas = self._settings.replication or min(3, self.broker_count())
+        replicas = self._replicas()
         requests = [NewTopic(one.name, one.partitions, replicas, config=one.config(replicas)) for one in topics]
         for name, answer in self.client.create_topics(requests, request_timeout=3 * self.timeout).items():
             try:
@@ -111,6 +133,24 @@ class Admin:
             except KafkaException as error:
                 if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
                     raise FanfoldError(TopicsNotCreated(name, error.args[0].str(), needed)) from None
+
+    def _replicas(self) -> int:
+        """A broker that is down may hold nothing that we can see. The controller knows it, and gives it replicas."""
+        name = f"{self._settings.namespace}.trial"  # never made
+        with self.asking():
+            known = wanted_replicas(self._settings, self.client.list_topics(timeout=self.timeout))
+            for replicas in range(self._settings.replication or DEFAULT_REPLICAS, known, -1):
+                trial = [NewTopic(name, 1, replicas)]
+                try:
+                    self.client.create_topics(trial, validate_only=True, request_timeout=3 * self.timeout)[
+                        name
+                    ].result()
+                except KafkaException as error:
+                    if error.args[0].code() == KafkaError._TIMED_OUT:
+                        raise
+                else:
+                    return replicas
+        return known
 
     def places(self, topics: Iterable[str]) -> list[Place]:
         counts = self.partition_counts()
@@ -152,6 +192,12 @@ class Admin:
             return {}
         with self._looking_at(group) as onlooker:
             return onlooker.committed(places)
+
+    def commit_metadata(self, group: str, places: Sequence[Place]) -> list[str]:
+        if not places:
+            return []
+        with self._looking_at(group) as onlooker:
+            return onlooker.metadata(places)
 
     def move(self, group: str, offsets: Mapping[Place, int]) -> None:
         """Set the offsets of a group, which must have no members."""

@@ -21,6 +21,18 @@ _REMEDIES = {
     KafkaError._SSL: "Check FANFOLD_KAFKA_SECURITY_PROTOCOL and FANFOLD_KAFKA_SSL_CA_LOCATION.",
 }
 
+# A rebalance must take all of a reader's partitions at once, and a member that stops must leave its group at once.
+_UNSUPPORTED = {
+    "partition.assignment.strategy": "cooperative",
+    "group.protocol": "consumer",
+    "group.remote.assignor": "",
+    "group.instance.id": "",
+    "transactional.id": "",
+    "delivery.report.only.error": "",
+    "enable.partition.eof": "",
+}
+"""By property: the part of its value that Fanfold cannot work with."""
+
 
 class _WithoutChatter(logging.Filter):
     """One set of user properties serves every kind of client, and each kind warns about the others'."""
@@ -32,6 +44,12 @@ class _WithoutChatter(logging.Filter):
 log.addFilter(_WithoutChatter())
 
 
+def ignored_properties(settings: Settings) -> list[str]:
+    """Those of the user's that no client is given. They often come with settings that other programs share."""
+    given = {name: value.get_secret_value().lower() for name, value in settings.librdkafka.items()}
+    return [name for name, part in _UNSUPPORTED.items() if name in given and part in given[name]]
+
+
 def make_client(
     kind: Callable[[dict[str, Any]], T],
     settings: Settings,
@@ -40,6 +58,7 @@ def make_client(
 ) -> T:
     if not settings.kafka:
         raise FanfoldError(NoServers("FANFOLD_KAFKA", "FANFOLD_DATABASE_URL"))
+    ignored = ignored_properties(settings)
     config = {
         "bootstrap.servers": settings.kafka,
         "client.id": settings.namespace,
@@ -47,7 +66,7 @@ def make_client(
         "enable.metrics.push": False,
         "log_level": 4,
         **defaults,
-        **{name: value.get_secret_value() for name, value in settings.librdkafka.items()},
+        **{name: value.get_secret_value() for name, value in settings.librdkafka.items() if name not in ignored},
         "logger": log,
         **required,
     }

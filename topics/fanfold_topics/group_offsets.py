@@ -63,9 +63,16 @@ class Onlooker:
         return [(topic, number) for number in found.partitions]
 
     def committed(self, places: Sequence[Place]) -> dict[Place, int]:
+        return {place: offset for place, offset in _by_place(self._commits(places)).items() if offset >= 0}
+
+    def metadata(self, places: Sequence[Place]) -> list[str]:
+        """What was committed along with the offsets."""
+        _by_place(commits := self._commits(places))
+        return [commit.metadata for commit in commits if commit.metadata]
+
+    def _commits(self, places: Sequence[Place]) -> list[TopicPartition]:
         asked = [TopicPartition(*place) for place in places]
-        found = _by_place(self._patiently(lambda timeout: self._client.committed(asked, timeout)))
-        return {place: offset for place, offset in found.items() if offset >= 0}
+        return self._patiently(lambda timeout: self._client.committed(asked, timeout))
 
     def move(self, offsets: Mapping[Place, int]) -> None:
         def commit(timeout: float) -> list[TopicPartition]:

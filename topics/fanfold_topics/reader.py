@@ -1,6 +1,7 @@
 """Reading topics as a member of a group. One thread uses a reader."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -10,6 +11,8 @@ from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.errors import Unavailable
 from fanfold_topics.config import make_client
+from fanfold_topics.group_offsets import Place, through_elections
+from fanfold_topics.positions import CommitNote, SavedPositions
 
 log = logging.getLogger("fanfold.kafka")
 
@@ -22,6 +25,8 @@ _DEFAULTS = {
     "queued.max.messages.kbytes": 16384,
     "topic.metadata.refresh.interval.ms": 30_000,
 }
+_LOOK_UP_SECONDS = 5.0
+_SAVE_SECONDS = 2.0
 
 
 def origin(message: Message) -> str:
@@ -39,14 +44,20 @@ class Reader:
         on_assignment: Callable[[list[int]], None] = lambda partitions: None,
         start: str = "earliest",
         siblings: int = 1,
+        saved: SavedPositions | None = None,
     ) -> None:
         """`siblings` is how many readers the process has, this one included."""
+        self.mark: tuple[str, float] | None = None
+        """It goes with each commit, in the `CommitNote`."""
         # Data ends a fetch at once. An empty one delays a new assignment if it is long, and costs CPU if it is short.
         fetch_wait_ms = min(500, max(100, 30 * siblings))
         self._on_assignment = on_assignment
         self._assigned: list[TopicPartition] = []
         self._read: list[Message] = []
-        self._committed: dict[tuple[str, int], int] = {}
+        self.committed: dict[Place, int] = {}
+        """For each assigned place that has an offset: the one that it began with, or was last given."""
+        self._lost_at: dict[Place, float] = {}
+        self._saved, self._save_at = saved, 0.0
         self._paused = False
         self._client = make_client(
             confluent_kafka.Consumer,
@@ -58,6 +69,9 @@ class Reader:
 
     def read(self, limit: int, timeout: float) -> list[Message]:
         """Wait up to `timeout` for one record, then take whatever else has arrived."""
+        if self._saved and (now := time.monotonic()) > self._save_at:
+            self._save_at = now + _SAVE_SECONDS
+            self._saved.save()
         first = self._client.poll(timeout)
         if first is None:
             return []
@@ -83,18 +97,38 @@ class Reader:
         log.warning("Kafka: %s", error.str())
         return False
 
+    def is_replayed(self, message: Message) -> bool:
+        """Of a record that has been handled before: false if it has come again only because offsets were lost."""
+        place = message.topic() or "", message.partition() or 0
+        is_behind = (message.offset() or 0) < self.committed.get(place, 0)
+        return not is_behind and message.timestamp()[1] > 1000 * self._lost_at.get(place, -1)
+
     def commit(self) -> None:
         """Does not wait. The offsets are committed once more before their partitions are given up."""
-        positions = [place for place in self._client.position(self._assigned) if place.offset >= 0]
-        moved = [place for place in positions if self._committed.get((place.topic, place.partition)) != place.offset]
+        moved = {}
+        for position in self._client.position(self._assigned):
+            place = position.topic, position.partition
+            if position.offset >= 0 and position.offset != (before := self.committed.get(place, 0)):
+                moved[place] = position.offset
+                if position.offset < before:  # the offset was out of range, as when Kafka has lost records
+                    self._lost_at[place] = time.time()
         if moved:
-            self._client.commit(offsets=moved, asynchronous=True)
-            self._committed.update({(place.topic, place.partition): place.offset for place in moved})
+            self._client.commit(offsets=self._noted(moved), asynchronous=True)
+            self.committed.update(moved)
+            if self._saved:
+                self._saved.note(moved)
 
     def recommit(self) -> None:
         """Commit again, in case an outage swallowed a commit."""
-        self._committed.clear()
         self.commit()
+        if self.committed:
+            self._client.commit(offsets=self._noted(self.committed), asynchronous=True)
+
+    def _noted(self, offsets: dict[Place, int]) -> list[TopicPartition]:
+        return [
+            TopicPartition(*place, offset, CommitNote(self._lost_at.get(place, 0), self.mark).encode())
+            for place, offset in offsets.items()
+        ]
 
     def pause(self, paused: bool) -> None:
         """Stop fetching without leaving the group. `read` must still be called."""
@@ -110,22 +144,45 @@ class Reader:
                         self._client.seek(place)  # or the first fetch comes up to a second late
 
     def _assign(self, client: confluent_kafka.Consumer, partitions: list[TopicPartition]) -> None:
-        client.assign(partitions)
+        client.assign(self._starts(client, partitions))
         (client.pause if self._paused else client.resume)(partitions)
         self._assigned = [TopicPartition(place.topic, place.partition) for place in partitions]
         self._on_assignment([place.partition for place in partitions])
 
+    def _starts(self, client: confluent_kafka.Consumer, partitions: list[TopicPartition]) -> list[TopicPartition]:
+        """Each with Kafka's offset, or else the saved one. Without either, the client finds out for itself."""
+        starts = {(each.topic, each.partition): each for each in partitions}
+        self._lost_at, missing = dict.fromkeys(starts, time.time()), []
+        with suppress(KafkaException):
+            for found in through_elections(lambda timeout: client.committed(partitions, timeout), _LOOK_UP_SECONDS):
+                place = found.topic, found.partition
+                if found.offset >= 0:
+                    starts[place], self.committed[place] = found, found.offset
+                    self._lost_at[place] = CommitNote.decode(found.metadata).lost_at
+                elif not found.error:
+                    missing.append(place)
+        if self._saved:
+            if recalled := self._saved.begin(starts, missing):
+                starts.update({place: TopicPartition(*place, offset) for place, offset in recalled.items()})
+                self.committed.update(recalled)
+                client.commit(offsets=self._noted(recalled), asynchronous=True)
+            self._saved.note(self.committed)
+            self._save_at = 0.0
+        return list(starts.values())
+
     def _revoke(self, client: confluent_kafka.Consumer, partitions: list[TopicPartition]) -> None:
-        if self._committed:
-            offsets = [TopicPartition(topic, number, offset) for (topic, number), offset in self._committed.items()]
+        if self.committed:
             with suppress(KafkaException):  # then they are read again, which is harmless
-                client.commit(offsets=offsets, asynchronous=False)
+                client.commit(offsets=self._noted(self.committed), asynchronous=False)
         self._lose(client, partitions)
 
     def _lose(self, _client: confluent_kafka.Consumer, _partitions: list[TopicPartition]) -> None:
         self._assigned, self._read = [], []
-        self._committed.clear()
+        self.committed.clear()
         self._on_assignment([])
 
     def close(self) -> None:
         self._client.close()
+        if self._saved:
+            with suppress(Unavailable):
+                self._saved.save()

@@ -12,6 +12,9 @@ MARKS_HEADER = "fanfold_marks"
 VISIT_HEADER = "visit"
 """On the event of a node in a later lap of a loop: which visit it is. The envelope is as it was released."""
 
+REPLAY = ("replay", b"1")
+"""On the copy of a work record that a worker was asked to replay, and leaves to another."""
+
 
 class Record(NamedTuple):
     topic: str

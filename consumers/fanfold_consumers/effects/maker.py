@@ -14,6 +14,7 @@ from fanfold_consumers.ports.ledger import LedgerAnswer, Uncommitted
 from fanfold_consumers.step.failures import summary_of
 from fanfold_schemas.causes.effect_identity import NamesSwapped
 from fanfold_schemas.causes.effects import ArgumentsChanged, EffectInDoubt, MustBeUndoneFirst, ResultDoesNotFit
+from fanfold_schemas.causes.servers import EffectMayBeLost
 from fanfold_schemas.commands import EffectPolicy
 from fanfold_schemas.effects import rules
 from fanfold_schemas.effects.rows import EffectRow, batches_overlap
@@ -214,7 +215,8 @@ class _EffectMaker:
         elif self._effect.can_repeat(row):
             await self._repeat(row, is_plain_retry or self._matches(row.new_arguments or row.arguments), policy)
         elif row.needs_person or (await runner.change(row, rules.escalate(row))).saved:
-            raise self._needs_person(EffectInDoubt(row.id, row.name, row.key))
+            doubt = EffectInDoubt if row.holder_step else EffectMayBeLost
+            raise self._needs_person(doubt(row.id, row.name, row.key))
 
     async def _repeat(self, row: EffectRow, is_still_wanted: bool, policy: EffectPolicy | None) -> None:
         """A repeat has the recorded arguments. If those have been corrected, it may make what nobody wants."""

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 
 from confluent_kafka import KafkaException, Message
@@ -16,7 +16,9 @@ from fanfold_foundation.blobs import PostgresValues
 from fanfold_foundation.postgres import Session
 from fanfold_schemas import values
 from fanfold_schemas.errors import Unavailable
+from fanfold_topics.admin import Place
 from fanfold_topics.names import ORCHESTRATOR, Names
+from fanfold_topics.positions import SavedPositions
 from fanfold_topics.reader import Reader, origin
 from fanfold_topics.records import Record, command_record
 
@@ -28,12 +30,13 @@ SPARE_DELIVERIES = 256
 _POLL_SECONDS = 0.2
 
 # The sender of each delivery's messages. It leaves out those that must not be triggered: those that were deleted, also
-# under the subscriber's former name, and replays of an event whose run was deleted.
+# under the subscriber's former name, and those that exist, if nobody asked for a replay or the event's run is deleted.
 _SENDERS = """
     SELECT id, coalesce((SELECT sender FROM ns.first_senders f WHERE f.subject = d.subject COLLATE "C"), subject)
-    FROM unnest(%s::text[], %s::text[], %s::text[]) d (id, cause, subject)
+    FROM unnest(%s::text[], %s::text[], %s::text[], %s::bool[]) d (id, cause, subject, is_replayed)
     WHERE (ns.is_deleted(id) OR ns.is_deleted(subject)
-           OR ns.is_deleted(cause) AND (SELECT true FROM ns.runs r WHERE r.id = d.id)) IS NOT TRUE"""
+           OR (NOT is_replayed OR ns.is_deleted(cause)) AND (SELECT true FROM ns.runs r WHERE r.id = d.id)
+          ) IS NOT TRUE"""
 
 _IS_CROWDED = """
     WITH room AS (
@@ -79,24 +82,15 @@ class Feed:
 
     def run(self, turn: Turn) -> None:
         self._turn = turn
-        if self._ensure_offsets():
-            with closing(Reader(self._settings, self.group, [self.topic], self._assign)) as reader:
-                while self._reads_on():
-                    self._read(reader, _POLL_SECONDS)
-                    if self._unchecked >= BATCH:
-                        self._wait_for_room(reader)
-
-    def _ensure_offsets(self) -> bool:
-        """Give a group that has no offsets those at which its subscription began. False if that must wait."""
         sql = "SELECT first_offsets FROM ns.subscriptions WHERE name = %s"
         offsets = self._query(lambda session: session.value(sql, [self.name])) or ()
-        pinned = {(self.topic, partition): offset for partition, offset in enumerate(offsets) if offset}
-        try:
-            if unset := pinned.keys() - self._connections.admin.committed(self.group, list(pinned)).keys():
-                self._connections.admin.move(self.group, {place: pinned[place] for place in unset})
-        except Unavailable:  # an outage, or another worker has joined the group, having done this
-            return False
-        return True
+        beginnings = {(self.topic, partition): offset for partition, offset in enumerate(offsets) if offset}
+        saved = SavedPositions(self.group, self._connections.admin, self._query, beginnings)
+        with closing(Reader(self._settings, self.group, [self.topic], self._assign, saved=saved)) as reader:
+            while self._reads_on():
+                self._read(reader, _POLL_SECONDS)
+                if self._unchecked >= BATCH:
+                    self._wait_for_room(reader)
 
     def _assign(self, partitions: list[int]) -> None:
         self._newly_assigned, self._next = partitions, {}
@@ -107,17 +101,17 @@ class Feed:
         if messages:
             self._turn.note_records()
         with suppress(Unavailable):
-            self._report_expired(messages)
+            self._report_expired(messages, reader.committed)
         # Without a commit, whoever has the deployed subscription reads these again.
         if messages and self._versions.is_deployed(afresh=True):
             arrivals = [arrival for message in messages if (arrival := arrival_of(self._subscription, message))]
             if arrivals:
-                self._connections.deliver(self._records(arrivals))
+                self._connections.deliver(self._records(arrivals, reader))
             with suppress(KafkaException):  # in a rebalance; the next owner's triggers start nothing twice
                 reader.commit()
 
-    def _records(self, arrivals: list[Arrival]) -> list[Record]:
-        rows = ((each.ids.run_id, each.cause, each.facts["subject"]) for each in arrivals)
+    def _records(self, arrivals: list[Arrival], reader: Reader) -> list[Record]:
+        rows = ((it.ids.run_id, it.cause, it.facts["subject"], reader.is_replayed(it.message)) for it in arrivals)
         columns = list(map(list, zip(*rows, strict=True)))
         senders = dict(self._query(lambda session: session.rows(_SENDERS, columns)))
         records = []
@@ -167,12 +161,11 @@ class Feed:
             if admin.positions(self._names.group(ORCHESTRATOR), places) == admin.end_offsets(places):
                 self._last_sent = {"command": "", "run": ""}
 
-    def _report_expired(self, messages: list[Message]) -> None:
+    def _report_expired(self, messages: list[Message], committed: Mapping[Place, int]) -> None:
         admin = self._connections.admin
         if assigned := self._newly_assigned:
             self._newly_assigned = []
             places = [(self.topic, partition) for partition in assigned]
-            committed = admin.committed(self.group, places)
             for place, first in admin.first_offsets(places).items():
                 self._warn(place[1], committed.get(place, 0), first)
                 self._next[place[1]] = max(first, committed.get(place, 0))

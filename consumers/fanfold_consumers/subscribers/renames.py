@@ -8,6 +8,7 @@ from fanfold_schemas.causes.effect_identity import IdentityChanged, MayBeRenamed
 from fanfold_schemas.errors import WorkflowError
 from fanfold_topics.admin import Admin
 from fanfold_topics.names import Names
+from fanfold_topics.positions import known_positions
 
 _KNOWN = """
     SELECT k.name, k.identity, k.topic, k.effects, k.replaced, s.consumer, coalesce(s.first_offsets, '{}')
@@ -69,7 +70,8 @@ def inherited_offsets(
     topic = subscription.topic_in(names)
     for each in _known(session) if subscription.formerly else ():
         if (each.identity, each.topic, each.replaced) == (subscription.identity, topic, False):
-            committed = admin.committed(names.subscription_group(each.name), [(topic, n) for n in range(partitions)])
+            places = [(topic, n) for n in range(partitions)]
+            committed = known_positions(session, admin, names.subscription_group(each.name), places)
             began = dict(enumerate(each.first_offsets))
             return [committed.get((topic, n), began.get(n, 0)) for n in range(partitions)]
     return None

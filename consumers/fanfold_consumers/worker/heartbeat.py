@@ -13,6 +13,7 @@ from fanfold_consumers.step.services import Services
 from fanfold_consumers.worker import claims, liveness
 from fanfold_consumers.worker.claims import RecordClaim, StepRange
 from fanfold_consumers.worker.intake import Intake
+from fanfold_consumers.worker.restore_watch import RestoreWatch
 from fanfold_consumers.worker.roster import Roster
 from fanfold_consumers.worker.scheduler import Scheduler
 from fanfold_consumers.worker.seats import Seating
@@ -49,6 +50,7 @@ class Heartbeat:
         scheduler: Scheduler,
         released: deque[list[RecordClaim]],
         offers: dict[str, Offer],
+        restores: RestoreWatch,
     ) -> None:
         """`offers` is by consumer."""
         self.intakes: Sequence[Intake] = ()
@@ -67,6 +69,7 @@ class Heartbeat:
         self._recommit_at = time.monotonic() + _RECOMMIT_SECONDS
         self._seating = Seating(services.worker_id, offers)
         self._offers = offers
+        self._restores = restores
 
     def run(self) -> None:
         while not self._ending:
@@ -99,6 +102,7 @@ class Heartbeat:
             intake.paused, intake.unseated = intake.consumer in paused, intake.consumer in unseated
         if self.roster and self.roster.has_dormant:
             self._tell_roster(session, self.roster, {(name, change) for name, _, change in controls})
+        self._restores.check(session)
         self._fence(session)
         self._release(session)
         if now > self._recommit_at:

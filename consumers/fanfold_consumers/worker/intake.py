@@ -15,6 +15,7 @@ from fanfold_consumers.connections import Connections, RefusalReason
 from fanfold_consumers.handler.invocation import Invoker
 from fanfold_consumers.worker import claims
 from fanfold_consumers.worker.claims import RecordClaim, StepRange, Verdict
+from fanfold_consumers.worker.restore_watch import RestoreWatch
 from fanfold_consumers.worker.scheduler import ConsumerSlots, ScheduledCall, Scheduler
 from fanfold_consumers.worker.version_check import VersionCheck
 from fanfold_schemas import limits, values
@@ -24,8 +25,9 @@ from fanfold_schemas.ids import PACKED, Headers, Ids, StepRef, complete, parse_s
 from fanfold_schemas.routing import Offer
 from fanfold_topics.headers import headers_of
 from fanfold_topics.names import Names
+from fanfold_topics.positions import SavedPositions
 from fanfold_topics.reader import Reader, origin
-from fanfold_topics.records import Record
+from fanfold_topics.records import REPLAY, Record
 
 log = logging.getLogger("fanfold.worker")
 
@@ -61,6 +63,7 @@ class Intake:
         scheduler: Scheduler,
         on_assignment: Callable[[], None],
         intake_count: int,
+        restores: RestoreWatch,
     ) -> None:
         self.consumer = consumer = slots.consumer
         self.family = " ".join(offer.graphs)
@@ -78,6 +81,7 @@ class Intake:
         self._scheduler = scheduler
         self._on_assignment = on_assignment
         self._siblings = intake_count
+        self._restores = restores
         self._turn = Turn()
         self._settings = connections.settings
         self._names = Names(self._settings.namespace)
@@ -94,7 +98,9 @@ class Intake:
 
     def run(self, turn: Turn) -> None:
         self._turn, siblings = turn, self._siblings
-        with closing(Reader(self._settings, self.group, [self.topic], self._assign, siblings=siblings)) as reader:
+        saved = SavedPositions(self.group, self._connections.admin, self._connections.query)
+        self._reader = Reader(self._settings, self.group, [self.topic], self._assign, siblings=siblings, saved=saved)
+        with closing(self._reader) as reader:
             try:
                 while self.may_read() and not (turn.is_over and not self._check.replays):
                     self._read(reader)
@@ -122,7 +128,7 @@ class Intake:
             self._report_expired()
         if messages:
             self._turn.note_records()
-            calls = self._accept(messages)
+            calls = self._accept(self._restores.without_lost(messages))
             self._meets_packs = len(calls) > 2 * len(messages)
             with suppress(KafkaException):  # in a rebalance; the claims keep the next owner from repeating them
                 reader.commit()
@@ -198,6 +204,8 @@ class Intake:
             refusals.append(self._refusal(record.message, ids, "orphan", error))
         calls = self._calls(record, list(kept["run"].values()), list(kept["run"]), record.claim)
         record.claim.open_calls = len(calls)
+        if "replay" in kept and not (REPLAY in record.headers or self._reader.is_replayed(record.message)):
+            kept["skip"] = kept.pop("replay")
         if not calls and "skip" in kept:
             self._scheduler.release(record.claim)  # its steps may have ended just after they were claimed
         return calls + self._calls(record, list(kept["replay"].values()), list(kept["replay"]), None)

@@ -21,6 +21,7 @@ from fanfold_consumers.worker.claims import RecordClaim
 from fanfold_consumers.worker.heartbeat import Heartbeat
 from fanfold_consumers.worker.intake import Intake
 from fanfold_consumers.worker.processes import services_on
+from fanfold_consumers.worker.restore_watch import RestoreWatch
 from fanfold_consumers.worker.result_sender import ResultSender
 from fanfold_consumers.worker.roster import FEW_GROUPS, Roster
 from fanfold_consumers.worker.scheduler import ConsumerSlots, ScheduledCall, Scheduler
@@ -36,7 +37,7 @@ from fanfold_schemas.routing import TRIAL_LABEL, Offer, trial_of
 from fanfold_topics.admin import Admin
 from fanfold_topics.names import Names
 from fanfold_topics.producer import Producer
-from fanfold_topics.records import Record
+from fanfold_topics.records import REPLAY, Record
 
 log = logging.getLogger("fanfold.worker")
 
@@ -75,6 +76,7 @@ class Worker:
         self._stop_asked = False
         self._stopping = threading.Event()
         self._failure: BaseException | None = None
+        self._restores = RestoreWatch(lambda: self._fail(Recycle("Postgres has been restored since it started.")))
 
     def stop(self) -> None:
         """Makes `run` drain and return. It takes no lock, so a signal handler may call it."""
@@ -88,6 +90,8 @@ class Worker:
     def run(self) -> None:
         with ExitStack() as stack:
             self._open(stack)
+            if not self._restores.wait(self._database, lambda: self._stop_asked):
+                return
             self._heartbeat.beat()
             beating = self._start("heartbeat", self._heartbeat.run)
             sending = self._start("results", self._results.run)
@@ -109,7 +113,7 @@ class Worker:
     def _open(self, stack: ExitStack) -> None:
         app, settings = self._app, self._settings
         # Claims and heartbeats have a pool of their own, which no handler can exhaust.
-        database = stack.enter_context(closing(Database(settings, "worker", size=4)))
+        self._database = database = stack.enter_context(closing(Database(settings, "worker", size=4)))
         require_current(database)
         register(app, settings, database, self._default_owner, self._registrant, f"worker {self.id}")
         if self._registrant == "worker":
@@ -131,12 +135,21 @@ class Worker:
             closing(Scheduler(invoker, processes, self._results, released))
         )
         self._watchdog = Watchdog(scheduler, invoker)
-        self._heartbeat = Heartbeat(services, database, scheduler, released, offers)
+        self._heartbeat = Heartbeat(services, database, scheduler, released, offers, self._restores)
         connections = Connections(settings, database, self._producer, Admin(settings, timeout=2), self._stopping)
         all_slots = [ConsumerSlots(name, _slot_count(app, name)) for name in self._consumers]
         siblings = min(len(all_slots), FEW_GROUPS)
         self._heartbeat.intakes = self._intakes = [
-            Intake(slots, offers[slots.consumer], connections, invoker, scheduler, self._heartbeat.soon.set, siblings)
+            Intake(
+                slots,
+                offers[slots.consumer],
+                connections,
+                invoker,
+                scheduler,
+                self._heartbeat.soon.set,
+                siblings,
+                self._restores,
+            )
             for slots in all_slots
         ]
         feeds = [
@@ -207,7 +220,7 @@ class Worker:
                     continue
                 # Its offset is committed and nobody would dispatch it again, so it goes back on its topic.
                 topic = Names(self._settings.namespace).work(call.slots.consumer)
-                replays.append(Record(topic, None, WORK.encode(call.work), call.ids.headers()))
+                replays.append(Record(topic, None, WORK.encode(call.work), [*call.ids.headers(), REPLAY]))
         with suppress(Unavailable):
             self._producer.deliver(replays, _PATIENCE)
             return

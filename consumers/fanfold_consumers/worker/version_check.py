@@ -14,7 +14,7 @@ from fanfold_foundation import catalog
 from fanfold_schemas.graph import GraphSpec
 from fanfold_schemas.ids import Headers
 from fanfold_schemas.routing import TRIAL_HEADER, VERSION_HEADER, Offer, takers
-from fanfold_topics.records import Record
+from fanfold_topics.records import REPLAY, Record
 
 _FORWARDED = ("forwarded", b"1")
 _SETTLING_SECONDS = 3.0
@@ -74,7 +74,8 @@ class VersionCheck:
                 self.replays.append(replay)
             elif partitions := [partition for share in able for partition in share.partitions]:
                 place = message.topic() or "", first.ids.run_id
-                copies.append(Record(*place, message.value() or b"", [*headers, _FORWARDED], random.choice(partitions)))
+                marked = [*headers, _FORWARDED, REPLAY]
+                copies.append(Record(*place, message.value() or b"", marked, random.choice(partitions)))
             else:
                 for call in replay.calls:
                     self._scheduler.refuse(call, StepFailure("stopped", error))

@@ -3,17 +3,20 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import TypeVar
 
 import psycopg
 
 from fanfold_foundation import telemetry
 from fanfold_foundation.failures import PostgresTries, describe
-from fanfold_foundation.postgres import Database
+from fanfold_foundation.postgres import Database, Session
 from fanfold_orchestrator.core.messages import CommandMessage, Fault, Message, Received, RefusalMessage, Unusable
 from fanfold_orchestrator.core.registry import Pacing
 from fanfold_orchestrator.core.rules.progress import Faulted
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_orchestrator.engine import transaction
+from fanfold_orchestrator.runtime.restore_gate import RestoreGate
 from fanfold_orchestrator.runtime.tracing import trace_commit
 from fanfold_orchestrator.store import outbox
 from fanfold_orchestrator.store.postgres import PostgresStore
@@ -23,6 +26,7 @@ from fanfold_topics.names import Names
 from fanfold_topics.producer import Producer
 
 log = logging.getLogger("fanfold.orchestrator")
+T = TypeVar("T")
 
 _RACES_IN_A_ROW = 5
 
@@ -35,7 +39,10 @@ class Committer:
         names: Names,
         stopping: Callable[[], bool],
         on_commit: Callable[[UnitOfWork], None],
+        gate: RestoreGate | None = None,
     ) -> None:
+        """With a `gate`, every method raises `Restored` if Postgres has gone back in time."""
+        self._gate = gate
         self._database, self._producer, self._names = database, producer, names
         self._stopping, self._on_commit = stopping, on_commit
         self._store: PostgresStore | None = None
@@ -49,14 +56,25 @@ class Committer:
             raise
         except Exception:
             log.exception("A batch of %d messages failed. Looking for the cause.", len(messages))
-        self._isolate(messages)
+        self.apply(messages)
         try:
             return self._commit([], dispatching=True)
         except Faulted as fault:
             self._halt(fault)
             return True
 
-    def _isolate(self, messages: Sequence[Message]) -> None:
+    def query(self, action: Callable[[Session], T]) -> T:
+        """Do `action` in a transaction of its own, through any outage."""
+
+        def once() -> T:
+            store = self._connected()
+            with store.marked(store.registry_reader.now()):
+                return action(store.session)
+
+        return self._patiently(once)
+
+    def apply(self, messages: Sequence[Message]) -> None:
+        """As `handle`, but it dispatches nothing."""
         if not messages:
             return
         try:
@@ -65,8 +83,8 @@ class Committer:
             raise
         except Exception as error:
             if len(messages) > 1:
-                self._isolate(messages[: len(messages) // 2])
-                self._isolate(messages[len(messages) // 2 :])
+                self.apply(messages[: len(messages) // 2])
+                self.apply(messages[len(messages) // 2 :])
                 return
             if isinstance(error, Faulted) and error.stored:
                 self._halt(error)
@@ -78,10 +96,13 @@ class Committer:
         self._commit([Fault(fault.run_id, fault.generation, _describe(fault))], dispatching=False)
 
     def _commit(self, messages: Sequence[Message], dispatching: bool) -> bool:
+        return self._patiently(lambda: self._commit_once(messages, dispatching))
+
+    def _patiently(self, attempt: Callable[[], T]) -> T:
         patience, races = PostgresTries(self._stopping), 0
         while True:
             try:
-                return self._commit_once(messages, dispatching)
+                return attempt()
             except Exception as raised:
                 error = raised.__cause__ if isinstance(raised, Faulted) else raised
                 # Another orchestrator made the same run or answered the same command. This time we will see it.
@@ -94,8 +115,19 @@ class Committer:
                 self.close()
                 time.sleep(pause)
 
+    def _connected(self) -> PostgresStore:
+        if self._store is None:
+            with ExitStack() as on_failure:
+                session = self._database.connect()
+                on_failure.callback(session.connection.close)
+                if self._gate:
+                    self._gate.check(session)
+                self._store = PostgresStore(session, self._gate.marks if self._gate else None)
+                on_failure.pop_all()
+        return self._store
+
     def _commit_once(self, messages: Sequence[Message], dispatching: bool) -> bool:
-        store = self._store = self._store or PostgresStore(self._database.connect())
+        store = self._connected()
         registry = store.registry_reader
         if any(map(_names_a_consumer, messages)):
             registry.expire()

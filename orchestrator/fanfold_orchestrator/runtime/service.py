@@ -5,8 +5,9 @@ import queue
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
+import psycopg
 from confluent_kafka import Message as KafkaMessage
 
 from fanfold_foundation.migrator import require_current
@@ -17,13 +18,16 @@ from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_orchestrator.recovery.sweeper import Sweeper
 from fanfold_orchestrator.runtime.committer import Committer
 from fanfold_orchestrator.runtime.incident_log import IncidentLog
+from fanfold_orchestrator.runtime.restore_gate import RestoreGate
 from fanfold_orchestrator.runtime.tracing import trace_received
 from fanfold_orchestrator.store.registry import register_orchestrator
+from fanfold_orchestrator.store.restores import Restored
 from fanfold_schemas.errors import FanfoldError, Unavailable
 from fanfold_schemas.ids import read_ids
 from fanfold_topics.admin import Admin, consumer_topics
 from fanfold_topics.headers import headers_of
 from fanfold_topics.names import ORCHESTRATOR, Names
+from fanfold_topics.positions import SavedPositions
 from fanfold_topics.producer import Producer
 from fanfold_topics.reader import Reader, origin
 
@@ -48,13 +52,16 @@ class Orchestrator:
             )
         self._settings = settings
         self._names = Names(settings.namespace)
+        self._stop_asked = threading.Event()
         self._stopping = threading.Event()
+        """Ends the loop and the sweeper, which a restore does too."""
         self._sweeper: Sweeper | None = None
         self._running = self._backlog = False
         self._incidents = IncidentLog()
         self.ready = threading.Event()
 
     def stop(self) -> None:
+        self._stop_asked.set()
         self._stopping.set()
 
     def healthy(self) -> bool:
@@ -67,23 +74,42 @@ class Orchestrator:
             require_current(database)
             self._register(database)
             producer = Producer(settings)
-            self._sweeper = sweeper = Sweeper(settings, database, producer, self._stopping)
+            gate = RestoreGate(settings, database, self._stop_asked)
+            try:
+                while self._pass(gate, database, producer):
+                    with suppress(Restored):
+                        self._run_until_stopped(gate, database, producer)
+            except Unavailable:
+                if not self._stop_asked.is_set():
+                    raise
+
+    def _pass(self, gate: RestoreGate, database: Database, producer: Producer) -> bool:
+        """Whether to go on, once any restore has been recovered."""
+        self._stopping = threading.Event()
+        if not self._stop_asked.is_set():
+            with closing(Committer(database, producer, self._names, self._stop_asked.is_set, self._committed)) as it:
+                gate.wait(it.apply)
+        return not self._stop_asked.is_set()
+
+    def _run_until_stopped(self, gate: RestoreGate, database: Database, producer: Producer) -> None:
+        settings, names, stopping = self._settings, self._names, self._stopping
+        with ExitStack() as stack:
+            self._sweeper = sweeper = Sweeper(settings, database, producer, stopping)
             committer = stack.enter_context(
-                closing(Committer(database, producer, self._names, self._stopping.is_set, self._committed))
+                closing(Committer(database, producer, names, self._stop_asked.is_set, self._committed, gate))
             )
-            reader = stack.enter_context(closing(Reader(settings, self._names.group(ORCHESTRATOR), self._names.inbox)))
+            # Saved with a mark, so that they never run ahead of a database that has been restored.
+            saved = SavedPositions(names.group(ORCHESTRATOR), Admin(settings, timeout=3), committer.query)
+            reader = stack.enter_context(closing(Reader(settings, names.group(ORCHESTRATOR), names.inbox, saved=saved)))
             sweeper.start()
             self._running = True
             self.ready.set()
             log.info("The orchestrator of %r is running.", settings.namespace)
             try:
-                self._serve(reader, committer, sweeper)
-            except Unavailable:
-                if not self._stopping.is_set():
-                    raise
+                self._serve(reader, committer, sweeper, gate)
             finally:
                 self._running = False
-                self._stopping.set()
+                stopping.set()
                 self._incidents.tick(last=True)
                 sweeper.stop()
                 sweeper.join(5)
@@ -102,7 +128,7 @@ class Orchestrator:
         if self._sweeper:
             self._sweeper.notice(unit)
 
-    def _serve(self, reader: Reader, committer: Committer, sweeper: Sweeper) -> None:
+    def _serve(self, reader: Reader, committer: Committer, sweeper: Sweeper, gate: RestoreGate) -> None:
         more_to_do = True
         uncommitted = False
         handled_at = committed_at = recommitted_at = 0.0
@@ -118,11 +144,11 @@ class Orchestrator:
             now = time.monotonic()
             waited = (self._backlog or sweeper.backlog) and now - handled_at > _REDISPATCH_SECONDS
             if records or found or more_to_do or waited:
-                *earlier, last = _by_size(records)
+                *earlier, last = _by_size(gate.unread(records))
                 for some in earlier:
                     committer.handle(list(map(self._interpret, some)))
                 more_to_do = committer.handle([*map(self._interpret, last), *found])
-                handled_at = now
+                handled_at, reader.mark = now, gate.marks.mark
             if found:
                 sweeper.found.task_done()
             uncommitted = uncommitted or bool(records)
@@ -130,6 +156,9 @@ class Orchestrator:
                 reader.commit()
                 uncommitted, committed_at = False, now
             elif not records and now - recommitted_at > _RECOMMIT_SECONDS:
+                with suppress(psycopg.Error):  # a new mark shows the loss of what only workers have written, too
+                    committer.query(lambda session: None)
+                reader.mark = gate.marks.mark
                 # Timers wait for these offsets, and an outage or a rebalance may have swallowed a commit.
                 reader.recommit()
                 recommitted_at = now

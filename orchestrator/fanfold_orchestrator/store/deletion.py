@@ -31,6 +31,8 @@ _ROWS = (
     ("model_totals", _BY_RUN, 20_000),
     ("model_reservations", "root = ANY (%(runs)s::text[])", 20_000),
     ("model_tree_totals", "root = ANY (%(runs)s::text[])", 20_000),
+    ("lost_steps", _BY_RUN, 20_000),
+    ("doubted_runs", _BY_RUN, 20_000),
     ("visits", _BY_RUN, 20_000),
     ("generations", _BY_RUN, 20_000),
     ("runs", "id = ANY (%(runs)s::text[])", 20_000),

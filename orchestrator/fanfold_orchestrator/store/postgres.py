@@ -19,6 +19,7 @@ from fanfold_orchestrator.store.deferred import DeferredInPostgres
 from fanfold_orchestrator.store.protocol import Admission
 from fanfold_orchestrator.store.reader import read_letters, read_outdated_nodes, read_runs, rows_among
 from fanfold_orchestrator.store.registry import RegistryReader
+from fanfold_orchestrator.store.restores import MarkKeeper, Restored, is_refused_mark
 from fanfold_orchestrator.store.run_cache import RunCache
 from fanfold_orchestrator.store.tables import ITEMS, VISITS, as_json, selecting
 from fanfold_schemas.errors import Cause
@@ -69,8 +70,8 @@ _ADMISSIONS = f"""
 
 
 class PostgresStore:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, session: Session, marks: MarkKeeper | None = None) -> None:
+        self.session, self._marks = session, marks
         self._values = PostgresValues(lambda action: action(session))
         self.registry_reader = RegistryReader(session)
         self.deferred = DeferredInPostgres(session)
@@ -90,21 +91,35 @@ class PostgresStore:
 
     @contextmanager
     def transaction(self, unit: UnitOfWork) -> Iterator[None]:
-        connection = self.session.connection
         self.outbox_id, self._with_items = None, {}
         try:
-            connection.execute(_BEGIN + self._replanning(unit.now), prepare=False)
-            yield
-            connection.execute("COMMIT", prepare=False)
+            with self.marked(unit.now, self._replanning(unit.now)):
+                yield
         except BaseException:
             self._cache.clear()
             self.ids = self._ids()
-            with suppress(psycopg.Error):
-                connection.execute("ROLLBACK", prepare=False)
             raise
         self._cache.keep(unit.runs.values(), unit.changes.visits | self._with_items)
         if unit.changes.controls:
             self.registry_reader.expire()
+
+    @contextmanager
+    def marked(self, now: float, preamble: str = "") -> Iterator[None]:
+        """A bare transaction. Raises `Restored` if one that this orchestrator committed before it is gone."""
+        connection, marks = self.session.connection, self._marks
+        try:
+            mark = marks.statement(self.session.namespace, now) if marks else ""
+            connection.execute(_BEGIN + preamble + mark, prepare=False)
+            yield
+            connection.execute("COMMIT", prepare=False)
+        except BaseException as error:
+            with suppress(psycopg.Error):
+                connection.execute("ROLLBACK", prepare=False)
+            if is_refused_mark(error):
+                raise Restored from None
+            raise
+        if marks:
+            marks.committed_at = now
 
     def _replanning(self, now: float) -> str:
         """Whenever the rows that this connection has written have doubled, and now and then for the others'."""

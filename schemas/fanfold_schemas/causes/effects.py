@@ -14,7 +14,7 @@ def describe(name: str, key: str) -> str:
     return f"{name!r} with the key {key!r}" if key else repr(name)
 
 
-def _settle_doubt(effect: int) -> Iterator[Remedy]:
+def settle_doubt(effect: int) -> Iterator[Remedy]:
     yield Remedy("It happened", "resolve_effect", effect, "made")
     yield Remedy("It happened, and has a result", "resolve_effect", effect, "made", result=Blank("JSON"))
     yield Remedy("It did not happen", "resolve_effect", effect, "not_made")
@@ -47,7 +47,7 @@ class EffectInDoubt(Cause, code="effect_in_doubt"):
         )
 
     def remedies(self) -> Iterator[Remedy]:
-        return _settle_doubt(self.effect)
+        return settle_doubt(self.effect)
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ class AwaitsVerdict(Cause, code="effect_awaits_verdict"):
         return f"Find out whether it was {'updated' if self.updating else 'made'}."
 
     def remedies(self) -> Iterator[Remedy]:
-        return _settle_doubt(self.effect)
+        return settle_doubt(self.effect)
 
 
 @dataclass(frozen=True)
@@ -218,7 +218,7 @@ class WrongVerdict(Cause, code="wrong_verdict"):
         return f"Effect {self.effect} is waiting to be undone, so its verdict must be undone or kept."
 
     def remedies(self) -> Iterator[Remedy]:
-        return _settle_doubt(self.effect) if self.in_doubt else _settle_undo(self.effect)
+        return settle_doubt(self.effect) if self.in_doubt else _settle_undo(self.effect)
 
 
 @dataclass(frozen=True)
