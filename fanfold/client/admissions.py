@@ -3,18 +3,23 @@
 import logging
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fanfold.client.backend import Backend
 from fanfold.client.operation import Operation, poll_intervals
 from fanfold_foundation.catalog import worker_shares
 from fanfold_foundation.postgres import Session
+from fanfold_schemas import marks
 from fanfold_schemas.causes import decode_cause
 from fanfold_schemas.causes.admissions import AwaitsCheck, InputRefused
 from fanfold_schemas.codec import admission
+from fanfold_schemas.codec.origins import Outside
 from fanfold_schemas.codec.typed import Codec, Misfit
 from fanfold_schemas.errors import Refused
-from fanfold_schemas.graph import GraphSpec
+from fanfold_schemas.graph import INPUT, GraphSpec
+
+if TYPE_CHECKING:
+    from fanfold_consumers.app import App
 
 log = logging.getLogger("fanfold.client")
 
@@ -35,15 +40,20 @@ def written(value: object, what: str) -> bytes:
         raise Refused(f"The {what} cannot be written as JSON{misfit.where_and_why}") from None
 
 
-def written_input(value: object, workflow: str, codec: Codec | None) -> bytes:
-    """A sender that has the input's `codec` runs its code here, so no worker has to."""
-    data = written(value, "input")
-    if codec is None or not codec.traits.code:
+def written_input(value: object, workflow: str, app: "App | None") -> bytes:
+    """A sender that has the `app` passes the value through the input's type here, so no worker has to."""
+    data, origin = written(value, "input"), app.origins[workflow, INPUT] if app else None
+    if not isinstance(origin, Outside) or not (origin.codec.traits.code or _may_lose_classes(origin.codec, data)):
         return data
     try:
-        return admission.admitted_input(codec, data, is_ours=True)
+        return admission.given(origin.codec, value)
     except Misfit as misfit:
         raise Refused(f"The input of {workflow!r} {misfit}".partition("\n")[0]) from None
+
+
+def _may_lose_classes(codec: Codec, data: bytes) -> bool:
+    """A type that names no class gets JSON for an instance, as it would from any other sender."""
+    return bool(codec.traits.classes) and marks.SIGN in data
 
 
 def has_worker(session: Session, graph: GraphSpec) -> bool:

@@ -23,11 +23,13 @@ from fanfold_foundation.settings import Settings, load_settings
 from fanfold_foundation.telemetry import traced_send
 from fanfold_schemas import limits, values
 from fanfold_schemas.causes import decode_cause
+from fanfold_schemas.causes.admissions import AwaitsCheck
 from fanfold_schemas.causes.runs import UnknownRun
 from fanfold_schemas.causes.setup import NoOrchestrator, NotDelivered
 from fanfold_schemas.commands import Body, Command
 from fanfold_schemas.errors import Cause, NotFound, Refused, Unavailable
 from fanfold_schemas.fidelity import check_faithful, why_unwritable
+from fanfold_schemas.graph import ADMIT
 from fanfold_schemas.ids import Ids, complete, new_id
 from fanfold_topics.admin import Admin
 from fanfold_topics.names import Names
@@ -38,6 +40,7 @@ T = TypeVar("T")
 
 CONNECTIONS = 8
 _REMEMBERED_TRIGGERS = 100_000
+_PARKED = "SELECT run_id FROM ns.visits WHERE state = 'open' AND starts_with(node, %s) AND signals->0->>'id' = %s"
 
 
 class CommandAnswer(NamedTuple):
@@ -229,7 +232,8 @@ class Backend:
             if rows:
                 waited = 0.0
             elif waited > self.patience:
-                raise self.still_queued(kind, waited)
+                parked_in = yield from self.read(lambda session: session.value(_PARKED, [ADMIT, pending[0]]))
+                raise Unavailable(AwaitsCheck(parked_in, kind)) if parked_in else self.still_queued(kind, waited)
             else:
                 yield (pause := next(schedule))
                 waited += pause

@@ -17,8 +17,6 @@ from fanfold_schemas.budgets import BudgetLike, budget_of
 from fanfold_schemas.causes import decode_cause
 from fanfold_schemas.causes.admissions import InputRefused
 from fanfold_schemas.causes.runs import RunIdTaken
-from fanfold_schemas.codec.origins import Outside
-from fanfold_schemas.codec.typed import Codec
 from fanfold_schemas.commands import build
 from fanfold_schemas.entrances import Entrance, door_of
 from fanfold_schemas.errors import Refused
@@ -93,8 +91,8 @@ def start(
     if run_ids is not None and not len(inputs) == len(run_ids) == len(set(run_ids)):
         raise Refused("Give one run id for each input, and none twice.")
     ids = [new_id() for _ in inputs] if run_ids is None else [check_run_id(run_id) for run_id in run_ids]
-    name, codec = (workflow, None) if isinstance(workflow, str) else (workflow.name, _input_codec(workflow))
-    encoded = [written_input(each, name, codec) for each in inputs]
+    name, app = (workflow, None) if isinstance(workflow, str) else (workflow.name, _app_of(workflow))
+    encoded = [written_input(each, name, app) for each in inputs]
 
     def check(session: Session) -> tuple[GraphSpec, bool]:
         """The graph, and whether to wait for a worker's verdict on the input."""
@@ -126,11 +124,6 @@ def start(
     if awaits_verdict:
         yield from hear_verdict(backend, commands[0].id)
     return ids
-
-
-def _input_codec(workflow: "Workflow") -> Codec | None:
-    origin = _app_of(workflow).origins[workflow.name, INPUT]
-    return origin.codec if isinstance(origin, Outside) else None
 
 
 def _registered(backend: Backend, session: Session, workflow: WorkflowLike) -> GraphSpec:

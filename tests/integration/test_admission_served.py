@@ -1,13 +1,17 @@
 """Each way into a run refuses what a type's code does. The rules themselves are in the unit tier."""
 
 import json
+import threading
+from typing import Annotated
 
 import pytest
+from approval_flows import new_flow
 from apps.console_claims import console
 from door_flows import Order, orders
 from harness import until
+from pydantic import AfterValidator
 
-from fanfold import Refused
+from fanfold import Client, Refused, Reject, Unavailable
 
 BACKWARDS = {"next": "approve", "end": "2026-01-01"}
 
@@ -73,3 +77,30 @@ def test_an_answer_given_while_no_worker_takes_work_is_kept_through_a_restart(cl
     assert client.wait("r", timeout=30).status == "succeeded"
     assert seen[0] == seen[1]
     assert "it ends before it starts" in client.letters()[0].error
+
+
+def test_one_correction_for_the_letters_of_several_runs_is_judged_before_any_is_closed(cluster):
+    flow, gate = new_flow(input=None), threading.Event()
+
+    @flow.task()
+    def order() -> Annotated[Order, AfterValidator(lambda order: gate.wait() and order)]:
+        raise Reject("A person must give it.")
+
+    @flow.task()
+    def total(order: Order) -> int:
+        return order.cents
+
+    client = cluster.serve(flow)
+    cluster.callback(gate.set)
+    runs = client.trigger_many(flow, [None, None])
+    until(lambda: len(client.letters()) == 2)
+    output = {"cents": -5, "note": "", "serial": 1}
+    with pytest.raises(Refused, match="cannot be negative"):
+        client.resolve(all=True, output=output)
+    assert len(client.letters()) == 2
+    with Client(cluster.settings, patience=1) as hasty, pytest.raises(Unavailable) as slow:
+        hasty.resolve(all=True, output=output | {"cents": 5})
+    assert slow.value.cause.code == "awaits_check"
+    gate.set()
+    until(lambda: client.run_counts() == {"succeeded": 2})
+    assert [client.output(run) for run in runs] == [{"total": 500}] * 2

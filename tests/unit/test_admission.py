@@ -1,5 +1,6 @@
 """What enters a run from outside passes through its type's code once, or is refused before anything depends on it."""
 
+import json
 import time
 import uuid
 from dataclasses import dataclass, field, replace
@@ -278,8 +279,9 @@ def serial_of(_):
 
 
 @pytest.mark.parametrize(("annotation", "given"), [(Job, {}), (Annotated[int, AfterValidator(serial_of)], 0)])
-def test_other_kinds_of_code_run_once_too(annotation, given):
-    flow, seen = new_flow(input=annotation), []
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_other_kinds_of_code_run_once_too(annotation, given, is_declared):
+    flow, seen = new_flow(input=annotation if is_declared else None), []
 
     @flow.task()
     def first(input: annotation) -> None:
@@ -289,8 +291,8 @@ def test_other_kinds_of_code_run_once_too(annotation, given):
     def second(input: annotation) -> None:
         seen.append(input)
 
-    simulate(flow, given)
-    assert seen[0] == seen[1]
+    simulate(flow, given).rerun()
+    assert seen == seen[:1] * 4
 
 
 def dated(default, seen):
@@ -324,6 +326,19 @@ def test_a_default_that_each_process_works_out_makes_no_version_and_is_fixed_for
 @pytest.mark.parametrize(("before", "after"), [(5, 6), ("eu", "us"), (2_000_000_000, 3_000_000_000)])
 def test_any_other_default_is_part_of_the_version(before, after):
     assert app_of(dated(before, [])).graphs["payments"].version != app_of(dated(after, [])).graphs["payments"].version
+
+
+@pytest.mark.parametrize("given", [{"cents": 5}, Order(cents=5)], ids=["json", "instance"])
+def test_each_run_of_a_schedule_has_a_default_of_its_own(given):
+    seen = []
+    (flow := orders(seen)).schedule("0 * * * *", input=given)
+    run, trigger = simulate(flow, {"cents": 5}), json.loads(app_of(flow).schedules[0].trigger)
+    for run_id in ("monday", "tuesday"):
+        run._driver.command(build("trigger", run_id=run_id, **trigger), run_id)
+        run._driver.command(build("signal", run_id=run_id, node="review", payload=json.dumps(APPROVE)), run_id)
+    _, monday, same, tuesday, _ = seen
+    assert (monday, monday.cents) == (same, 500)
+    assert monday.serial != tuesday.serial
 
 
 def test_a_factory_in_a_schedules_input_makes_no_version():

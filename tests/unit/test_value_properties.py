@@ -1,5 +1,6 @@
 """Over generated types: each value arrives equal and of its own type, and the door agrees with the reader."""
 
+import contextlib
 import json
 import os
 import random
@@ -9,6 +10,8 @@ from generated_types import CALLS, Shapes, portrait
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
+from fanfold import Reject, Workflow
+from fanfold.testing import simulate
 from fanfold_schemas import marks, values
 from fanfold_schemas.codec import admission
 from fanfold_schemas.codec.origins import ListOf, Outside, ValueReader, Written
@@ -116,6 +119,40 @@ def test_an_input_that_a_client_writes_is_taken_and_arrives_as_it_was_sent():
             assert check.is_admitted(data), (seed, value)
             assert portrait(reader.read(data)) == portrait(value), (seed, value, data)
             assert not CALLS, (seed, value)
+
+
+def passed_through_a_run(annotation, value):
+    """What the last node gets of `value` as the input, as a signal, and as a corrected output."""
+    flow, arrived = Workflow("doors", input=annotation), []
+
+    @flow.task()
+    def mended() -> annotation:
+        raise Reject("A person must give it.")
+
+    flow.wait("answer", payload=annotation)
+
+    @flow.task()
+    def last(input: annotation, answer: annotation, mended: annotation) -> None:
+        arrived.extend([input, answer, mended])
+
+    with simulate(flow, value) as run:
+        run.signal("answer", value).resolve(run.letters[0], output=value)
+    return arrived
+
+
+def test_from_a_sender_without_its_type_a_value_arrives_by_every_door_or_is_refused():
+    arrivals = 0
+    for seed in SEEDS[::3]:
+        shape = Shapes(random.Random(seed)).any()
+        value = next(examples(shape), None)
+        data, traits = admission.sent(value), Codec(shape.annotation).traits
+        is_vague = traits.is_loose or b'".private"' in data or "is-instance" in traits.types  # the last is a Sequence
+        if marks.SIGN not in data or is_vague:
+            continue  # from outside, a value may arrive as its JSON where the annotation does not name its class
+        with contextlib.suppress(Refused):
+            assert list(map(portrait, passed_through_a_run(shape.annotation, value))) == [portrait(value)] * 3, seed
+            arrivals += 1
+    assert arrivals > len(SEEDS) // 15
 
 
 STRANGERS = [

@@ -1,5 +1,6 @@
 """The built-in node that passes a value from outside through its type's code. `entrances` describes its verdicts."""
 
+from contextlib import suppress
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -39,7 +40,10 @@ def admit() -> bytes:
     request, data = from_json(given[REQUEST]), given[VALUE]
     entrance, subject = Entrance(**request["entrance"]), request["subject"]
     try:
-        made = _made(app, workflow, entrance, data, given.get(PREVIOUS))
+        if entrance.node == INPUT:
+            made = _input(app, workflow, data, given.get(PREVIOUS))
+        else:
+            made = _made(app, workflow, entrance, data)
     except Misfit as misfit:
         return _refusal(f"{subject} {misfit}")
     for node in request["readers"]:
@@ -54,19 +58,34 @@ def _refusal(text: str) -> bytes:
     return to_json(limits.bounded(text.partition("\n")[0], _REFUSAL_CHARS).rstrip(".") + ".")
 
 
-def _made(app: App, workflow: str, entrance: Entrance, data: bytes, previous: bytes | None) -> bytes | None:
+def _declared(app: App, workflow: str, source: str) -> Codec:
+    """Of the input, or of one signal."""
+    origin = app.origins[workflow, source]
+    each = origin.each if isinstance(origin, ListOf) else origin
+    assert isinstance(each, Outside)
+    return each.codec
+
+
+def _input(app: App, workflow: str, data: bytes, previous: bytes | None) -> bytes | None:
+    """As `_made`. If the workflow declares no type, but all its handlers name the same one, that stands for it."""
+    codec = _declared(app, workflow, INPUT)
+    if codec.annotation is Any:
+        handlers = (handler for handler in app.handlers.values() if handler.workflow == workflow)
+        named = [one.codec for each in handlers for one in each.bindings if one.name == INPUT and one.kind == "value"]
+        first = next(iter(named), None)
+        if first and first.traits.code and all(each and each.annotation == first.annotation for each in named):
+            with suppress(Misfit):  # it is refused only by a handler that is sure to read it
+                return admitted_input(first, data, previous)
+    is_plain = not codec.traits.code and marks.SIGN not in (previous or b"")
+    return None if is_plain else admitted_input(codec, data, previous)
+
+
+def _made(app: App, workflow: str, entrance: Entrance, data: bytes) -> bytes | None:
     """None if its type has nothing to add. Raises `Misfit`."""
     handler = app.handlers.get((workflow, entrance.node))
     if handler is None:
-        origin = app.origins[workflow, entrance.node]
-        foreign = origin.each if isinstance(origin, ListOf) else origin
-        assert isinstance(foreign, Outside)
-        codec = foreign.codec
-        if not codec.traits.code and (previous is None or marks.SIGN not in previous):
-            return None
-        if entrance.node != INPUT:
-            return admitted_answer(codec, data)
-        return admitted_input(codec, data, previous)
+        codec = _declared(app, workflow, entrance.node)
+        return admitted_answer(codec, data) if codec.traits.code else None
     if entrance.part == "item":
         item = next((each.codec for each in handler.bindings if each.kind == "item"), None)
         return admitted_input(item, data) if item else None

@@ -1,16 +1,18 @@
 """Reads a value under one annotation that was written under another, or outside."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from types import GenericAlias
 from typing import Any, Optional
 
+from pydantic import PydanticUserError
 from pydantic_core import from_json, to_json
 
 from fanfold_schemas import marks
 from fanfold_schemas.codec.traits import Traits
-from fanfold_schemas.codec.typed import ANY, Codec, Misfit, restorer_of
+from fanfold_schemas.codec.typed import ANY, Codec, Misfit, codec_of_class, restorer_of
 from fanfold_schemas.marks import BASE64, DOLLAR, SIGN, Mark, bytes_of
 
 
@@ -143,7 +145,19 @@ class ValueReader:
 
     def _from_outside(self, origin: Outside, mark: Mark, shown: Any) -> Any:
         is_trusted = origin.is_ours or marks.stamps(mark)[:1] == origin.codec.stamps[:1]
-        return restorer_of(self._classes, is_trusted).value(mark, shown)
+        return restorer_of(self._classes if is_trusted else self._reachable, is_trusted).value(mark, shown)
+
+    @cached_property
+    def _reachable(self) -> frozenset[type]:
+        """A sender may use a subclass of any class that is named, and so the classes of that one's own fields."""
+        found, pending = set(self._classes), list(self._classes)
+        while pending:
+            subclasses: list[type] = type.__subclasses__(pending.pop())
+            for subclass in subclasses:
+                with suppress(PydanticUserError, NameError):
+                    pending += (new := codec_of_class(subclass).traits.classes - found)
+                    found |= new
+        return frozenset(found)
 
 
 def _with_bytes(shown: Any) -> Any:

@@ -163,6 +163,8 @@ def _stale(unit: UnitOfWork, message: ResultMessage, visit: Visit, item: Item, o
 
 
 def _repeat(unit: UnitOfWork, visit: Visit, item: Item, outcome: Outcome, replay: bool) -> None:
+    if visit.is_admission:  # a default's factory is meant to give something else
+        return
     stats = unit.stats(visit)
     stats.repeats += 1
     if outcome["kind"] != "succeeded":
