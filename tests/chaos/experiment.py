@@ -80,6 +80,9 @@ FULL = Plan(
         "skip_work": 7,
         "rewind_inbox": 3,
         "skip_results": 3,
+        "fail_over_postgres": 2,
+        "expire_work_offsets": 3,
+        "expire_inbox_offsets": 2,
     },
 )
 SHORT = Plan(

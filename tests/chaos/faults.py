@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from chaos.jobs import SLOTS
+from chaos.server_faults import ServerFaults
 from fanfold.client.backend import new_command
 from fanfold_schemas.commands import ControlConsumer
 from fanfold_schemas.errors import Unavailable
@@ -31,7 +32,7 @@ class Closing(Exception):
     """The experiment is over."""
 
 
-class Faults:
+class Faults(ServerFaults):
     def __init__(self, cluster, servers, fleet, closing, client, jobs, trigger):
         self.dealt = []
         self.skipped_records = self.reread_records = 0

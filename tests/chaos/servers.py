@@ -102,11 +102,13 @@ class Servers(contextlib.ExitStack):
             self.reaper = stack.enter_context(Reaper())
             self.network = stack.enter_context(Network())
             self.postgres = Postgres(self._home / "database").join(self)
+            self.spare_postgres = Postgres(self._home / "standby").join(self)
+            """It does not run until `standby.follow` starts it."""
             self.brokers = [Broker(self._home / f"broker-{n + 1}").join(self) for n in range(self._count)]
             everything = [self.postgres, *self.brokers]
-            for server in everything:
+            for server in (self.spare_postgres, *everything):
                 stack.callback(shutil.rmtree, server.folder / "data", ignore_errors=True)
-                stack.callback(server.stop if server is self.postgres else server.kill)
+                stack.callback(server.stop if isinstance(server, Postgres) else server.kill)
             with ThreadPoolExecutor() as pool:
                 list(pool.map(lambda server: server.start(), everything))
             self.push(stack.pop_all())
