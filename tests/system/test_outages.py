@@ -15,7 +15,7 @@ from fanfold.client.backend import new_command
 from fanfold_schemas.commands import Signal
 from fanfold_schemas.errors import Unavailable
 from fanfold_schemas.ids import Ids, complete
-from fanfold_topics.admin import Admin
+from fanfold_topics.admin import Admin, Topic
 from fanfold_topics.records import command_record
 
 DEADLINE = 5
@@ -134,3 +134,15 @@ def test_offsets_can_be_read_and_moved_after_an_outage_in_which_that_failed(own_
     finally:
         broker.start()
     until(lambda: works(2))
+
+    # Made again, a topic has another leader epoch, as after an election that cut no connection.
+    def has_an_end():
+        with suppress(Unavailable):
+            return admin.end_offsets([place]) == {place: 0}
+
+    until(has_an_end)
+    until(lambda: cluster.admin.partition_counts().get(place[0]))
+    cluster.admin.client.delete_topics([place[0]])[place[0]].result()
+    until(lambda: place[0] not in cluster.admin.partition_counts())
+    cluster.admin.provision([Topic(place[0], 1, None)])
+    until(has_an_end, 20)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from itertools import accumulate
 from typing import NamedTuple
 
-from confluent_kafka import KafkaError, KafkaException, TopicCollection, TopicPartition
+from confluent_kafka import KafkaError, KafkaException, Message, TopicCollection, TopicPartition
 from confluent_kafka.admin import AdminClient, ClusterMetadata, NewTopic, OffsetSpec  # type: ignore[attr-defined]
 
 from fanfold_foundation.settings import Settings
@@ -16,6 +16,7 @@ from fanfold_topics.config import make_client, require_login
 from fanfold_topics.group_offsets import Onlooker, through_elections
 from fanfold_topics.group_offsets import Place as Place
 from fanfold_topics.names import ORCHESTRATOR, Names
+from fanfold_topics.ranges import read_range
 
 DEFAULT_REPLICAS = 3
 _ONLOOKERS = 16
@@ -66,6 +67,7 @@ class Admin:
         self._settings = settings
         self.timeout = timeout
         self.client = self._connect()
+        self._doubts_leaders = False
         self._describer: AdminClient | None = None
         self._onlookers: dict[str, Onlooker] = {}
 
@@ -173,8 +175,24 @@ class Admin:
             answers = self.client.list_offsets(request, request_timeout=timeout) if request else {}
             return {(place.topic, place.partition): answer.result().offset for place, answer in answers.items()}
 
+        def ask_present_leaders(timeout: float) -> dict[Place, int]:
+            # The client goes on using the leaders that it has cached, whatever the brokers answer.
+            if self._doubts_leaders:
+                self.client.list_topics(timeout=timeout)
+                self._doubts_leaders = False
+            try:
+                return ask(timeout)
+            except KafkaException:
+                self._doubts_leaders = True
+                raise
+
         with self.asking():
-            return through_elections(ask, self.timeout)
+            return through_elections(ask_present_leaders, self.timeout)
+
+    def records(self, group: str, starts: Mapping[Place, int], ends: Mapping[Place, int]) -> Iterator[list[Message]]:
+        """As `read_range` gives them."""
+        with self.asking():
+            yield from read_range(self._settings, group, starts, ends)
 
     def positions(self, group: str, places: Sequence[Place]) -> dict[Place, int]:
         """Where `group` reads next: its committed offset, or the first record that still exists."""
