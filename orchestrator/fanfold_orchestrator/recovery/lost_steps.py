@@ -1,7 +1,8 @@
 """Finds the steps whose result will never come, and the timers that have run out.
 
 A suspicion first becomes a checkpoint, which notes the end offsets of the orchestrator's topics. It is reported only
-once the orchestrator has read up to them, so a result or a signal that was on time always wins.
+once the orchestrator has read up to them, so a result or a signal that was on time always wins. When that is slow,
+the unread results are looked through instead, so that one dead process does not put off the recovery from another.
 """
 
 from dataclasses import dataclass
@@ -9,11 +10,13 @@ from dataclasses import dataclass
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.core.messages import StepLost, TimerDue
 from fanfold_orchestrator.recovery.outages import Outages
+from fanfold_orchestrator.recovery.unread_results import unanswered
 from fanfold_orchestrator.store import sweeps
 from fanfold_topics.admin import Admin, Place
 from fanfold_topics.names import ORCHESTRATOR, Names
 
 _UNCLAIMED_SECONDS = 2.0
+_SLOW_CHECKPOINT_SECONDS = 1.0
 _GROUPS_AT_A_TIME = 8
 """Each takes a Kafka client of its own, and timers wait meanwhile."""
 
@@ -23,6 +26,9 @@ class _Checkpoint:
     at: float
     ends: dict[Place, int]
     suspects: set[StepLost]
+    looked_ahead_at: float
+    answered: set[StepLost]
+    """Those whose results were seen among the unread ones."""
 
 
 class LostStepFinder:
@@ -43,10 +49,10 @@ class LostStepFinder:
             if not suspects and not timers_due:
                 return []
             ends = self._admin.end_offsets(self._admin.places(self._names.inbox))
-            self._checkpoint = _Checkpoint(now, ends, suspects)
+            self._checkpoint = _Checkpoint(now, ends, suspects, now, set())
         checkpoint = self._checkpoint
         if not self._admin.has_read(self._names.group(ORCHESTRATOR), checkpoint.ends):
-            return []
+            return [*self._look_ahead(session, checkpoint, now)]
         self._checkpoint = None
         still = self._unattended(session, now).keys() if checkpoint.suspects else ()
         return [
@@ -54,6 +60,17 @@ class LostStepFinder:
             *sweeps.due_timers(session, "waiting", checkpoint.at, self._outages.spans),
             *sweeps.due_timers(session, "running", checkpoint.at, self._outages.spans),
         ]
+
+    def _look_ahead(self, session: Session, checkpoint: _Checkpoint, now: float) -> set[StepLost]:
+        if now < checkpoint.looked_ahead_at + _SLOW_CHECKPOINT_SECONDS:
+            return set()
+        checkpoint.looked_ahead_at = now
+        suspects = (checkpoint.suspects | self._suspects(session, now)) - checkpoint.answered
+        if not suspects or (lost := unanswered(self._admin, self._names, suspects)) is None:
+            return set()
+        checkpoint.answered |= suspects - lost
+        checkpoint.suspects -= lost
+        return lost.intersection(self._unattended(session, now))
 
     def _unattended(self, session: Session, now: float) -> dict[StepLost, tuple[str, int]]:
         return sweeps.unattended_steps(session, now - _UNCLAIMED_SECONDS, self._outages.lease_cutoff(now))
