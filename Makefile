@@ -35,7 +35,8 @@ browser: $(INSTALLED)
 	else $(BIN)/playwright install chromium; fi
 
 soak: $(INSTALLED)
-	FANFOLD_TEST_SEEDS=$${SEEDS:-0:1000} $(BIN)/pytest tests/integration/test_model_based.py --timeout 0
+	FANFOLD_TEST_SEEDS=$${SEEDS:-0:1000} $(BIN)/pytest --timeout 0 \
+		tests/integration/test_model_based.py tests/integration/test_model_based_edits.py
 
 fuzz: $(INSTALLED)
 	FUZZ_SCALE=20 FUZZ_SEED=$${FUZZ_SEED:-$$(date +%s)} $(BIN)/pytest -l --timeout 3600 \

@@ -1,8 +1,7 @@
 """Seeded random histories against the rules. FANFOLD_TEST_SEEDS=FIRST:END chooses the seeds."""
 
-import os
-
 import pytest
+from model_based import seeds
 from model_based.backends import InMemory, OnPostgres
 from model_based.scenario import Scenario
 
@@ -16,25 +15,16 @@ def postgres(settings):
         yield backend
 
 
-def play(backend, seeds):
-    for seed in seeds:
-        try:
-            Scenario(seed, backend).play()
-        except Exception as error:
-            raise AssertionError(f"FANFOLD_TEST_SEEDS={seed}:{seed + 1} fails: {error.__cause__ or error!r}") from error
-
-
-def chosen(usual):
-    given = os.environ.get("FANFOLD_TEST_SEEDS")
-    return range(*map(int, given.split(":"))) if given else range(usual)
+def play(backend, some):
+    seeds.play(lambda seed: Scenario(seed, backend), some)
 
 
 def test_the_rules_hold_on_postgres(postgres):
-    play(postgres, chosen(15))
+    play(postgres, seeds.chosen(15))
 
 
 def test_the_rules_hold_in_memory():
-    play(InMemory(), chosen(200))
+    play(InMemory(), seeds.chosen(200))
 
 
 def test_a_missing_fence_is_caught(monkeypatch):

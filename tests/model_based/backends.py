@@ -73,7 +73,7 @@ class OnPostgres(ExitStack):
 
     _TABLES = (
         "runs generations visits items leases attempts repeats letters commands outbox loads concurrency_wakeups "
-        "blobs workflows"
+        "blobs workflows effects deferred_commands"
     )
 
     def __init__(self, settings):
@@ -86,22 +86,27 @@ class OnPostgres(ExitStack):
         session.execute("SET synchronous_commit = off")
         return session
 
-    def reset(self, graphs, registry):
+    def reset(self, graphs, registry, packs=True):
         for table in self._TABLES.split():
             self._owner.execute(f"DELETE FROM ns.{table}")
         self._owner.execute("ALTER SEQUENCE ns.ids RESTART")  # ids seed the jitter of retries
+        self._graphs = {}
+        self.deploy(graphs)
+        self._stores = [PostgresStore(session) for session in self._sessions]
+        self._pacing = Pacing(packs=packs)
+        for store in self._stores:
+            store.registry = lambda: registry
+
+    def deploy(self, graphs):
         for name, graph in graphs.items():
             row = [graph.hash, name, graph.json, graph.version]
             sql = "INSERT INTO ns.graphs (hash, workflow, spec, version) VALUES (%s, %s, %b, %s) ON CONFLICT DO NOTHING"
             self._owner.execute(sql, row)
             sql = "INSERT INTO ns.versions (id, workflow, graph) VALUES (%s, %s, %s) ON CONFLICT DO NOTHING"
             self._owner.execute(sql, [graph.version, name, graph.hash])
-            self._owner.execute("INSERT INTO ns.workflows VALUES (%s, %s)", [name, graph.hash])
-        self._graphs = {graph.hash: graph for graph in graphs.values()}
-        self._stores = [PostgresStore(session) for session in self._sessions]
-        self._pacing = Pacing()
-        for store in self._stores:
-            store.registry = lambda: registry
+            sql = "INSERT INTO ns.workflows VALUES (%s, %s) ON CONFLICT (name) DO UPDATE SET graph = excluded.graph"
+            self._owner.execute(sql, [name, graph.hash])
+            self._graphs[graph.hash] = graph
 
     def transact(self, rng, now, messages):
         while True:
