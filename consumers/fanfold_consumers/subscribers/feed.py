@@ -38,16 +38,21 @@ _SENDERS = """
            OR (NOT is_replayed OR ns.is_deleted(cause)) AND (SELECT true FROM ns.runs r WHERE r.id = d.id)
           ) IS NOT TRUE"""
 
-_IS_CROWDED = """
+_DELIVERIES = """
+    SELECT FROM ns.runs r JOIN ns.generations g ON g.run_id = r.id AND g.number = r.generation
+    WHERE r.workflow = %(name)s AND r.status = 'running' AND g.graph = ANY (%(graphs)s::text[])"""
+# One that is in line behind another with its key has a reason to stand still.
+_MOVING = f"{_DELIVERIES} AND r.delivery IS NOT NULL AND r.reason = ''"
+
+# Reading goes past the limit while a slot could be idle, or a busy key's backlog would keep all the other keys out.
+_IS_CROWDED = f"""
     WITH room AS (
-        SELECT %(spare)s + coalesce(sum((serving -> %(consumer)s::text ->> 'slots')::int), 0) AS size
-        FROM ns.live_workers
+        SELECT coalesce(sum((serving -> %(consumer)s::text ->> 'slots')::int), 0) AS slots FROM ns.live_workers
     )
     SELECT NOT (%(command)s = '' OR EXISTS (SELECT FROM ns.commands WHERE id = %(command)s)
                 OR EXISTS (SELECT FROM ns.letters WHERE run_id = %(run)s) OR ns.is_deleted(%(run)s))
-        OR EXISTS (SELECT FROM ns.runs r JOIN ns.generations g ON g.run_id = r.id AND g.number = r.generation
-                   WHERE r.workflow = %(name)s AND r.status = 'running' AND g.graph = ANY (%(graphs)s::text[])
-                   OFFSET (SELECT size FROM room))"""
+        OR EXISTS ({_MOVING} OFFSET (SELECT slots FROM room))
+           AND EXISTS ({_DELIVERIES} OFFSET (SELECT slots + %(spare)s FROM room))"""
 _UNANSWERED_SECONDS = 60.0
 
 
@@ -133,15 +138,8 @@ class Feed:
 
     def _wait_for_room(self, reader: Reader) -> None:
         """Backpressure: wait until the orchestrator has taken the last trigger, and the workers nearly keep up."""
-        params = {"spare": SPARE_DELIVERIES, "consumer": self._subscription.consumer, "name": self.name}
         began = time.monotonic()
-
-        def is_crowded(session: Session) -> bool:
-            # Deliveries that no worker can serve must not keep out those that one can.
-            graphs = {"graphs": self._versions.served_graphs(session)}
-            return bool(session.value(_IS_CROWDED, params | graphs | self._last_sent))
-
-        while self._reads_on() and self._query(is_crowded):
+        while self._reads_on() and self._query(self._is_crowded):
             # Pausing drops what was fetched ahead, so a short wait does without it.
             if time.monotonic() - began < 0.5:
                 self._connections.stopping.wait(0.02)
@@ -152,6 +150,12 @@ class Feed:
                 self._forget_if_skipped()
         reader.pause(False)
         self._unchecked = 0
+
+    def _is_crowded(self, session: Session) -> bool:
+        params = {"spare": SPARE_DELIVERIES, "consumer": self._subscription.consumer, "name": self.name}
+        # Deliveries that no worker can serve must not keep out those that one can.
+        graphs = {"graphs": self._versions.served_graphs(session)}
+        return bool(session.value(_IS_CROWDED, params | graphs | self._last_sent))
 
     def _forget_if_skipped(self) -> None:
         """An operator may have moved the orchestrator's offsets past the trigger that we are waiting on."""
