@@ -6,7 +6,7 @@ LIBRARIES := .venv-libraries
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test unit stub diagrams browser soak fuzz test-deployment test-libraries test-real-model test-budget chaos demo bench clean
+.PHONY: test unit stub diagrams browser soak fuzz test-deployment test-libraries test-real-model test-budget test-deferred chaos demo bench clean
 
 test: $(INSTALLED) browser
 	$(BIN)/ruff check .
@@ -55,8 +55,13 @@ test-real-model: $(LIBRARIES)/.installed
 test-budget: $(INSTALLED)
 	$(BIN)/pytest -s --timeout 900 tests/system/slow_budget.py
 
+test-deferred: $(INSTALLED)
+	$(BIN)/pytest tests/integration/models/slow_deferred_cases.py
+	$(BIN)/pytest -s --timeout 7200 tests/system/slow_deferred_kills.py
+
 chaos: $(INSTALLED)
 	PYTHONPATH=tests $(BIN)/python -m chaos
+	DEFERRED_ITEMS=5000 $(BIN)/pytest -s --timeout 1200 tests/system/slow_deferred_kills.py
 
 demo: $(INSTALLED)
 	$(BIN)/fanfold run examples/triage.py --input '{"path": "examples/tickets.csv"}'

@@ -58,6 +58,8 @@ class Handler:
     isolate: bool = False
     cache: bool = True
     record: bool = True
+    defer: float | None = None
+    """How long its model calls may wait for a batch. 0 is never, and None leaves it to the run."""
     effects: tuple[Any, ...] = ()
 
 

@@ -48,6 +48,10 @@ class Returned(Interrupt):
     kind = "returned"
 
 
+class Deferred(Returned):
+    """Its model calls wait for a provider's batch. It is dispatched again when they have been answered."""
+
+
 class Fenced(Interrupt):
     """The step has timed out, or been superseded or cancelled."""
 

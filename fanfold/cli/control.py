@@ -8,6 +8,8 @@ from fanfold.cli.connection import CommandClient, command_client
 from fanfold.cli.options import (
     Budget,
     By,
+    Defer,
+    DeferFor,
     Json,
     JsonText,
     KeepEffects,
@@ -17,6 +19,7 @@ from fanfold.cli.options import (
     SameEffects,
     Why,
     at_most_one,
+    deferral,
     effect_identity,
     effect_policy,
     pairs,
@@ -36,6 +39,8 @@ def trigger(
     priority: Annotated[int, Parameter(help="Higher goes first.")] = 0,
     label: Labels = (),
     budget: Budget = None,
+    defer: Defer = False,
+    defer_for: DeferFor = None,
     by: By = None,
     why: Why = "",
     json: Json = False,
@@ -43,7 +48,15 @@ def trigger(
     value, labels = None if input is None else read_json(input, "--input"), pairs(label, "--label")
     with command_client() as client:
         run_id = client.trigger(
-            workflow, value, run_id=id, priority=priority, labels=labels, budget=budget, by=by, why=why
+            workflow,
+            value,
+            run_id=id,
+            priority=priority,
+            labels=labels,
+            budget=budget,
+            defer=deferral(defer, defer_for),
+            by=by,
+            why=why,
         )
         if client.is_local:
             client.wait(run_id, until=STATUSES)

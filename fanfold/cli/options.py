@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter, validators
 
+from fanfold_schemas.deferring import patience_of
 from fanfold_schemas.errors import Refused
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ Limit = Annotated[int, _help("Rows in a page.")]
 JsonText = Annotated[str | None, _help("JSON, @FILE, or @- for standard input.", allow_leading_hyphen=True)]
 Labels = Annotated[tuple[str, ...], _help("KEY=VALUE. May be repeated.", show_default=False)]
 Budget = Annotated[str | None, _help("For the run and its children: 5usd, '2M tokens' or '5usd + 2M tokens'.")]
+Defer = Annotated[bool, _help("Send the model calls through their providers' batch endpoints, at half price.")]
+DeferFor = Annotated[str | None, _help("As --defer, but after this long, such as 6h, ask at the ordinary price.")]
 Processes = Annotated[
     int, _help("How many worker processes to run. Each can use one core.", validator=validators.Number(gte=1, lte=256))
 ]
@@ -82,6 +85,10 @@ def at_most_one(**flags: bool) -> str | None:
     if len(given) > 1:
         raise Refused(f"Choose between {' and '.join('--' + name.replace('_', '-') for name in given)}.")
     return given[0] if given else None
+
+
+def deferral(defer: bool, defer_for: str | None) -> float | None:
+    return None if defer_for is None and not defer else patience_of(defer if defer_for is None else defer_for)
 
 
 def effect_policy(keep: bool, redo: bool) -> Any:

@@ -27,6 +27,15 @@ def node_table(view: RunView) -> str:
     return table(("node", "state", "time", "progress"), rows)
 
 
+def batch_table(view: RunView) -> str:
+    """Empty if the run has none."""
+    rows = []
+    for each in view.batches:
+        age = duration_text(max(0, (each.ended_at or time.time()) - each.created_at))
+        rows.append((each.provider_id or "(none yet)", each.model, each.state, each.requests, each.answered, age))
+    return table(("batch", "model", "state", "requests", "answered", "time"), rows) if rows else ""
+
+
 def _detail(visit: VisitView) -> str:
     wide = visit.kind in ("fanout", "children") and visit.state != "skipped"
     parts = [f"{visit.succeeded:,}/{'?' if visit.total is None else f'{visit.total:,}'}"] if wide else []

@@ -11,6 +11,8 @@ from cyclopts import Parameter
 from fanfold.cli.connection import command_client
 from fanfold.cli.options import (
     By,
+    Defer,
+    DeferFor,
     DryRun,
     Everything,
     Json,
@@ -22,6 +24,7 @@ from fanfold.cli.options import (
     SameEffects,
     Since,
     Why,
+    deferral,
     effect_identity,
     effect_policy,
     pairs,
@@ -59,6 +62,8 @@ def rerun(
     reuse: Annotated[tuple[str, ...], _repeated("A node that keeps its output although the input changes.")] = (),
     shadow: Annotated[bool, Parameter(help="Make no effects, and leave the run's outcome alone.")] = False,
     fresh: Annotated[bool, Parameter(help="Ask the models again, and pay again, for unchanged requests.")] = False,
+    defer: Defer = False,
+    defer_for: DeferFor = None,
     keep_effects: KeepEffects = False,
     redo_effects: RedoEffects = False,
     same_effects: SameEffects = False,
@@ -91,6 +96,7 @@ def rerun(
         version=version,
         shadow=shadow,
         fresh=fresh,
+        defer=deferral(defer, defer_for),
         effects=effects,
         identity=effect_identity(same_effects, new_effects),
         by=by,

@@ -12,7 +12,18 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from fanfold.cli.connection import remember_app
-from fanfold.cli.options import AppName, Budget, JsonText, Labels, Processes, pairs, read_json
+from fanfold.cli.options import (
+    AppName,
+    Budget,
+    Defer,
+    DeferFor,
+    JsonText,
+    Labels,
+    Processes,
+    deferral,
+    pairs,
+    read_json,
+)
 from fanfold.cli.progress import progress
 from fanfold.cli.runs import write_output
 from fanfold.cli.terminal import say, write_json
@@ -56,13 +67,17 @@ def run(
         str | None, Parameter(help="Names the run. If it exists, it is continued, and needs no input.")
     ] = None,
     budget: Budget = None,
+    defer: Defer = False,
+    defer_for: DeferFor = None,
     label: Labels = (),
     priority: Annotated[int, Parameter(help="Higher goes first.")] = 0,
     processes: Processes = 1,
     json: Annotated[bool, Parameter(help="If the run does not succeed, print its state as JSON.")] = False,
 ) -> None:
     value, run_id = None if input is None else read_json(input, "--input"), check_run_id(new_id() if id is None else id)
-    options = triggers.TriggerOptions(priority=priority, labels=pairs(label, "--label"), budget=budget_of(budget))
+    options = triggers.TriggerOptions(
+        priority=priority, labels=pairs(label, "--label"), budget=budget_of(budget), defer=deferral(defer, defer_for)
+    )
     with redirect_stdout(sys.stderr):
         workflow = load_workflow(app).name
     given = load_settings()
@@ -86,6 +101,7 @@ def run(
                 say(f"{'Continuing' if existing else 'Started'} the run {run_id} of {workflow}.")
                 try:
                     view = _follow(client, stack, app, run_id, existing)
+                    _see_batches_out(client, stack, view)
                 except KeyboardInterrupt:
                     if is_local(settings):
                         _pause_interrupted(settings, run_id)
@@ -143,6 +159,18 @@ def _follow(client: Client, stack: ServiceStack, app: str, run_id: str, existing
             return view
         say(f"The shadow generation {generation} has ended. Compare it with: {command('diff', run_id)}")
     return _watch(client, stack, app, run_id, None)
+
+
+def _see_batches_out(client: Client, stack: ServiceStack, view: RunView) -> None:
+    """It takes a worker to cancel the batches of a run that has ended, and to keep the answers that they have."""
+    is_told = False
+    while view.status in ENDED and any(batch.ended_at is None for batch in view.batches):
+        if not is_told:
+            say("Waiting for the provider to cancel the run's batches.")
+        is_told = True
+        time.sleep(_REDRAW_SECONDS)
+        stack.check()
+        view = client.get(view.id)
 
 
 def _watch(client: Client, stack: ServiceStack, app: str, run_id: str, generation: int | None) -> RunView:

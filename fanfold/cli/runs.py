@@ -5,7 +5,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from fanfold.cli.options import Generation, Json, Labels, Limit, Since, pairs
-from fanfold.cli.progress import node_table
+from fanfold.cli.progress import batch_table, node_table
 from fanfold.cli.terminal import say, say_if_more, stream_json, table, write, write_facts, write_json, write_table
 from fanfold.client.clients import Client
 from fanfold.client.operation import run_sync
@@ -81,7 +81,7 @@ def show(run: str, /, *, generation: Generation = None, json: Json = False) -> N
             "next": "\n".join(view.next_commands),
         }
     )
-    return write(f"\n{node_table(view)}")
+    return write("\n" + "\n\n".join(filter(None, (node_table(view), batch_table(view)))))
 
 
 def output(run: str, node: str | None = None, *, generation: Generation = None, json: Json = False) -> None:

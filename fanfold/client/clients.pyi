@@ -24,6 +24,7 @@ from fanfold.queries.waits import WaitView
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.budgets import BudgetLike
 from fanfold_schemas.commands import EffectPolicy, Identity
+from fanfold_schemas.deferring import DeferLike
 from fanfold_schemas.durations import Duration
 
 class Client:
@@ -55,6 +56,7 @@ class Client:
         priority: int = ...,
         labels: Mapping[str, str] | None = ...,
         budget: BudgetLike | None = ...,
+        defer: DeferLike | None = ...,
         by: str | None = ...,
         why: str = ...,
     ) -> str:
@@ -68,6 +70,8 @@ class Client:
             priority: Runs with a higher priority are dispatched first. By default, 0.
             labels: Names and values by which to find the run later.
             budget: What the run and its children may spend on model calls, such as `"5usd"` or `"2M tokens"`.
+            defer: Send the model calls through their providers' batch endpoints, at half price. After a duration such
+                as `"6h"`,     what is unanswered is asked for at the ordinary price.
             by: Who is acting. By default, the user's login name.
             why: The reason, which is recorded with the action.
         """
@@ -81,6 +85,7 @@ class Client:
         priority: int = ...,
         labels: Mapping[str, str] | None = ...,
         budget: BudgetLike | None = ...,
+        defer: DeferLike | None = ...,
         by: str | None = ...,
         why: str = ...,
     ) -> list[str]:
@@ -90,6 +95,8 @@ class Client:
             priority: Runs with a higher priority are dispatched first. By default, 0.
             labels: Names and values by which to find the run later.
             budget: What the run and its children may spend on model calls, such as `"5usd"` or `"2M tokens"`.
+            defer: Send the model calls through their providers' batch endpoints, at half price. After a duration such
+                as `"6h"`,     what is unanswered is asked for at the ordinary price.
             by: Who is acting. By default, the user's login name.
             why: The reason, which is recorded with the action.
         """
@@ -118,6 +125,7 @@ class Client:
         priority: int = ...,
         labels: Mapping[str, str] | None = ...,
         budget: BudgetLike | None = ...,
+        defer: DeferLike | None = ...,
         by: str | None = ...,
         why: str = ...,
     ) -> Any:
@@ -129,6 +137,8 @@ class Client:
             priority: Runs with a higher priority are dispatched first. By default, 0.
             labels: Names and values by which to find the run later.
             budget: What the run and its children may spend on model calls, such as `"5usd"` or `"2M tokens"`.
+            defer: Send the model calls through their providers' batch endpoints, at half price. After a duration such
+                as `"6h"`,     what is unanswered is asked for at the ordinary price.
             by: Who is acting. By default, the user's login name.
             why: The reason, which is recorded with the action.
         """
@@ -333,6 +343,7 @@ class Client:
         fresh: bool = ...,
         effects: EffectPolicy | None = ...,
         identity: Identity | None = ...,
+        defer: DeferLike | None = ...,
         by: str | None = ...,
         why: str = ...,
     ) -> int:
@@ -355,6 +366,8 @@ class Client:
                 the new.
             identity: For effects that may repeat earlier ones under another name, node or key: whether they are the
                 same or new.
+            defer: Send the model calls through their providers' batch endpoints, at half price. After a duration such
+                as `"6h"`,     what is unanswered is asked for at the ordinary price.
             by: Who is acting. By default, the user's login name.
             why: The reason, which is recorded with the action.
         """
@@ -373,6 +386,7 @@ class Client:
         fresh: bool = ...,
         effects: EffectPolicy | None = ...,
         identity: Identity | None = ...,
+        defer: DeferLike | None = ...,
         by: str | None = ...,
         why: str = ...,
     ) -> RerunReport:
@@ -395,6 +409,8 @@ class Client:
                 the new.
             identity: For effects that may repeat earlier ones under another name, node or key: whether they are the
                 same or new.
+            defer: Send the model calls through their providers' batch endpoints, at half price. After a duration such
+                as `"6h"`,     what is unanswered is asked for at the ordinary price.
             by: Who is acting. By default, the user's login name.
             why: The reason, which is recorded with the action.
         """
@@ -660,6 +676,7 @@ class Client:
         fresh: bool = ...,
         effects: EffectPolicy | None = ...,
         identity: Identity | None = ...,
+        defer: DeferLike | None = ...,
         by: str | None = ...,
         why: str = ...,
     ) -> RerunPlan:
@@ -682,6 +699,8 @@ class Client:
                 the new.
             identity: For effects that may repeat earlier ones under another name, node or key: whether they are the
                 same or new.
+            defer: Send the model calls through their providers' batch endpoints, at half price. After a duration such
+                as `"6h"`,     what is unanswered is asked for at the ordinary price.
             by: Who is acting. By default, the user's login name.
             why: The reason, which is recorded with the action.
         """
@@ -740,6 +759,7 @@ class AsyncClient:
         priority: int = ...,
         labels: Mapping[str, str] | None = ...,
         budget: BudgetLike | None = ...,
+        defer: DeferLike | None = ...,
         by: str | None = ...,
         why: str = ...,
     ) -> str:
@@ -753,6 +773,8 @@ class AsyncClient:
             priority: Runs with a higher priority are dispatched first. By default, 0.
             labels: Names and values by which to find the run later.
             budget: What the run and its children may spend on model calls, such as `"5usd"` or `"2M tokens"`.
+            defer: Send the model calls through their providers' batch endpoints, at half price. After a duration such
+                as `"6h"`,     what is unanswered is asked for at the ordinary price.
             by: Who is acting. By default, the user's login name.
             why: The reason, which is recorded with the action.
         """
@@ -766,6 +788,7 @@ class AsyncClient:
         priority: int = ...,
         labels: Mapping[str, str] | None = ...,
         budget: BudgetLike | None = ...,
+        defer: DeferLike | None = ...,
         by: str | None = ...,
         why: str = ...,
     ) -> list[str]:
@@ -775,6 +798,8 @@ class AsyncClient:
             priority: Runs with a higher priority are dispatched first. By default, 0.
             labels: Names and values by which to find the run later.
             budget: What the run and its children may spend on model calls, such as `"5usd"` or `"2M tokens"`.
+            defer: Send the model calls through their providers' batch endpoints, at half price. After a duration such
+                as `"6h"`,     what is unanswered is asked for at the ordinary price.
             by: Who is acting. By default, the user's login name.
             why: The reason, which is recorded with the action.
         """
@@ -803,6 +828,7 @@ class AsyncClient:
         priority: int = ...,
         labels: Mapping[str, str] | None = ...,
         budget: BudgetLike | None = ...,
+        defer: DeferLike | None = ...,
         by: str | None = ...,
         why: str = ...,
     ) -> Any:
@@ -814,6 +840,8 @@ class AsyncClient:
             priority: Runs with a higher priority are dispatched first. By default, 0.
             labels: Names and values by which to find the run later.
             budget: What the run and its children may spend on model calls, such as `"5usd"` or `"2M tokens"`.
+            defer: Send the model calls through their providers' batch endpoints, at half price. After a duration such
+                as `"6h"`,     what is unanswered is asked for at the ordinary price.
             by: Who is acting. By default, the user's login name.
             why: The reason, which is recorded with the action.
         """
@@ -1018,6 +1046,7 @@ class AsyncClient:
         fresh: bool = ...,
         effects: EffectPolicy | None = ...,
         identity: Identity | None = ...,
+        defer: DeferLike | None = ...,
         by: str | None = ...,
         why: str = ...,
     ) -> int:
@@ -1040,6 +1069,8 @@ class AsyncClient:
                 the new.
             identity: For effects that may repeat earlier ones under another name, node or key: whether they are the
                 same or new.
+            defer: Send the model calls through their providers' batch endpoints, at half price. After a duration such
+                as `"6h"`,     what is unanswered is asked for at the ordinary price.
             by: Who is acting. By default, the user's login name.
             why: The reason, which is recorded with the action.
         """
@@ -1058,6 +1089,7 @@ class AsyncClient:
         fresh: bool = ...,
         effects: EffectPolicy | None = ...,
         identity: Identity | None = ...,
+        defer: DeferLike | None = ...,
         by: str | None = ...,
         why: str = ...,
     ) -> RerunReport:
@@ -1080,6 +1112,8 @@ class AsyncClient:
                 the new.
             identity: For effects that may repeat earlier ones under another name, node or key: whether they are the
                 same or new.
+            defer: Send the model calls through their providers' batch endpoints, at half price. After a duration such
+                as `"6h"`,     what is unanswered is asked for at the ordinary price.
             by: Who is acting. By default, the user's login name.
             why: The reason, which is recorded with the action.
         """
@@ -1345,6 +1379,7 @@ class AsyncClient:
         fresh: bool = ...,
         effects: EffectPolicy | None = ...,
         identity: Identity | None = ...,
+        defer: DeferLike | None = ...,
         by: str | None = ...,
         why: str = ...,
     ) -> RerunPlan:
@@ -1367,6 +1402,8 @@ class AsyncClient:
                 the new.
             identity: For effects that may repeat earlier ones under another name, node or key: whether they are the
                 same or new.
+            defer: Send the model calls through their providers' batch endpoints, at half price. After a duration such
+                as `"6h"`,     what is unanswered is asked for at the ordinary price.
             by: Who is acting. By default, the user's login name.
             why: The reason, which is recorded with the action.
         """

@@ -21,6 +21,7 @@ from fanfold_orchestrator.store.reader import read_outdated_nodes, read_runs
 from fanfold_schemas import values
 from fanfold_schemas.causes.runs import AncestorCompensated
 from fanfold_schemas.commands import Body, EffectPolicy, Identity, Rerun, RerunScope, build
+from fanfold_schemas.deferring import DeferLike
 from fanfold_schemas.errors import FanfoldError, NotFound, Refused
 from fanfold_schemas.graph import INPUT, GraphSpec
 from fanfold_schemas.validation import check_of
@@ -47,6 +48,9 @@ class RerunOptions(TypedDict, total=False):
     """For effects that now differ: `"keep"` leaves the earlier ones, and `"redo"` undoes them and makes the new."""
     identity: Identity | None
     """For effects that may repeat earlier ones under another name, node or key: whether they are the same or new."""
+    defer: DeferLike | None
+    """Send the model calls through their providers' batch endpoints, at half price. After a duration such as `"6h"`,
+    what is unanswered is asked for at the ordinary price."""
     by: str | None
     """Who is acting. By default, the user's login name."""
     why: str
@@ -155,7 +159,7 @@ def check_rerun(session: Session, run_id: str, options: RerunOptions) -> Checked
     start, version, shadow = options.get("start"), options.get("version"), options.get("shadow", False)
     scope: dict[str, object] = {"start": start, "items": options.get("items", ()), "reuse": options.get("reuse", ())}
     scope |= {"moving": bool(version) and start is None, "fresh": options.get("fresh", False)}
-    choices = {"effects": options.get("effects"), "identity": options.get("identity")}
+    choices = {"effects": options.get("effects"), "identity": options.get("identity"), "defer": options.get("defer")}
     asked = build("rerun", run_id=run_id, scope=scope, shadow=shadow, version=version, **choices)
     assert isinstance(asked, Rerun)
     run = _snapshot(session, run_id)

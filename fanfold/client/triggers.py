@@ -18,6 +18,7 @@ from fanfold_schemas.causes import decode_cause
 from fanfold_schemas.causes.admissions import InputRefused
 from fanfold_schemas.causes.runs import RunIdTaken
 from fanfold_schemas.commands import build
+from fanfold_schemas.deferring import DeferLike
 from fanfold_schemas.entrances import Entrance, door_of
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.graph import INPUT, GraphSpec
@@ -43,6 +44,9 @@ class TriggerOptions(TypedDict, total=False):
     """Names and values by which to find the run later."""
     budget: BudgetLike | None
     """What the run and its children may spend on model calls, such as `"5usd"` or `"2M tokens"`."""
+    defer: DeferLike | None
+    """Send the model calls through their providers' batch endpoints, at half price. After a duration such as `"6h"`,
+    what is unanswered is asked for at the ordinary price."""
     by: str | None
     """Who is acting. By default, the user's login name."""
     why: str
@@ -113,6 +117,7 @@ def start(
         "priority": options.get("priority", 0),
         "labels": {**(options.get("labels") or {}), **own_labels},
         "budget": budget_of(options.get("budget")),
+        "defer": options.get("defer"),
     }
     commands = []
     for run_id, data in zip(ids, encoded, strict=True):

@@ -48,6 +48,8 @@ class TriggerRequest(ActionRequest):
     priority: int = 0
     labels: dict[str, str] = {}
     budget: Budget | float | str | None = None
+    defer: bool | float | str | None = None
+    """Send the model calls in batches, at half price: true, or how long they may wait, such as `6h`."""
 
 
 class RunRequest(ActionRequest):
@@ -92,6 +94,8 @@ class RerunFields(ActionRequest):
     version: Text = None
     """Move the run from this version to the current one."""
     shadow: bool = False
+    defer: bool | float | str | None = None
+    """Send the model calls in batches, at half price: true, or how long they may wait, such as `6h`."""
     fresh: bool = False
     """Ask the models again, in place of taking the answers that earlier generations recorded."""
     effects: EffectPolicy | None = None

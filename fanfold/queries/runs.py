@@ -7,6 +7,7 @@ from typing import Any, TypedDict, Unpack
 from psycopg.types.json import Jsonb
 
 from fanfold.presentation.views import CauseView, RemedyView, cause_view, remedies_of
+from fanfold.queries.batches import BatchView, batch_causes, batches_of
 from fanfold.queries.diagnosis import diagnose, why_text
 from fanfold.queries.filters import Moment, Where, epoch, one_of, page_size
 from fanfold.queries.generations import find_generation, run_not_found, stored_input, stored_output
@@ -113,6 +114,8 @@ class RunView(RunSummary):
     """The model calls of the generation that was asked for. If none was named, those of the whole run."""
     total_usage: Usage
     """The model calls of every generation, which the budget is held against."""
+    batches: list[BatchView]
+    """The latest 100 batches of deferred model calls, which its whole tree of runs shares."""
     why: str
     """Why it is not moving, with a line for each cause."""
     next_commands: list[str]
@@ -190,6 +193,8 @@ def get(session: Session, run_id: str, generation: int | None = None) -> RunView
     ended_at = next((each.ended_at for each in generations if each.number == found.number), None)
     visits = visits_of(session, found)
     causes = diagnose(session, found, visits, run["root"], run["open_letters"])
+    batches = batches_of(session, top := run["root"] or run_id)
+    causes += map(cause_view, batch_causes(session, top, visits, batches))
     usage = in_all = run_usage(session, run_id, run["parent"] is not None)
     if generation is not None and len(generations) > 1 and in_all.calls:
         usage = total(generation_usage(session, run_id, found.number).values())
@@ -205,6 +210,7 @@ def get(session: Session, run_id: str, generation: int | None = None) -> RunView
         nodes=visits,
         usage=usage,
         total_usage=in_all,
+        batches=batches,
         why=why_text(causes),
         next_commands=[remedy.command for remedy in remedies],
         causes=causes,

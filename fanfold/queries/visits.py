@@ -43,6 +43,8 @@ class VisitView:
     """Items that have been dispatched."""
     delayed: int
     """Items in backoff before a retry."""
+    deferred: int
+    """Items whose model calls wait for a provider's batch."""
     waiting: int
     """Items that wait for a signal, a timer, or a child run that is waiting."""
     held: int

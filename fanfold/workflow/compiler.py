@@ -107,7 +107,7 @@ class _Compiler:
                 effects=effects,
                 **{
                     key: options[key]
-                    for key in ("batch", "timeout", "concurrency", "isolate", "cache", "record")
+                    for key in ("batch", "timeout", "concurrency", "isolate", "cache", "record", "defer")
                     if key in options
                 },
             )

@@ -90,7 +90,7 @@ class Consumer:
 
         `source` is `flow.events(...)`, `fanfold.events(...)`, or the name of a topic that holds JSON. The function's
         first parameter receives the event or the record's value. The options are `start`, `retain`, `name`, `formerly`,
-        `new`, `retry`, `timeout`, `deadline`, `effects`, `cache`, `record` and `isolate`.
+        `new`, `retry`, `timeout`, `deadline`, `effects`, `cache`, `record`, `defer` and `isolate`.
         """
         with errors_about(f"Consumer {self.name!r}"):
             check_source(source)

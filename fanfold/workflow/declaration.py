@@ -107,7 +107,7 @@ class Workflow:
 
         A parameter named `input` receives the run's input, and one named `ctx` the `Context`. The options are `name`,
         `after`, `then`, `on_error`, `max_visits`, `on_max_visits`, `formerly`, `consumer`, `retry`, `timeout`,
-        `deadline`, `effects`, `cache`, `record` and `isolate`.
+        `deadline`, `effects`, `cache`, `record`, `defer` and `isolate`.
         """
         declare = self._decorator("task", options)
         return declare if function is None else declare(function)

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypedDict
 from fanfold.workflow.policies import Retry
 from fanfold.workflow.refusals import suggest
 from fanfold.workflow.value_checks import checked, flag, instance_of, one_or_several, positive_duration, text
+from fanfold_schemas.deferring import DeferLike, patience_of
 from fanfold_schemas.durations import Duration
 from fanfold_schemas.errors import WorkflowError
 
@@ -28,6 +29,9 @@ class HandlerOptions(TypedDict, total=False):
     """Whether a model call that was already answered gets the recorded answer. True by default."""
     record: bool
     """With False, the prompts and answers of its model calls are not stored, and so not reused. They are counted."""
+    defer: DeferLike | None
+    """Send its model calls through the provider's batch endpoint, at half price. After a duration such as `"6h"`, what
+    is unanswered is asked for at the ordinary price. By default the run decides, and False overrules it."""
     isolate: Literal["process"] | None
     """`"process"` runs each call in a separate process, where a timeout can kill it."""
 
@@ -46,6 +50,7 @@ HANDLER_CHECKS: Checks = {
     "effects": one_or_several,
     "cache": flag,
     "record": flag,
+    "defer": patience_of,
     "isolate": _isolate,
 }
 
@@ -55,4 +60,11 @@ def checked_options(options: Mapping[str, Any], allowed: Collection[str], checks
     for option in options:
         if option not in allowed:
             raise WorkflowError(f"It has no option {option!r}. {suggest(option, allowed)}")
-    return {option: checked(option, value, checks[option]) for option, value in options.items() if value is not None}
+    given = {option: checked(option, value, checks[option]) for option, value in options.items() if value is not None}
+    if given.get("defer") and given.get("record") is False:
+        raise WorkflowError("It has defer= and record=False, but a deferred call must be stored. Keep one.")
+    if given.get("defer") and given.get("batch"):
+        raise WorkflowError(
+            "It has defer= and batch=, but items may be grouped otherwise when they run again. Keep one."
+        )
+    return given

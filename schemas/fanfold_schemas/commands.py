@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstra
 from pydantic_core import to_json
 
 from fanfold_schemas import limits, marks, values
+from fanfold_schemas.deferring import Patience
 from fanfold_schemas.envelopes import COMMAND, Undecodable
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import check_run_id
@@ -20,7 +21,7 @@ EffectPolicy = Literal["keep", "redo"]
 Identity = Literal["same", "new"]
 """What a person says of effects that may be earlier ones under another name, node or key."""
 ChildState = Literal[
-    "running", "waiting", "blocked", "held", "halted", "succeeded", "failed", "discarded", "unevaluated"
+    "running", "deferred", "waiting", "blocked", "held", "halted", "succeeded", "failed", "discarded", "unevaluated"
 ]
 
 
@@ -64,6 +65,7 @@ class Trigger(_Body):
     priority: Annotated[int, Field(gt=-(2**31), lt=2**31)] = 0
     labels: Labels = {}
     budget: Budget | None = None
+    defer: Patience | None = None
     delivery: Delivery | None = None
 
 
@@ -145,6 +147,8 @@ class Rerun(_Body):
     scope: RerunScope = Field(default_factory=RerunScope)
     input: Value | None = None
     shadow: bool = False
+    defer: Patience | None = None
+    """By default only a move to another version goes on deferring."""
     effects: EffectPolicy | None = None
     identity: Identity | None = None
     version: Text | None = None
@@ -203,6 +207,7 @@ class StartChild(_Body):
     shadow: bool
     scope: RerunScope
     effects: EffectPolicy | None
+    defer: Patience | None = None
     kept_since: int = 0
     """If an earlier generation of the parent than this started the child last, the child may have lost its effects."""
 

@@ -23,6 +23,10 @@ class RunFacts(TypedDict, total=False):
     shadow: bool
     fresh: bool
     """Answers that earlier generations recorded are not used."""
+    defer: float
+    """The run's model calls go in batches, and may wait for this many seconds."""
+    lends: bool
+    """The step was cancelled. It runs as a shadow up to its deferred call, so that its batch can be cancelled too."""
     root: str
     """The top of the run's tree, which holds the budget. Absent if that is the run itself."""
     cause: str

@@ -167,6 +167,7 @@ CREATE TABLE ns.generations (
     base int,                  -- the generation that it runs again
     scope jsonb,               -- of that rerun: what was asked for, and what its plan says of items and children
     effects text,              -- 'keep' or 'redo': what to do about effects that differ from an earlier generation's
+    defer float8,              -- the seconds for which its model calls may wait for a provider's batch
     paused boolean NOT NULL,
     halt text,                 -- the cause for which nothing is dispatched until a resume, such as a spent budget
     ending text,               -- 'failed' or 'cancelled', once that is decided
@@ -226,6 +227,7 @@ CREATE TABLE ns.visits (
     ready int NOT NULL,
     running int NOT NULL,      -- dispatched
     delayed int NOT NULL,      -- before a retry
+    deferred int NOT NULL DEFAULT 0,  -- until a provider's batch has answered
     waiting int NOT NULL,
     held int NOT NULL,         -- for a person
     succeeded int NOT NULL,
@@ -1276,6 +1278,99 @@ BEGIN
                          AND p.id < (SELECT min(first_new_id) FROM ns.restores r, ns.doubted_runs d
                                      WHERE d.run_id = top AND r.noticed_at >= d.since));
 END $$;
+
+-- The deferred calls of one tree of runs that may share a batch. A process that has their credentials takes turns at it.
+CREATE TABLE ns.batch_queues (
+    id text COLLATE "C" PRIMARY KEY,
+    root text COLLATE "C" NOT NULL,
+    account text COLLATE "C" NOT NULL,  -- a slow hash of the endpoint and the credentials, which keeps accounts apart
+    url text NOT NULL,
+    model text NOT NULL,
+    patience float8 NOT NULL,           -- seconds after which a call is made at the ordinary price
+    parked_at float8 NOT NULL,          -- when its latest call came
+    due_at float8,                      -- of the next turn, or the end of the holder's lease; null if there is nothing to do
+    holder text,                        -- the turn that is under way
+    tended_at float8 NOT NULL DEFAULT 0,
+    wakes int NOT NULL DEFAULT 0,       -- how often in a row steps were woken to bring credentials, and none came
+    woken_at float8 NOT NULL,
+    most_requests int,                  -- in a batch, if the provider has refused a larger one
+    refusals int NOT NULL DEFAULT 0,    -- submissions in a row that did not go through
+    retry_at float8 NOT NULL DEFAULT 0,
+    note text,                          -- why its submissions are held up
+    halt text,                          -- the cause for which nothing is submitted until a resume
+    halted_at float8,                   -- when a step first halted its run for that
+    changed_at float8                   -- when a step last came back with another request than it had waited for
+) WITH (fillfactor = 50);
+CREATE INDEX ON ns.batch_queues (root);
+CREATE INDEX ON ns.batch_queues (due_at) WHERE due_at IS NOT NULL;
+
+-- A provider's batch. Its row is written before it is sent.
+CREATE TABLE ns.model_batches (
+    id text COLLATE "C" PRIMARY KEY,
+    queue text COLLATE "C" NOT NULL,
+    root text COLLATE "C" NOT NULL,
+    state text NOT NULL,                -- preparing, submitting, validating, running, cancelling, in_doubt, or how it ended
+    provider_id text COLLATE "C",
+    input_file text,
+    requests int NOT NULL,
+    answered int NOT NULL DEFAULT 0,
+    parked_at float8 NOT NULL,          -- when its earliest call came
+    created_at float8 NOT NULL,
+    sent_at float8,
+    doubted_at float8,                  -- since when the reply to its submission is known to be lost
+    polled_at float8 NOT NULL DEFAULT 0,
+    unwanted_at float8,                 -- since when no step waits for any of its calls
+    cancelled_as text,                  -- 'overdue' or 'unwanted'
+    downloads int NOT NULL DEFAULT 0,   -- that came to their end with lines missing
+    note text,                          -- its last trouble
+    ended_at float8
+);
+CREATE INDEX ON ns.model_batches (root);
+CREATE INDEX ON ns.model_batches (queue) WHERE ended_at IS NULL;
+CREATE INDEX ON ns.model_batches (provider_id) WHERE provider_id IS NOT NULL;
+
+-- A request that has no answer yet. The transaction that records its answer in model_calls deletes it.
+CREATE TABLE ns.deferred_calls (
+    id text COLLATE "C" PRIMARY KEY,    -- the same for all steps that would share its answer
+    queue text COLLATE "C" NOT NULL,
+    batch text COLLATE "C",
+    run_id text COLLATE "C" NOT NULL,
+    parked_at float8 NOT NULL,
+    refusals int NOT NULL DEFAULT 0,
+    inputs int NOT NULL,                -- what it counts as towards a batch's limit on requests
+    input_tokens bigint NOT NULL,       -- an estimate
+    max_output_tokens bigint,
+    is_open_ended boolean NOT NULL,     -- its size and its limit say little about its cost
+    facts text NOT NULL,                -- JSON: what is already known of its row in model_calls
+    request bytea NOT NULL
+);
+CREATE INDEX ON ns.deferred_calls (queue, parked_at) WHERE batch IS NULL;
+CREATE INDEX ON ns.deferred_calls (batch, id) WHERE batch IS NOT NULL;
+CREATE INDEX ON ns.deferred_calls (run_id);
+
+-- An item's wait for a deferred call. It is kept until a step of the item fails, since each step asks again in turn.
+CREATE TABLE ns.deferred_waits (
+    visit bigint NOT NULL,
+    index int NOT NULL,
+    cache_key text COLLATE "C" NOT NULL,
+    attempt int NOT NULL,               -- of the last step that parked for it
+    call text COLLATE "C" NOT NULL,
+    queue text COLLATE "C" NOT NULL,
+    run_id text COLLATE "C" NOT NULL,
+    root text COLLATE "C" NOT NULL,
+    parked_at float8 NOT NULL,
+    outcome text,                       -- 'answered', 'failed', or 'overdue': to be made at the ordinary price
+    status int,                         -- of a failure
+    response bytea,
+    is_due boolean NOT NULL,            -- the orchestrator has yet to wake the item for its outcome
+    PRIMARY KEY (visit, index, cache_key)
+);
+CREATE INDEX ON ns.deferred_waits (call) WHERE outcome IS NULL;
+CREATE INDEX ON ns.deferred_waits (queue) WHERE outcome IS NULL;
+CREATE INDEX ON ns.deferred_waits (root) WHERE is_due;
+
+GRANT INSERT, UPDATE, DELETE ON ns.batch_queues, ns.model_batches, ns.deferred_calls, ns.deferred_waits
+    TO fanfold_worker;
 
 -- Schedules, and what keeps a run from being deleted.
 

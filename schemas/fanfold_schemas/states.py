@@ -5,17 +5,17 @@ from typing import Literal, get_args
 from fanfold_schemas.transitions import Transitions
 
 ItemState = Literal[
-    "parked", "ready", "running", "delayed", "waiting", "held", "succeeded", "failed", "discarded", "unevaluated",
-    "cancelled",
+    "parked", "ready", "running", "delayed", "deferred", "waiting", "held", "succeeded", "failed", "discarded",
+    "unevaluated", "cancelled",
 ]  # fmt: skip
 ItemEvent = Literal[
-    "dispatch", "park", "admit", "requeue", "back_off", "wait", "hold", "set_aside", "succeed", "fail", "resolve",
-    "carry_over", "discard", "leave_unevaluated", "cancel", "follow_child", "await_child",
+    "dispatch", "park", "admit", "requeue", "back_off", "defer", "wait", "hold", "set_aside", "succeed", "fail",
+    "resolve", "carry_over", "discard", "leave_unevaluated", "cancel", "follow_child", "await_child",
 ]  # fmt: skip
 
 ITEM_STATES: tuple[ItemState, ...] = get_args(ItemState)
-LIVE_STATES: tuple[ItemState, ...] = ("parked", "ready", "running", "delayed", "waiting", "held")
-KEY_HOLDING_STATES: tuple[ItemState, ...] = ("ready", "running", "delayed")
+LIVE_STATES: tuple[ItemState, ...] = ("parked", "ready", "running", "delayed", "deferred", "waiting", "held")
+KEY_HOLDING_STATES: tuple[ItemState, ...] = ("ready", "running", "delayed", "deferred")
 """An item in one of these counts against the limit of its concurrency key."""
 
 ITEM: Transitions[ItemState, ItemEvent] = Transitions(
@@ -26,15 +26,17 @@ ITEM: Transitions[ItemState, ItemEvent] = Transitions(
         # Behind other items with the same concurrency key.
         "park": (("ready", "held", "failed"), "parked"),
         "admit": (("parked",), "ready"),
-        # After a lost step, a backoff, a resume or a redrive.
-        "requeue": (("running", "delayed", "held", "failed"), "ready"),
+        # After a lost step, a backoff, a batch, a resume or a redrive.
+        "requeue": (("running", "delayed", "deferred", "held", "failed"), "ready"),
         # Before a retry, or before an automatic redrive.
         "back_off": (("ready", "running", "waiting"), "delayed"),
+        # Until a provider's batch has answered its model calls, or those of its child run.
+        "defer": (("running",), "deferred"),
         # For a signal, a timer, or a child run that is itself waiting.
         "wait": (("running", "delayed", "waiting", "failed"), "waiting"),
         "hold": (("running",), "held"),
         # Its run is paused or halted, so it gives up its concurrency key.
-        "set_aside": (("parked", "ready", "running", "delayed", "held", "failed"), "held"),
+        "set_aside": (("parked", "ready", "running", "delayed", "deferred", "held", "failed"), "held"),
         "succeed": (("running", "waiting"), "succeeded"),
         "fail": (("ready", "running", "delayed", "waiting"), "failed"),
         # A person gives its output.
@@ -46,11 +48,11 @@ ITEM: Transitions[ItemState, ItemEvent] = Transitions(
         "cancel": ((*LIVE_STATES, "failed"), "cancelled"),
         # Its child run has changed, perhaps by a rerun. The item runs again, and then takes the child's state.
         "follow_child": (
-            ("running", "delayed", "waiting", "held", "succeeded", "failed", "discarded", "unevaluated"),
+            ("running", "delayed", "deferred", "waiting", "held", "succeeded", "failed", "discarded", "unevaluated"),
             "running",
         ),
         # Its child run has been told to cancel, and has yet to end.
-        "await_child": (("running", "waiting", "held", "failed"), "waiting"),
+        "await_child": (("running", "deferred", "waiting", "held", "failed"), "waiting"),
     },
 )
 

@@ -7,6 +7,7 @@ import sys
 
 import callers
 import pytest
+from batch_server import BatchServer
 from model_server import ModelServer, Reply, server_sent
 from model_steps import workflow
 from offline import offline
@@ -49,21 +50,23 @@ def answer(request):
     return Reply(raw=part(text, finishReason="STOP") | usage)
 
 
+def fan_out(flow, ask):
+    def blocking(prompt: str) -> str:
+        return ask(prompt)
+
+    async def awaiting(prompt: str) -> str:
+        return await ask(prompt)
+
+    handler = awaiting if inspect.iscoroutinefunction(ask) else blocking
+    flow.fanout(over="input", name="ask", concurrency=1, retry=Retry(attempts=1))(handler)
+
+
 @pytest.mark.parametrize("way", ["whole", "stream", "async_whole", "async_stream"])
 @pytest.mark.parametrize("library", COSTS, ids=lambda library: library.__name__)
 def test_cost_cache_and_budget(attempts_to_leave, cluster, library, way):
     cost, flow = COSTS[library], workflow(input=list[str])
     with ModelServer(answer) as server:
-        ask = library(server.url)[way]
-
-        def blocking(prompt: str) -> str:
-            return ask(prompt)
-
-        async def awaiting(prompt: str) -> str:
-            return await ask(prompt)
-
-        handler = awaiting if inspect.iscoroutinefunction(ask) else blocking
-        flow.fanout(over="input", name="ask", concurrency=1, retry=Retry(attempts=1))(handler)
+        fan_out(flow, library(server.url)[way])
         client = cluster.serve(flow)
 
         run = client.trigger(flow, ["one", "two", "three"], budget=1.99 * cost)
@@ -79,6 +82,23 @@ def test_cost_cache_and_budget(attempts_to_leave, cluster, library, way):
         view = client.wait(run, generation=client.rerun(run), timeout=60)
         assert (view.status, view.usage.cached_calls, view.usage.cost, len(server.requests)) == ("succeeded", 3, 0, 3)
         assert client.output(run, "ask") == ["answer 1", "answer 2", "answer 3"]
+    assert attempts_to_leave == []
+
+
+@pytest.mark.parametrize("way", ["whole", "async_whole"])
+@pytest.mark.parametrize("library", COSTS, ids=lambda library: library.__name__)
+def test_a_deferred_call_passes_through_the_library(attempts_to_leave, cluster, library, way):
+    flow = workflow(input=list[str])
+    with BatchServer() as provider:
+        provider.answer = lambda prompt: json.dumps({"text": "yes"}) if library is callers.instructor else "yes"
+        fan_out(flow, library(provider.url)[way])
+        client = cluster.serve(flow)
+        view = client.wait(run := client.trigger(flow, ["one", "two"], defer=True), timeout=60)
+        if library is callers.google_genai:
+            assert (view.status, view.causes[0].code, provider.targets) == ("blocked", "cannot_defer", [])
+        else:
+            assert (view.status, provider.sizes, provider.direct) == ("succeeded", [2], []), view.why
+            assert client.output(run, "ask") == ["yes", "yes"]
     assert attempts_to_leave == []
 
 

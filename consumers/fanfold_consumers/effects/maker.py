@@ -30,12 +30,14 @@ _MAX_LOST_TRANSACTIONS = 10
 
 
 def make(call: EffectCall) -> Any:
+    call.execution.check_parked()
     result = run_blocking(_EffectMaker(call, BLOCKING).result())
     call.execution.check_fence()
     return result
 
 
 async def make_async(call: EffectCall) -> Any:
+    call.execution.check_parked()
     result = await shielded(asyncio.create_task(_EffectMaker(call, AWAITING).result()))
     call.execution.check_fence()
     return result

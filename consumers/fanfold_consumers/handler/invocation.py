@@ -10,7 +10,7 @@ import traceback
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from fanfold_consumers.errors import Invalid
+from fanfold_consumers.errors import Deferred, Invalid
 from fanfold_consumers.handler.arguments import Binder, Fetcher
 from fanfold_consumers.handler.output_writer import Produced, any_large, outputs_of, store, store_stream
 from fanfold_consumers.handler.spans import make_current
@@ -32,6 +32,11 @@ if TYPE_CHECKING:
 _STEP_OVERHEAD = 64
 _STOPPING = StepFailure("returned", "The worker is stopping.")
 _UNTRIED = StepFailure("returned", "Another part of its batch did not finish.")
+
+
+def facts_of(work: Work) -> RunFacts:
+    facts: RunFacts = values.parse(work["arguments"][FACTS]) if FACTS in work["arguments"] else {}
+    return facts
 
 
 class Invoker:
@@ -76,7 +81,7 @@ class Invocation:
         self.work = work
         self.replay = replay
         self.binder = binder = invoker.binders.get((work["workflow"], work["node"]))
-        self.facts: RunFacts = values.parse(work["arguments"][FACTS]) if FACTS in work["arguments"] else {}
+        self.facts = facts_of(work)
         self.execution: Execution | None = None
         """The call that is under way."""
         self.error: BaseException | None = None
@@ -338,7 +343,7 @@ def _end(execution: Execution, produced: Produced | BaseException) -> Produced |
 
 
 def _finish(execution: Execution, produced: Produced | BaseException) -> Produced | BaseException:
-    """Run the finishers. If one raises, a call that had succeeded fails."""
+    """Run the finishers. If one raises, a call that had succeeded fails, and one that was to park does not."""
     error = _first_error(produced)
     if error is not None and issubclass(type(error), Invalid):
         error = error.__cause__ or error  # so that an answer which failed validation is asked afresh
@@ -348,6 +353,6 @@ def _finish(execution: Execution, produced: Produced | BaseException) -> Produce
             try:
                 finisher(error)
             except BaseException as raised:
-                if not isinstance(produced, BaseException):
+                if isinstance(produced, Deferred) or not isinstance(produced, BaseException):
                     produced = error = raised
     return produced

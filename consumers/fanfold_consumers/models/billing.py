@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fanfold_consumers.models.calls import NOTHING, UNKNOWN, Charge
-from fanfold_consumers.models.prices import Price, Terms
+from fanfold_consumers.models.prices import BATCH_TERMS, Price, Terms
 from fanfold_consumers.models.providers.answers import is_cut_short
 from fanfold_consumers.models.providers.usage import Bill, read_bill
 from fanfold_consumers.models.summary import RequestSummary
@@ -17,7 +17,9 @@ def charge_for(request: RequestSummary, prices: Mapping[str, Price], fields: Map
     bill = read_bill(fields, model or request.model, request.url)
     if bill is None:
         return NOTHING if request.is_free else UNKNOWN
-    cost = _cost(request, prices, bill, model, request.terms if bill.terms is None else bill.terms)
+    # An answer from OpenAI's batches names the ordinary tier.
+    terms = request.terms if bill.terms is None or request.terms == BATCH_TERMS else bill.terms
+    cost = _cost(request, prices, bill, model, terms)
     if cost is None:
         return (
             Charge(bill.usage, 0.0)

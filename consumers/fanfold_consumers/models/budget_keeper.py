@@ -171,11 +171,10 @@ class BudgetKeeper:
         with session.transaction():
             session.execute(_BEGIN)
             if contested := [root for root in roots if self._shares[root].waiting]:
-                session.execute(_LOCK, [contested])
-                for root, dollars, tokens, *sums, calls in session.rows(_READ, [contested, self._holder]):
-                    own = rows[root] or dict.fromkeys(("calls", "dollars", "tokens"), 0)
-                    held = Amount(sums[2] + own["dollars"], sums[3] + own["tokens"])
-                    account = Account(root, (dollars, tokens), Amount(*sums[:2]), held, calls + int(own["calls"]))
+                for account in locked_accounts(session, contested, self._holder):
+                    root = account.root
+                    if own := rows[root]:
+                        account.hold(Amount(own["dollars"], own["tokens"]), int(own["calls"]))
                     decided = _in_turn(account, self._shares[root].waiting)
                     decisions += decided
                     if new := [share for share, refusal in decided if refusal is None and share.request.forecast]:
@@ -183,6 +182,15 @@ class BudgetKeeper:
             written = to_json([{"root": root, **row} for root, row in rows.items()]).decode()
             session.execute(_WRITE, {"rows": written, "holder": self._holder, "lease": _LEASE_SECONDS})
         return decisions
+
+
+def locked_accounts(session: Session, roots: list[str], holder: str) -> list[Account]:
+    """Without what `holder` has reserved. No other can reserve more until the transaction ends."""
+    session.execute(_LOCK, [roots])
+    return [
+        Account(root, (dollars, tokens), Amount(*sums[:2]), Amount(*sums[2:]), calls)
+        for root, dollars, tokens, *sums, calls in session.rows(_READ, [roots, holder])
+    ]
 
 
 def _in_turn(account: Account, waiting: Iterable[Share]) -> _Decisions:

@@ -42,9 +42,16 @@ class Account:
                 return self._reached(unit, taken, (forecast.at_limit or forecast.likely)[unit])
         return "go"
 
-    def hold(self, amount: Amount) -> None:
+    def refusal_near_the_end(self, likely: Amount) -> Cause | None:
+        """For calls that will not all fit, once enough of the budget has been used."""
+        for unit, limit in enumerate(self.budget):
+            if limit is not None and limit * _LEAST_SPENT <= self.spent[unit] > limit - likely[unit]:
+                return self._reached(unit, self.spent[unit], 0)
+        return None
+
+    def hold(self, amount: Amount, calls: int = 1) -> None:
         self.held = Amount(self.held.dollars + amount.dollars, self.held.tokens + amount.tokens)
-        self.calls += 1
+        self.calls += calls
 
     def _reached(self, unit: int, spent: float, needed: float) -> Cause:
         dollars, tokens = self.budget

@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from fanfold_consumers.concurrency.bridge import Bridge
@@ -10,10 +11,11 @@ from fanfold_consumers.errors import Halted, Interrupt, Stopped
 from fanfold_consumers.models.admission import CallAdmission, TooLarge, target_name
 from fanfold_consumers.models.blame import UsedAnswer
 from fanfold_consumers.models.policy import USUAL_POLICY, CallPolicy
-from fanfold_consumers.models.prices import TokenUsage
+from fanfold_consumers.models.prices import Price, TokenUsage
 from fanfold_consumers.models.spans import report_span
 from fanfold_consumers.models.step_calls import StepCalls
 from fanfold_consumers.models.summary import RequestSummary
+from fanfold_consumers.ports.deferrals import Wait
 from fanfold_consumers.ports.model_log import (
     AnswerRef,
     BatchShare,
@@ -45,12 +47,31 @@ NOTHING = Charge(TokenUsage(0, 0), 0.0)
 UNKNOWN = Charge()
 
 
+def add_charge(
+    facts: CallFacts, charge: Charge, request: RequestSummary, prices: Mapping[str, Price]
+) -> tuple[TokenUsage, float | None]:
+    """Returns what a budget counts."""
+    usage, cost, estimate = charge
+    if usage:
+        facts["input_tokens"], facts["output_tokens"] = usage.input_tokens, usage.output_tokens
+    elif size := request.size:
+        usage = TokenUsage(size.input_tokens, size.guessed_output_tokens)
+        facts["estimated_tokens"] = usage.tokens
+        estimate = request.estimated_cost(usage, prices, facts["model"])
+    if cost is not None:
+        facts["cost"] = cost
+    elif estimate is not None:
+        facts["estimated_cost"] = estimate
+    return usage or TokenUsage(0, 0), estimate if cost is None else cost
+
+
 class MeteredCall:
     admission: CallAdmission | None = None
     """None if there was nothing to wait for."""
     has_waited = False
     _number = _tries = 0
-    _cache_key = ""
+    cache_key = ""
+    """Empty if its answer is not to be used again."""
     _share: BatchShare | None = None
 
     def __init__(
@@ -86,24 +107,49 @@ class MeteredCall:
         execution.check_fence()
         if step.interrupt and self.may_be_held:
             raise step.interrupt
+        if step.is_retry or execution.replay:
+            await step.read_waits(self.bridge)
         # 0.1.0 kept the answers of some endpoints that are now unknown, so those are looked up too.
-        if execution.handler.cache and self._may_keep and self.may_be_held:
-            self._number = number = step.take_number(self.request.digest)
-            item = None if execution.handler.batch else execution.key
-            self._cache_key = digest(work["node"], work["visit"], item, self.request.digest, number)
-            if execution.handler.batch:
-                self._share = step.share_of(self.request.digest, number)
-            generation, is_fresh = work["generation"], execution.facts.get("fresh", False)
-            if (generation > 1 and not is_fresh) or step.is_retry or execution.is_repeat or execution.replay:
-                question = execution.ids.run_id, execution.key, self._cache_key, generation, is_fresh, execution.replay
+        if (execution.handler.cache or step.may_park) and self._may_keep and self.may_be_held:
+            self._take_key()
+            is_rerun = work["generation"] > 1 and not execution.facts.get("fresh")
+            if is_rerun or step.is_retry or execution.is_repeat or execution.replay:
                 with execution.clock_stopped():
-                    answer = await self.log.look_up(self.bridge, CallLookup(*question, self._share))
+                    answer = await self.log.look_up(self.bridge, self.lookup())
                 if answer:
                     await self._reuse(answer)
                     return answer
-        if execution.replay:
+        if execution.replay and not ("lends" in execution.facts and self.wait):
             raise Stopped(ReplayNeedsCall(execution.root_run_id))
         return None
+
+    def _take_key(self) -> None:
+        execution, work, step = self.execution, self.execution.work, self.step
+        self._number = number = step.take_number(self.request.digest)
+        item = None if execution.handler.batch else execution.key
+        self.cache_key = digest(work["node"], work["visit"], item, self.request.digest, number)
+        if not execution.handler.cache:  # it is kept only for the steps that follow a parked one
+            self.cache_key = digest(self.cache_key, execution.step.visit)
+        if execution.handler.batch:
+            self._share = step.share_of(self.request.digest, number)
+        if step.may_park:
+            step.asked.add(self.cache_key)
+
+    def lookup(self) -> CallLookup:
+        execution, facts = self.execution, self.execution.facts
+        question = execution.ids.run_id, execution.key, self.cache_key, execution.work["generation"]
+        return CallLookup(*question, facts.get("fresh", False), execution.replay and "lends" not in facts, self._share)
+
+    @property
+    def wait(self) -> Wait | None:
+        """Set if an earlier step parked for this call."""
+        return self.step.waits.get(self.cache_key) if self.step.waits else None
+
+    def facts_for_later(self) -> CallFacts:
+        """For a call that is recorded when its batch has ended."""
+        facts = self._facts(self.request.model, "application/json")
+        self._add_keys(facts, truncated=False)
+        return facts
 
     async def admit(self) -> Slowdown | None:
         """Wait, off the clock, until the call may be made. Returns a slowdown that outlasts `max_wait`."""
@@ -122,7 +168,7 @@ class MeteredCall:
     def give_up(self, error: BaseException | None = None) -> None:
         """The call has ended without an answer that can be used again."""
         step = self.step
-        if self._cache_key:
+        if self.cache_key:
             step.free_number(self.request.digest, self._number)
         if self.admission:
             self.admission.withdraw()
@@ -147,8 +193,8 @@ class MeteredCall:
         """Make the call durable. Without an `error`, `response` is the answer, or the receipt for a `job`."""
         facts = self._facts(bounded(model, 200) if model else self.request.model, content_type)
         facts["status"] = status
-        charged, dollars = self._add_charge(facts, charge)
-        is_reusable = error is None and self._cache_key and self.keeps_bodies
+        charged, dollars = add_charge(facts, charge, self.request, self.policy.prices)
+        is_reusable = error is None and self.cache_key and self.keeps_bodies
         if is_reusable:
             self._add_keys(facts, truncated)
         if error is not None:
@@ -169,38 +215,25 @@ class MeteredCall:
         if is_reusable:
             self._note_use(facts["key"], facts["id"], cached=False, truncated=truncated)
 
-    def _add_charge(self, facts: CallFacts, charge: Charge) -> tuple[TokenUsage, float | None]:
-        """Returns what a budget counts."""
-        usage, cost, estimate = charge
-        if usage:
-            facts["input_tokens"], facts["output_tokens"] = usage.input_tokens, usage.output_tokens
-        elif size := self.request.size:
-            usage = TokenUsage(size.input_tokens, size.guessed_output_tokens)
-            facts["estimated_tokens"] = usage.tokens
-            estimate = self.request.estimated_cost(usage, self.policy.prices, facts["model"])
-        if cost is not None:
-            facts["cost"] = cost
-        elif estimate is not None:
-            facts["estimated_cost"] = estimate
-        return usage or TokenUsage(0, 0), estimate if cost is None else cost
-
     def _add_keys(self, facts: CallFacts, truncated: bool) -> None:
         if share := self._share:
             facts["pool"], facts["holder"] = share.pool, share.holder
             facts["holder_visit"], facts["holder_items"] = share.visit, share.items
         else:
-            facts["cache_key"] = self._cache_key
+            facts["cache_key"] = self.cache_key
         if truncated:
             facts["truncated"] = True
 
     async def _reuse(self, answer: RecordedAnswer) -> None:
+        if self.wait:  # the step is only taking up where it parked
+            return self._note_use(answer.key, answer.id, cached=False, truncated=False)
         facts = self._facts(answer.model, answer.content_type)
         facts["source"], facts["status"] = answer.id, 200 if self.request.url else None
-        self._add_charge(facts, NOTHING)
+        add_charge(facts, NOTHING, self.request, self.policy.prices)
         if self._share:
             facts["pool"] = self._share.pool
         await self._write(CallRecord(facts, b"", b""))
-        self._note_use(answer.key, answer.id, cached=True, truncated=False)
+        return self._note_use(answer.key, answer.id, cached=True, truncated=False)
 
     async def _write(self, record: CallRecord) -> None:
         report_span(record.facts)
@@ -208,7 +241,7 @@ class MeteredCall:
             await self.log.record(self.bridge, record)
 
     def _note_use(self, key: str, call_id: str, cached: bool, truncated: bool) -> None:
-        ref = AnswerRef(key, call_id, self._cache_key, self._share.pool if self._share else None)
+        ref = AnswerRef(key, call_id, self.cache_key, self._share.pool if self._share else None)
         times = self._asked_at, time.monotonic()
         self.step.answers.append(UsedAnswer(ref, cached, truncated, *times, self.execution.effects_made))
 

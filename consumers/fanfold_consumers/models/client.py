@@ -10,6 +10,7 @@ from fanfold_consumers.concurrency.bridge import AWAITING, BLOCKING, in_event_lo
 from fanfold_consumers.models import attribution
 from fanfold_consumers.models.background import poll
 from fanfold_consumers.models.calls import MeteredCall
+from fanfold_consumers.models.deferral.access import BatchAccess, Endpoint, lasting_headers
 from fanfold_consumers.models.exchange import Exchange
 from fanfold_consumers.models.network.dual_client import DualClient, caller_blocks
 from fanfold_consumers.models.network.upstream import Upstream
@@ -24,7 +25,7 @@ class HttpClient(DualClient):
         self, policy: CallPolicy, models: Sequence[str], others: Sequence[str], options: Mapping[str, Any]
     ) -> None:
         super().__init__(**options)
-        self._policy = policy
+        self._policy, self._options = policy, options
         self._declared = DeclaredEndpoints(pattern_of(models), pattern_of(others))
         attribution.follow_thread_pools()
 
@@ -58,6 +59,11 @@ class HttpClient(DualClient):
     ) -> httpx2.Response:
         parsed = ModelRequest(target, request.read() if blocking else await request.aread())
         call = MeteredCall(execution, BLOCKING if blocking else AWAITING, parsed.summary, self._policy)
-        return await Exchange(call, request, parsed).respond(
+
+        def access(endpoint: Endpoint) -> BatchAccess:
+            auth = options.get("auth", httpx2.USE_CLIENT_DEFAULT)
+            return BatchAccess(endpoint, target, lasting_headers(request), auth, self._options, self._policy.prices)
+
+        return await Exchange(call, request, parsed, access).respond(
             partial(Upstream.open, self, blocking, request, options), stream
         )

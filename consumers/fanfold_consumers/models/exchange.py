@@ -12,7 +12,8 @@ from pydantic_core import from_json, to_json
 from fanfold_consumers.models import hand_backs
 from fanfold_consumers.models.billing import charge_for, is_truncated
 from fanfold_consumers.models.calls import NOTHING, UNKNOWN, MeteredCall
-from fanfold_consumers.models.network.upstream import Upstream, fill
+from fanfold_consumers.models.deferral.step import Lender, StepDeferral
+from fanfold_consumers.models.network.upstream import NEVER_SENT, Upstream, fill
 from fanfold_consumers.models.patience import Patience
 from fanfold_consumers.models.providers.answers import reported_error, stop_reasons, unfinished_job
 from fanfold_consumers.models.providers.refusals import error_message, read_refusal, status_behind
@@ -22,10 +23,6 @@ from fanfold_consumers.models.providers.usage import read_model
 from fanfold_consumers.models.relay import Relay
 from fanfold_consumers.ports.model_log import Slowdown
 
-_NEVER_SENT = (
-    httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError, httpx2.LocalProtocolError,
-    httpx2.UnsupportedProtocol,
-)  # fmt: skip
 _GATEWAY_GAVE_UP = (504, 524)
 """The model behind it may have gone on, and billed."""
 _REPLACED_HEADERS = (b"content-encoding", b"content-length", b"transfer-encoding")
@@ -35,7 +32,8 @@ _Headers = list[tuple[bytes, bytes]]
 class Exchange:
     _patience: Patience | None = None
 
-    def __init__(self, call: MeteredCall, request: httpx2.Request, parsed: ModelRequest) -> None:
+    def __init__(self, call: MeteredCall, request: httpx2.Request, parsed: ModelRequest, access: Lender) -> None:
+        self._access = access
         self._call = call
         self._request = request
         self._parsed = parsed
@@ -47,9 +45,22 @@ class Exchange:
             if failure := step.failures.get(call.request.digest):
                 raise failure
             step.excuse = None
+        if not (step.patience or step.is_retry or call.execution.replay):
+            return await self._respond(send, stream, None)
+        deferral = StepDeferral.of(call.execution)
+        with deferral.watching(call):
+            return await self._respond(send, stream, deferral)
+
+    async def _respond(
+        self, send: Callable[[], Awaitable[Upstream]], stream: bool, deferral: StepDeferral | None
+    ) -> httpx2.Response:
+        call, step = self._call, self._call.step
         try:
             if answer := await call.recall():
                 return self._response(200, [(b"content-type", answer.content_type.encode())], answer.response)
+            if deferral and (failed := await deferral.defer(call, self._parsed, self._access)):
+                headers = [(b"content-type", b"application/json"), (b"x-should-retry", b"false")]
+                return self._response(failed.status or 500, headers, failed.response or b"")
             while not (slowdown := await call.admit()):
                 if (response := await self._try(send, stream)) is not None:
                     return response
@@ -72,9 +83,7 @@ class Exchange:
                 framing = unframed
             body = b"" if framing else await upstream.read()
         except BaseException as error:
-            await call.record(
-                NOTHING if isinstance(error, _NEVER_SENT) else UNKNOWN, error=self._parsed.describe(error)
-            )
+            await call.record(NOTHING if isinstance(error, NEVER_SENT) else UNKNOWN, error=self._parsed.describe(error))
             raise self._parsed.without_credentials(error) from None
         if framing:
             return await self._streamed(upstream, Relay(call, self._parsed, upstream, EventReader(framing)), stream)

@@ -32,8 +32,8 @@ _REMEMBERED_TARGETS = 4096
 class PostgresModelLog:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._records = GroupCommit(database, _write)
-        self._lookups = GroupCommit(database, _look_up)
+        self._records = GroupCommit(database, write_all)
+        self._lookups = GroupCommit(database, look_up_all)
         self._results = GroupCommit(database, _settle)
         self._limit_queries = GroupCommit(database, self._read_limits)
         self._new_slowdowns = GroupCommit(database, _slow_down)
@@ -122,7 +122,7 @@ def _naming(run_id: str, node: str, answers: Sequence[AnswerRef]) -> dict[str, s
     return {"run_id": run_id, "node": node, "answers": to_json([answer._asdict() for answer in answers]).decode()}
 
 
-def _write(session: Session, records: list[CallRecord]) -> list[None]:
+def write_all(session: Session, records: list[CallRecord]) -> list[None]:
     facts, requests, responses = map(list, zip(*records, strict=True))
     session.execute(statements.WRITE, [to_json(facts).decode(), requests, responses])
     return [None] * len(records)
@@ -134,7 +134,7 @@ def _settle(session: Session, results: list[JobResult]) -> list[None]:
     return [None] * len(results)
 
 
-def _look_up(session: Session, lookups: list[CallLookup]) -> list[RecordedAnswer | None]:
+def look_up_all(session: Session, lookups: list[CallLookup]) -> list[RecordedAnswer | None]:
     """A batch looks in its pool first. 0.1.0 had none, and kept batches' answers under keys of their own."""
     found: list[RecordedAnswer | None] = [None] * len(lookups)
     pooled = {}

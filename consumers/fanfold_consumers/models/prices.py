@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 Terms = tuple[tuple[str, str], ...]
 """What changes a model's prices, such as a service tier. It is the `price_context` of genai-prices."""
+BATCH_TERMS: Terms = (("processing", "batch"),)
+_BATCH_SHARE = 0.5
 
 
 class TokenUsage(NamedTuple):
@@ -40,7 +42,8 @@ def check_amount(name: str, amount: object) -> None:
 class Price:
     """What a model costs, in dollars per million tokens, for `http_client(prices={"my-model": Price(0.5, 1.5)})`.
 
-    Give one for a model that the bundled prices lack, or for which you pay another rate.
+    Give one for a model that the bundled prices lack, or for which you pay another rate. A deferred call
+    costs half of it.
     """
 
     input: float
@@ -77,7 +80,8 @@ def cost_of(
     """Dollars, by the first name in `models` that has a price. The user's own prices come first. None if unknown."""
     for model in models:
         if model in own:
-            return own[model].of(usage) if usage.tokens or not usage.details else None
+            share = _BATCH_SHARE if BATCH_TERMS[0] in terms else 1
+            return share * own[model].of(usage) if usage.tokens or not usage.details else None
     for model in models:
         # Some prices change with the date or the hour.
         if tariff := _tariff(model, url, terms, seller, int(time.time()) // 60):

@@ -5,11 +5,14 @@ from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 
+from fanfold_consumers.concurrency.bridge import Bridge
 from fanfold_consumers.errors import Interrupt, Invalid
 from fanfold_consumers.models.blame import UsedAnswer, blamed
 from fanfold_consumers.ports.budgets import BudgetHold
+from fanfold_consumers.ports.deferrals import Wait
 from fanfold_consumers.ports.model_log import BatchShare
 from fanfold_consumers.step.execution import Execution, StepState, step_ref
+from fanfold_schemas.deferring import combined_patience
 from fanfold_schemas.ids import digest, new_id
 
 
@@ -31,9 +34,28 @@ class StepCalls(StepState):
         self.holds: dict[BudgetHold, str | None] = {}
         """Shares of the budget. One that lasts until the handler has got on with something has a name."""
         self.is_retry = any(not step["step_id"].endswith(".1") for step in execution.work["steps"])
+        self.patience = 0.0
+        """How long its calls may wait for a batch. 0 if they are not deferred."""
+        if execution.services.deferrals:
+            self.patience = combined_patience(execution.handler.defer, execution.facts.get("defer"))
+        self.waits: dict[str, Wait] | None = None
+        """By cache key: the calls that earlier steps of its item deferred. None until they have been read."""
+        self.asked: set[str] = set()
+        """The cache keys of its calls, if it may park."""
         self._unrecorded: dict[object, Callable[[], None]] = {}
         self._numbered: dict[tuple[str, int], object] = {}
         execution.finishers += (self._finish,)
+
+    @property
+    def may_park(self) -> bool:
+        return bool(self.patience or self.waits)
+
+    async def read_waits(self, bridge: Bridge) -> None:
+        """Whatever its node now says, since a deploy may have changed that."""
+        execution, deferrals = self.execution, self.execution.services.deferrals
+        if self.waits is None and deferrals and (self.is_retry or "lends" in execution.facts):
+            with execution.clock_stopped():
+                self.waits = await deferrals.waits(bridge, execution.step)
 
     def take_number(self, digest: str) -> int:
         """Numbers identical requests, so that each has an answer of its own in the cache."""

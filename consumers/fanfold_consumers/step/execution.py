@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Self
 
 from fanfold_consumers.app import Handler
-from fanfold_consumers.errors import Fenced
+from fanfold_consumers.errors import Fenced, Interrupt
 from fanfold_consumers.step.services import Services
 from fanfold_foundation import forks
 from fanfold_schemas.effects.rows import GenerationRef
@@ -28,8 +28,8 @@ class Execution:
 
     __slots__ = (
         "_fork_depth", "_states", "_stopped_at", "_stops", "deadline", "effects_made", "facts", "failed", "fenced",
-        "finishers", "finishers_block", "handler", "ids", "is_repeat", "protections", "replay", "services",
-        "stalled_for", "work",
+        "finishers", "finishers_block", "handler", "ids", "is_repeat", "parked_by", "protections", "replay",
+        "services", "stalled_for", "work",
     )  # fmt: skip
 
     def __init__(self, services: Services, handler: Handler, ids: Ids, work: Work, facts: RunFacts, replay: bool):
@@ -47,6 +47,8 @@ class Execution:
         """For how long other handlers have kept it from running, which is added to its deadline."""
         self.fenced = False
         """Its outcome no longer counts, so it must start no effect and no model call."""
+        self.parked_by: Interrupt | None = None
+        """It lacks an answer and will run again, so it must start no effect, even if it has caught this."""
         self.protections = 0
         """How many `protected` blocks it is in."""
         self.effects_made = 0
@@ -97,6 +99,10 @@ class Execution:
     def check_fence(self) -> None:
         if self.fenced:
             raise Fenced("The step has timed out, or been superseded or cancelled.")
+
+    def check_parked(self) -> None:
+        if self.parked_by:
+            raise self.parked_by
 
     @contextmanager
     def clock_stopped(self) -> Iterator[None]:

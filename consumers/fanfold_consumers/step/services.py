@@ -6,6 +6,7 @@ from typing import Any
 
 from fanfold_consumers.app import App
 from fanfold_consumers.concurrency.pools import EventLoop
+from fanfold_consumers.ports.deferrals import DeferredCalls
 from fanfold_consumers.ports.ledger import Ledger
 from fanfold_consumers.ports.model_log import ModelLog
 from fanfold_consumers.ports.runs import RunDirectory
@@ -28,6 +29,8 @@ class Services:
     model_log: ModelLog
     sender: Sender
     runs: RunDirectory
+    deferrals: DeferredCalls | None = None
+    """Without it every model call is made at once."""
     code: CodeDigests = field(init=False)
     surveys: dict[object, Any] = field(init=False, default_factory=dict)
     """Of the earlier effects of the visits that were served last. `effects.identity` keeps them."""

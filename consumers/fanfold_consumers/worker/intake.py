@@ -12,7 +12,7 @@ from confluent_kafka import KafkaException, Message
 
 from fanfold_consumers.concurrency.turn import Turn
 from fanfold_consumers.connections import Connections, RefusalReason
-from fanfold_consumers.handler.invocation import Invoker
+from fanfold_consumers.handler.invocation import Invoker, facts_of
 from fanfold_consumers.worker import claims
 from fanfold_consumers.worker.claims import RecordClaim, StepRange, Verdict
 from fanfold_consumers.worker.restore_watch import RestoreWatch
@@ -199,6 +199,8 @@ class Intake:
         kept: defaultdict[str, dict[StepRef, Step]] = defaultdict(dict)
         for ref, step in zip(record.steps, record.work["steps"], strict=True):
             kept[verdicts.get((ids.run_id, ref), "run")][ref] = step
+        if "skip" in kept and "lends" in facts_of(record.work):
+            kept["replay"] = kept.pop("skip")
         if "orphan" in kept:
             error = f"The run {ids.run_id!r} has no step {ids.step_id!r}."
             refusals.append(self._refusal(record.message, ids, "orphan", error))

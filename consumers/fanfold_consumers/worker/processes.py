@@ -9,6 +9,7 @@ from typing import Any
 from fanfold_consumers.app import App
 from fanfold_consumers.effects.postgres_ledger import PostgresLedger
 from fanfold_consumers.messages.kafka_sender import KafkaSender
+from fanfold_consumers.models.deferral.parking import PostgresDeferredCalls
 from fanfold_consumers.models.postgres_log import PostgresModelLog
 from fanfold_consumers.step.execution import current_execution
 from fanfold_consumers.step.services import Services
@@ -37,6 +38,7 @@ def services_on(app: App, settings: Settings, worker_id: str, database: Database
         PostgresModelLog(database),
         KafkaSender(settings, database, producer, store, app.graphs),
         PostgresRunDirectory(database),
+        PostgresDeferredCalls(database),
     )
 
 

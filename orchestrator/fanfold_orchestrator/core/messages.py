@@ -49,7 +49,7 @@ class Unusable(Received):
 
 @dataclass(slots=True, frozen=True)
 class TimerDue:
-    """The time has come for a retry, a deadline or a wait's timeout."""
+    """The time has come for a retry, a deadline, a wait's timeout, or a step whose deferred calls have an outcome."""
 
     run_id: str
     step: StepRef
@@ -65,6 +65,14 @@ class StepLost:
     step: StepRef
     worker_died: bool
     """Or else its work record or its result has vanished."""
+
+
+@dataclass(slots=True, frozen=True)
+class CredentialsWanted:
+    """A cancelled step's batch is still at its provider, and no worker has the credentials to cancel it."""
+
+    run_id: str
+    step: StepRef
 
 
 @dataclass(slots=True, frozen=True)
@@ -93,7 +101,7 @@ class Fault:
     error: str
 
 
-Message = Received | TimerDue | StepLost | LateEffects | DeferralDue | Fault
+Message = Received | TimerDue | StepLost | CredentialsWanted | LateEffects | DeferralDue | Fault
 
 
 def interpret(names: Names, topic: str, ids: Ids, origin: str, record: bytes, written_at: int = 0) -> Received:

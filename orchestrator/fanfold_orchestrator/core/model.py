@@ -127,6 +127,7 @@ class Generation:
     identities: dict[str, Identity] = field(default_factory=dict)
     rechecked: list[int] = field(default_factory=list)
     corrected: bool = False
+    defer: float | None = None
     input_as_sent: str | None = None
     awaits_admission: bool = False
     ended_at: float | None = None

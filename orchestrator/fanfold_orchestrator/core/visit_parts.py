@@ -17,6 +17,7 @@ class ItemCounts:
     ready: int = 0
     running: int = 0
     delayed: int = 0
+    deferred: int = 0
     waiting: int = 0
     held: int = 0
     succeeded: int = 0
@@ -30,7 +31,7 @@ class ItemCounts:
 
     @property
     def live(self) -> int:
-        return self.parked + self.ready + self.running + self.delayed + self.waiting + self.held
+        return self.parked + self.ready + self.running + self.delayed + self.deferred + self.waiting + self.held
 
 
 @dataclass(slots=True)

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from fanfold_orchestrator.core.messages import (
     CommandMessage,
+    CredentialsWanted,
     Fault,
     LateEffects,
     Message,
@@ -50,7 +51,7 @@ def load_state(store: Store, unit: UnitOfWork, messages: Sequence[Message]) -> N
                     items[run_id, step[0]].add(step[1])
         elif isinstance(message, CommandMessage):
             received.append(message.command)
-        elif isinstance(message, TimerDue | StepLost):
+        elif isinstance(message, TimerDue | StepLost | CredentialsWanted):
             items[message.run_id, message.step[0]].add(message.step[1])
         elif isinstance(message, LateEffects | Fault):
             run_ids.add(message.run_id)

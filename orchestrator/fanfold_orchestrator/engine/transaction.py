@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from fanfold_orchestrator.core import messages as kinds
-from fanfold_orchestrator.core.rules import letters, progress, results, timers
+from fanfold_orchestrator.core.rules import dispatch, letters, progress, results, timers
 from fanfold_orchestrator.core.rules.commands import apply_command
 from fanfold_orchestrator.core.unit_of_work import Prefetched, UnitOfWork
 from fanfold_orchestrator.engine.deferrals import Deferrals
@@ -58,6 +58,8 @@ def _apply(unit: UnitOfWork, message: kinds.Message) -> None:
             timers.apply_timer(unit, message)
         case kinds.StepLost():
             timers.apply_loss(unit, message)
+        case kinds.CredentialsWanted():
+            dispatch.ask_for_credentials(unit, message)
         case kinds.RefusalMessage():
             letters.for_refusal(unit, message)
         case kinds.Unusable():

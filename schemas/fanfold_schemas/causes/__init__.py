@@ -8,6 +8,7 @@ from pydantic_core import from_json
 
 from fanfold_schemas.causes import (
     admissions,
+    deferrals,
     effect_identity,
     effects,
     health,
@@ -27,6 +28,7 @@ from fanfold_schemas.errors import Cause, Stated
 __all__ = [
     "admissions",
     "decode_cause",
+    "deferrals",
     "effect_identity",
     "effects",
     "health",

@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+from deferred_cases import case, protocol, served  # noqa: F401
 from harness import Cluster, namespace_on
 from model_server import ModelServer
 from model_steps import Run

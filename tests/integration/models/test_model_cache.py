@@ -81,8 +81,10 @@ def test_a_first_attempt_looks_nothing_up(cluster, server):
         return [await ask("Invent a ticket") for _ in numbers]
 
     with pytest.MonkeyPatch.context() as patch:
-        look_up = postgres_log._look_up
-        patch.setattr(postgres_log, "_look_up", lambda session, group: lookups.extend(group) or look_up(session, group))
+        look_up = postgres_log.look_up_all
+        patch.setattr(
+            postgres_log, "look_up_all", lambda session, group: lookups.extend(group) or look_up(session, group)
+        )
         client = cluster.serve(flow)
     run = client.trigger(flow, list(range(40)))
     assert client.wait(run, timeout=60).status == "succeeded"

@@ -8,6 +8,11 @@ import httpx2
 
 from fanfold_consumers.models.network.dual_client import DualClient
 
+NEVER_SENT = (
+    httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError, httpx2.LocalProtocolError,
+    httpx2.UnsupportedProtocol,
+)  # fmt: skip
+
 
 class Upstream:
     """A response whose body is still to come. For a caller that blocks, its coroutines never suspend."""

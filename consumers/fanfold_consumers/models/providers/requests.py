@@ -128,6 +128,11 @@ class ModelRequest:
             target.is_moderation and bool(_FREE_MODEL.fullmatch(model)),
         )
 
+    @property
+    def is_stored_whole(self) -> bool:
+        """Whether nothing had to be blanked in the copy that is kept."""
+        return self.summary.body == self._body and self._secrets is self.target.secrets
+
     def scrub(self, data: bytes) -> bytes:
         """An error's text, without anything in the request that may be a credential."""
         suspects = credentials.suspected_credentials(self.target.url, self.target.headers, self._body)

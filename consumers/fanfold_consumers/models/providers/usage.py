@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fanfold_consumers.models.prices import Terms, TokenUsage, providers_for
+from fanfold_consumers.models.prices import BATCH_TERMS, Terms, TokenUsage, providers_for
 
 if TYPE_CHECKING:
     from genai_prices.types import UsageExtractor
@@ -95,7 +95,7 @@ def terms_of(fields: Fields) -> Terms:
     named = fields.get("service_tier") or fields.get("serviceTier") or fields.get("trafficType")
     tier = str(named.get("type") if isinstance(named, dict) else named).lower()
     terms: Terms = (("service_tier", _TIERS[tier]),) if tier in _TIERS else ()
-    terms += (("processing", "batch"),) if tier == "batch" else ()
+    terms += BATCH_TERMS if tier == "batch" else ()
     return terms + ((("speed", "fast"),) if fields.get("speed") == "fast" else ())
 
 

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from fanfold_orchestrator.core.model import Generation, Item, Run, Visit
-from fanfold_orchestrator.core.rules import items
+from fanfold_orchestrator.core.rules import items, status
 from fanfold_orchestrator.core.rules.work import step_ids
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import limits, values
@@ -89,6 +89,7 @@ def start(unit: UnitOfWork, visit: Visit, item: Item) -> None:
         shadow=generation.shadow,
         scope=scope,
         effects=generation.effects,
+        defer=generation.defer,
         kept_since=_kept_since(visit) if (scope.start or scope.moving) and generation.spec.has_effects else 0,
     )
     unit.send(start_command_id(ids.step_id), body, ids)
@@ -97,7 +98,7 @@ def start(unit: UnitOfWork, visit: Visit, item: Item) -> None:
 def has_live_child(item: Item) -> bool:
     if item.state == "held":
         return item.reason != items.SET_ASIDE
-    return item.state in ("running", "waiting") or (item.state == "failed" and item.reason == "blocked")
+    return item.state in ("running", "deferred", "waiting") or (item.state == "failed" and item.reason == "blocked")
 
 
 def steer(unit: UnitOfWork, visit: Visit, item: Item, action: Literal["cancel", "pause", "resume"]) -> None:
@@ -111,6 +112,8 @@ def steer(unit: UnitOfWork, visit: Visit, item: Item, action: Literal["cancel", 
 def _state_of(generation: Generation) -> ChildState:
     visits = generation.current.values()
     match generation.status:
+        case "running" if status.only_awaits_batches(generation):
+            return "deferred"  # so that it makes room for the next child, whose calls can join the batch
         case "running" | "compensating":
             return "running"
         case "waiting" | "paused":
@@ -201,6 +204,8 @@ def _take_state(unit: UnitOfWork, visit: Visit, item: Item, change: ChildChanged
         case "discarded":
             items.move(unit, visit, item, "discard")
             item.reason, item.error = _LOST, f"{child}: a step of it was discarded."
+        case "deferred":
+            items.defer(unit, visit, item)
         case "waiting":
             items.move(unit, visit, item, "wait")
         case "unevaluated":

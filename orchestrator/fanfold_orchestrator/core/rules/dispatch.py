@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from fanfold_orchestrator.core.messages import CredentialsWanted
 from fanfold_orchestrator.core.model import Item, Visit
 from fanfold_orchestrator.core.rules import children, items, queues
 from fanfold_orchestrator.core.rules.windows import Window
-from fanfold_orchestrator.core.rules.work import LOSSES_BEFORE_ISOLATION, empty_work, step_ids, work_for
+from fanfold_orchestrator.core.rules.work import LOSSES_BEFORE_ISOLATION, empty_work, lending_work, step_ids, work_for
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import limits
 from fanfold_schemas.ids import PACKED, Headers
@@ -42,14 +43,28 @@ def send_work(unit: UnitOfWork, visit: Visit, calls: Sequence[Sequence[Item]], w
     topic, shared, queue = unit.names.work(visit.consumer), empty_work(visit, False), visit.dispatch.queue or ""
     for call, partition in zip(calls, window.take(queue, len(calls)), strict=True):
         _issue(unit, visit, call, partition)
-    version, _, trial = queue_parts(queue)
-    route: Headers = [(VERSION_HEADER, version), (TRIAL_HEADER, trial)] if trial else [(VERSION_HEADER, version)]
+    route = _route(queue)
     packs = visit.spec.batch == 1 and len(calls) > 1
     for steps in _packs([call[0] for call in calls], window.pack_size(queue)) if packs else calls:
         headers = step_ids(visit, steps[0]).headers() + route
         if packs and len(steps) > 1:
             headers.append(PACKED)
         unit.work.append(Record(topic, visit.run_id, work_for(visit, steps, shared), headers, steps[0].partition))
+
+
+def _route(queue: str) -> Headers:
+    version, _, trial = queue_parts(queue)
+    return [(VERSION_HEADER, version), (TRIAL_HEADER, trial)] if trial else [(VERSION_HEADER, version)]
+
+
+def ask_for_credentials(unit: UnitOfWork, message: CredentialsWanted) -> None:
+    """Send the cancelled step again. It runs as a replay does, so it changes nothing here."""
+    if found := unit.locate(message.run_id, message.step):
+        visit, item = found
+        if (item.state, item.attempt) == ("cancelled", message.step.attempt):
+            topic, headers = unit.names.work(visit.consumer), step_ids(visit, item).headers()
+            headers += _route(queues.queue_name(visit))
+            unit.records.append(Record(topic, visit.run_id, lending_work(visit, item), headers))
 
 
 def _packs(issued: Sequence[Item], size: int) -> Iterator[list[Item]]:

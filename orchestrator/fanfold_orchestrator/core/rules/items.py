@@ -69,6 +69,12 @@ def back_off(unit: UnitOfWork, visit: Visit, item: Item, seconds: float) -> None
     unit.set_timer(item, seconds)
 
 
+def defer(unit: UnitOfWork, visit: Visit, item: Item) -> None:
+    """It has no timer. The sweeper wakes it when a worker has recorded what became of its calls."""
+    move(unit, visit, item, "defer")
+    item.reason, item.error, item.cause = "deferred", None, None
+
+
 def supersede(item: Item) -> None:
     """Its current step is given up, so a result that still comes for it is stale."""
     item.unanswered = [*(item.unanswered or ()), item.attempt]

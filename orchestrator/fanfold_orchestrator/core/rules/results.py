@@ -10,6 +10,7 @@ from fanfold_orchestrator.core.rules.routes import Unfit
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import limits, values
 from fanfold_schemas.causes import decode_cause
+from fanfold_schemas.causes.deferrals import CallDeferred
 from fanfold_schemas.causes.health import ProcessExhausted
 from fanfold_schemas.envelopes import Outcome
 from fanfold_schemas.errors import Cause, Refused, Stated
@@ -93,6 +94,8 @@ def _settle(unit: UnitOfWork, visit: Visit, item: Item, outcome: Outcome) -> Non
             items.fail(unit, visit, item, unfit.reason, f"{unfit}\nThe output began: {shown}")
     elif kind in ("error", "timeout", "crash"):
         items.retry_or_fail(unit, visit, item, kind, error, _cause(outcome))
+    elif kind == "returned" and isinstance(_cause(outcome), CallDeferred):
+        items.defer(unit, visit, item)
     elif kind == "returned":
         item.reason, item.error, item.cause = kind, limits.bounded(error), _cause(outcome)
         # As after a crash, an item that meets this twice gets a process of its own, which shows whose fault it is.

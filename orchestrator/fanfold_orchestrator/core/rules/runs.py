@@ -69,7 +69,7 @@ def trigger(unit: UnitOfWork, message: CommandMessage, body: Trigger) -> dict[st
         run.budget_dollars, run.budget_tokens = body.budget.dollars, body.budget.tokens
     if body.delivery:
         run.delivery = body.delivery.model_dump() | _subject_if_missing(unit, body, body.delivery)
-    start_generation(unit, run, graph, value, by)
+    start_generation(unit, run, graph, value, by).defer = body.defer
     unit.runs[run.id] = run
     return {"run_id": run.id, "started": True}
 
@@ -77,7 +77,7 @@ def trigger(unit: UnitOfWork, message: CommandMessage, body: Trigger) -> dict[st
 def _trigger_again(unit: UnitOfWork, run: Run, body: Trigger, by: str) -> dict[str, Any]:
     """An input that was refused does not use up the run's id."""
     graph = _graph(unit, body.workflow, body.graph)
-    start_generation(unit, run, graph, _checked_input(unit, graph, run.id, body.input), by)
+    start_generation(unit, run, graph, _checked_input(unit, graph, run.id, body.input), by).defer = body.defer
     run.priority = body.priority
     if body.budget:
         run.budget_dollars, run.budget_tokens = body.budget.dollars, body.budget.tokens
@@ -104,7 +104,7 @@ def rerun(unit: UnitOfWork, message: CommandMessage, body: Rerun) -> dict[str, A
         child_ids = [children.child_id(visit, key) for key in scope.items]
         for child in child_ids:
             within = children.scope_within(visit, scope.start, scope.fresh)
-            inner = Rerun(run_id=child, scope=within, effects=body.effects, identity=body.identity)
+            inner = Rerun(run_id=child, scope=within, effects=body.effects, identity=body.identity, defer=body.defer)
             unit.send(f"{message.command.id}:{child}", inner, message.ids._replace(run_id=child), by)
         return {"generation": base.number, "children": child_ids}
     text, was_paused = base.input.decode() if body.input is None else body.input, base.paused
@@ -118,6 +118,7 @@ def rerun(unit: UnitOfWork, message: CommandMessage, body: Rerun) -> dict[str, A
     parent = (None, None) if body.shadow else (base.parent_step, base.parent_generation)
     generation = start_generation(unit, run, graph, value, by, scope, body.shadow, body.effects, parent, is_edit=True)
     generation.paused = was_paused and scope.moving and not body.shadow
+    generation.defer = base.defer if body.defer is None and scope.moving else body.defer
     if body.identity:
         generation.identities = {EVERY_NODE: body.identity}
     return {"generation": generation.number}
@@ -141,6 +142,7 @@ def start_child(unit: UnitOfWork, message: CommandMessage, body: StartChild) -> 
         value = _checked_input(unit, graph, run.id, run.current.input.decode() if keeps_input else body.input)
         parent, scope = (body.parent_step, body.parent_generation), _scope_of_child(run, body)
         started = start_generation(unit, run, graph, value, body.parent, scope, body.shadow, body.effects, parent)
+        started.defer = body.defer
         if keeps_input and started.scope:
             started.scope["keeps_input"] = True
     except Refused as error:

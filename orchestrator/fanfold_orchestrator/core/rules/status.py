@@ -23,7 +23,7 @@ def standing(generation: Generation) -> tuple[Status, Cause | None]:
     if generation.paused:
         return "paused", Stated("Paused.")
     for visit in visits:
-        if visit.counts.running or visit.dispatch.queue is not None or (visit.counts.delayed and not generation.halt):
+        if _is_at_work(visit):
             return moving, None
     for visit in visits:
         node, counts = visit.node, visit.counts
@@ -31,6 +31,8 @@ def standing(generation: Generation) -> tuple[Status, Cause | None]:
             return moving, Stated(f"Waiting for {counts.waiting:,} cancelled child runs of {node!r} to end.")
         if counts.parked and not generation.halt:
             return moving, Stated(f"{node!r} is in line behind other runs' items with the same concurrency key.")
+    if _awaits_batches(generation):
+        return moving, None
     if generation.halt:
         return "blocked", generation.halt
     for visit in visits:
@@ -40,6 +42,22 @@ def standing(generation: Generation) -> tuple[Status, Cause | None]:
             return "blocked", ItemsHeld(visit.node, visit.counts.held if visit.spec.is_wide else None, _quoted(visit))
     awaited = " ".join(_waiting_for(visit) for visit in visits if visit.counts.waiting)
     return "waiting", Stated(awaited) if awaited else None
+
+
+def _is_at_work(visit: Visit) -> bool:
+    counts = visit.counts
+    return bool(counts.running or visit.dispatch.queue is not None or (counts.delayed and not visit.owner.halt))
+
+
+def _awaits_batches(generation: Generation) -> bool:
+    """A halt in one child run stops the submissions of them all."""
+    visits = generation.active_visits()
+    is_halted = generation.halt or any(visit.counts.held and visit.breaker.child_halted for visit in visits)
+    return not is_halted and any(visit.counts.deferred and visit.state == "open" for visit in visits)
+
+
+def only_awaits_batches(generation: Generation) -> bool:
+    return _awaits_batches(generation) and not any(map(_is_at_work, generation.active_visits()))
 
 
 def failure(visit: Visit) -> NodeFailed:

@@ -35,6 +35,9 @@ def apply_loss(unit: UnitOfWork, loss: StepLost) -> None:
 
 def apply_timer(unit: UnitOfWork, timer: TimerDue) -> None:
     found = _unchanged(unit, timer, timer.state)
+    if found and timer.state == "deferred":
+        items.requeue(unit, *found)
+        return
     if not found or found[1].due_at is None or found[1].due_at > unit.now:
         return
     visit, item = found

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
+from pydantic_core import to_json
+
 from fanfold_orchestrator.core.model import Item, Visit
-from fanfold_schemas.envelopes import WORK
+from fanfold_schemas import values
+from fanfold_schemas.envelopes import FACTS, WORK, RunFacts
 from fanfold_schemas.ids import Ids, step_id, step_traceparent
 
 LOSSES_BEFORE_ISOLATION = 2
@@ -36,3 +39,10 @@ def work_for(visit: Visit, items: Sequence[Item], shared: bytes | None = None) -
     for item in items:
         steps.append({"step_id": step_id(visit.id, item.index, item.attempt), "key": item.key, "item": item.input})
     return WORK.encode_after(empty_work(visit, isolated) if isolated or not shared else shared, {"steps": steps})
+
+
+def lending_work(visit: Visit, item: Item) -> bytes:
+    work = WORK.decode(work_for(visit, [item]))
+    facts: RunFacts = values.parse(work["arguments"].get(FACTS, b"{}"))
+    work["arguments"][FACTS] = to_json(facts | {"shadow": True, "lends": True})
+    return WORK.encode(work)

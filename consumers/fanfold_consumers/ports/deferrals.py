@@ -1,0 +1,69 @@
+"""Where a step leaves the model calls that it defers, and finds out what became of them."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+from fanfold_consumers.concurrency.bridge import Bridge
+from fanfold_consumers.ports.model_log import CallFacts, CallLookup
+from fanfold_consumers.ports.quotas import RequestSize
+from fanfold_schemas.errors import Cause
+from fanfold_schemas.ids import StepRef
+
+WaitOutcome = Literal["answered", "failed", "overdue"]
+
+
+class Wait(NamedTuple):
+    """What became of a call for which an earlier step of the item parked. An answer is in the cache."""
+
+    queue: str
+    outcome: WaitOutcome | None
+    status: int | None
+    """Of a failure."""
+    response: bytes | None
+
+
+class Credentials(NamedTuple):
+    """What a request has lent, so that batches can be submitted and read. It never leaves the process."""
+
+    account: str
+    lease_seconds: float
+    access: Any
+    """A `BatchAccess`, which needs httpx2."""
+
+
+class ParkedCall(NamedTuple):
+    id: str
+    queue: str
+    lookup: CallLookup
+    facts: CallFacts
+    request: bytes
+    size: RequestSize
+    inputs: int
+    """What it counts as towards a batch's limit on requests."""
+    is_open_ended: bool
+    """Its size and its limit say little about its cost."""
+    credentials: Credentials
+
+
+class Parking(NamedTuple):
+    """All the calls for which one step waits."""
+
+    step: StepRef
+    patience: float
+    calls: Sequence[ParkedCall]
+    asked: Collection[str]
+    """The cache keys of all the calls that the step made, answered or not."""
+
+
+class DeferredCalls(Protocol):
+    async def waits(self, bridge: Bridge, step: StepRef) -> dict[str, Wait]:
+        """Of the step's item, by cache key."""
+
+    def park(self, parking: Parking) -> Cause | None:
+        """Blocks. Returns why the run must stop instead, if it must."""
+
+    def forget(self, step: StepRef) -> None:
+        """Blocks. The step has failed, so its retry asks again for what has no answer."""
+
+    def lend(self, queue: str, credentials: Credentials) -> None:
+        """Have this process tend the queue, and any other of the same account."""
