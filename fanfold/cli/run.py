@@ -89,6 +89,8 @@ def run(
     try:
         with Client(settings) as client:
             existing = _existing(client, run_id, workflow)
+            if existing and options["defer"]:
+                _require_deferring(existing, resume)
             backend, as_trial = client.backend, existing is None or TRIAL_LABEL in existing.labels
             owned = owned_locally(settings, backend.database)
             with ServiceStack(app, owned, backend.own_code, as_trial, processes) as stack:
@@ -137,6 +139,15 @@ def _existing(client: Client, run_id: str, workflow: str) -> RunView | None:
     if view.workflow != workflow:
         raise Refused(f"The run {run_id!r} is of the workflow {view.workflow!r}, not {workflow!r}. Choose another id.")
     return view
+
+
+def _require_deferring(view: RunView, resume: str) -> None:
+    """Going on would pay the ordinary price."""
+    if view.status not in ENDED and not any(each.defers for each in view.generations if each.status not in ENDED):
+        raise Refused(
+            f"The run {view.id!r} was started without --defer. To defer what is left, pause it, start a new generation "
+            f"with `{command('rerun', view.id, defer=True)}`, and continue with: {resume}"
+        )
 
 
 def _start(

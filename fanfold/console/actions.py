@@ -155,6 +155,7 @@ class _RerunForm(BaseModel):
     start: Text = None
     items: str = ""
     fresh: bool = False
+    defer: bool | None = None
     effects: EffectPolicy | None = None
     identity: Identity | None = None
 
@@ -172,6 +173,7 @@ def rerun(ctx: RequestContext, form: Form) -> FormResult:
         reuse=[str(name) for name in form.getlist("reuse")],
         shadow=it.action == "shadow",
         fresh=it.fresh,
+        defer=it.defer,
         effects=it.effects,
         identity=it.identity,
         by=actor["by"],

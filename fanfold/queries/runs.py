@@ -76,6 +76,8 @@ class GenerationView:
     """Why it has that status. It may be empty."""
     shadow: bool
     """Whether it makes no effects and leaves the run's outcome alone."""
+    defers: bool
+    """Whether it was asked to defer its model calls."""
     base: int | None
     """The generation that it ran again, if it is a rerun."""
     graph: str
@@ -132,7 +134,8 @@ class RunView(RunSummary):
 
 _SUMMARY = ", ".join(field.name for field in fields(RunSummary))
 _VERSION = "(SELECT version FROM ns.graphs WHERE hash = graph)"
-_GENERATION = ", ".join(_VERSION if field.name == "version" else field.name for field in fields(GenerationView))
+_DERIVED = {"version": _VERSION, "defers": "(defer > 0) IS TRUE"}
+_GENERATION = ", ".join(_DERIVED.get(field.name, field.name) for field in fields(GenerationView))
 
 
 def _matching(filters: RunFilters) -> Where:

@@ -35,7 +35,8 @@ _HURRY = "UPDATE ns.batch_queues SET due_at = ns.now() WHERE " + _QUEUES.format(
     "due_at > ns.now() AND holder IS NULL AND (SELECT ended_at FROM ns.runs WHERE id = q.root) > tended_at"
 )
 _IN_NEED = _QUEUES.format(
-    """due_at IS NOT NULL AND (due_at < ns.now() - %(untended)s OR (halt IS NOT NULL AND halted_at IS NULL))
+    """due_at IS NOT NULL AND (due_at < ns.now() - %(untended)s OR halt IS NOT NULL AND EXISTS (
+           SELECT FROM ns.generations WHERE run_id = q.root AND status = 'running' AND ending IS NULL))
        AND woken_at < ns.now() - %(untended)s * 2 ^ least(wakes, CASE
            WHEN (SELECT ended_at FROM ns.runs WHERE id = q.root) IS NULL THEN 4 ELSE 11 END)"""
 )
@@ -72,7 +73,7 @@ def steps_to_wake(session: Session) -> list[Message]:
 
 
 def _steps_for(session: Session, queue: str, wakes: int) -> list[Message]:
-    """Only a handler's request carries credentials, and only a step can halt its run."""
+    """Only a handler's request carries credentials, and only a step can halt its run or find it resumed."""
     names = {"queue": queue, "first": wakes == 1, "count": min(8 ** min(wakes - 1, 5), _AT_A_TIME)}
     if rows := session.rows(_WAITERS, names | {"open": True, "state": "deferred"}):
         return [TimerDue(run_id, StepRef(*step), "deferred") for run_id, *step in rows]

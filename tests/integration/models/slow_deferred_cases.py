@@ -3,16 +3,20 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
-from batch_server import DROP
+from apps.console_claims import console
+from batch_server import DROP, BatchServer
 from deferred_cases import FULL_PRICE, both, make_workflows, note, replies
 from harness import until
 from model_steps import KEY, chat
 
 from fanfold import Price, http_client
 from fanfold_consumers.models.deferral import turn
+
+APART = Path(__file__).parents[2] / "apps/deferred_apart.py"
 
 
 def test_threads_share_a_round_at_azure_at_half_of_a_users_price(case):
@@ -217,3 +221,44 @@ def test_a_deleted_run_leaves_none_of_its_deferred_calls(case):
     case.client.delete([case.run])
     for table in ("batch_queues", "model_batches", "deferred_waits"):
         until(lambda table=table: not case.cluster.sql(f"SELECT 1 FROM ns.{table} WHERE root = %s", case.run))
+
+
+def test_one_resume_raises_the_budget_for_every_queue(case):
+    case.handler = lambda text: case.ask(text, key=f"{KEY}-{text}")
+    case.start("abcdef", budget={"tokens": 1}).end("blocked")
+    sql = "SELECT 1 FROM ns.batch_queues WHERE root = %s AND halt IS NOT NULL"
+    until(lambda: len(case.cluster.sql(sql, case.run)) == 6)
+    case.resume(budget={"tokens": 10_000}).end()
+    assert case.provider.sizes == [1] * 6
+
+
+def test_the_api_and_the_console_defer_and_show_the_batches(case):
+    with console(case.cluster.settings) as http:
+        body = {"workflow": "plain", "input": [(case.name, "a")], "defer": "6h"}
+        case.run = http.post("/api/runs", json=body).raise_for_status().json()["run_id"]
+        case.end()
+        http.post("/api/run/rerun", json={"run_id": case.run, "fresh": True, "defer": True}).raise_for_status()
+        case.end(generation=2)
+        form = {"run_id": case.run, "base": 2, "action": "rerun", "fresh": "true", "defer": "true"}
+        http.post("/do/rerun", data=form).raise_for_status()
+        case.end(generation=3)
+        ids = [job.id for job in case.provider.jobs]
+        assert [
+            each["provider_id"] for each in http.get("/api/run", params={"run_id": case.run}).json()["batches"]
+        ] == ids
+        assert (len(ids), ids[2] in http.get("/run", params={"id": case.run}).text) == (3, True)
+
+
+def test_one_command_runs_an_isolated_handler_and_stays_to_cancel_its_batch(cluster):
+    with BatchServer(seconds=None) as provider:
+        cluster.env |= {"OPENAI_BASE_URL": provider.url, "OPENAI_API_KEY": KEY, "FANFOLD_WORKER_TIMEOUT": "20"}
+        command = cluster.spawn("run", APART, "--id", "job", "--input", '["a", "b"]', "--defer")
+        until(lambda: provider.jobs, 180)
+        cluster.client.cancel("job")
+        assert command.wait(120) == 1
+        view = cluster.client.get("job")
+        assert ([batch.state for batch in view.batches], view.usage.calls, provider.direct) == (["cancelled"], 1, [])
+
+        cluster.orchestrator()
+        cluster.client.rerun("job")
+        assert "started without --defer" in cluster.cli("run", APART, "--id", "job", "--defer").stderr

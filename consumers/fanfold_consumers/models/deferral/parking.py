@@ -192,7 +192,7 @@ class _ParkingGroup:
         return self._resumes[run_id]
 
     def _halt_of(self, queue: str, parking: Parking) -> Cause | None:
-        """A queue cannot halt its run, so the first step to find its halt does. A resume after that ends it."""
+        """A queue cannot halt its run, so a step that finds its halt does. A resume after that ends it."""
         halt, halted_at, _ = state = self._halts.get(queue, [None] * 3)
         if halt is None:
             return None

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from fanfold_consumers.models.deferral.leases import QueueLease
 from fanfold_foundation.postgres import Session
+from fanfold_schemas.causes.deferrals import BatchInDoubt
 from fanfold_schemas.errors import Cause
 from fanfold_schemas.limits import bounded
 
@@ -100,8 +101,10 @@ class Queue:
         self.lease.write(lambda session: self.halt_in(session, cause))
 
     def halt_in(self, session: Session, cause: Cause) -> None:
-        sql = "UPDATE ns.batch_queues SET halt = %s, wakes = 0, woken_at = 0 WHERE id = %s AND halt IS NULL"
-        session.execute(sql, [cause.encode(), self.id])
+        """Any later resume ends it. Only a doubt must first have been shown, since ending that may pay twice."""
+        sql = """UPDATE ns.batch_queues SET halt = %s, halted_at = CASE WHEN %s THEN ns.now() END, woken_at = 0
+                 WHERE id = %s AND halt IS NULL"""
+        session.execute(sql, [cause.encode(), not isinstance(cause, BatchInDoubt), self.id])
         self.is_halted = True
 
     def close_in(self, session: Session, batch: Batch, state: str | None, note: str | None = None) -> None:
