@@ -10,7 +10,13 @@ from fanfold_schemas.contracts import node_differences, tuning_differences
 from fanfold_schemas.durations import spoken
 from fanfold_schemas.graph import GraphSpec
 from fanfold_schemas.schema_changes import schema_changes
+from fanfold_schemas.sentences import counted
+from fanfold_schemas.statuses import ENDED
 from fanfold_topics.names import Names
+
+_PAST_RETENTION = """
+    SELECT count(*) FROM ns.runs WHERE workflow = %s AND status = ANY (%s) AND parent IS NULL AND NOT deleting
+    AND updated_at < ns.now() - %s"""
 
 Rows = Mapping[str, tuple[Any, ...]]
 """By name."""
@@ -30,6 +36,8 @@ def retention_changes(session: Session, workflow: str, declared: Declaration) ->
     if old != declared.retain:
         was, now = ("ever" if seconds is None else spoken(seconds) for seconds in (old, declared.retain))
         yield f"retain: ended runs were kept for {was}, and are now kept for {now}"
+        if declared.retain and (count := session.value(_PAST_RETENTION, [workflow, list(ENDED), declared.retain])):
+            yield f"retain: this deletes {counted(count, 'run')} that ended longer ago"
 
 
 def schedule_changes(session: Session, workflow: str, declared: Declaration) -> Iterator[str]:

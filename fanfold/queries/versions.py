@@ -62,7 +62,7 @@ class VersionView:
     live_runs: int
     """How many of its runs have not ended, children and shadows included."""
     stranded_runs: int
-    """How many of those have a node ahead that the code of the current version cannot serve."""
+    """How many of those, or else of their children, have a node ahead that the current code cannot serve."""
     workers: int
     """How many live workers have its code."""
     can_retire: bool
@@ -86,6 +86,10 @@ def versions(session: Session, workflow: str) -> list[VersionView]:
         workers_of(session, workflow),
     )
     stranded = {cause.version: cause for cause in stranded_runs(session, current)}
+    for child in list(current.tree())[1:]:
+        for of_children in stranded_runs(session, child):
+            if of_children.top_workflow == workflow:
+                stranded.setdefault(of_children.top_version, of_children)
     sql = "SELECT id, created_at, deployed_at, deployed_by FROM ns.versions WHERE workflow = %s ORDER BY 2 DESC, 1"
     views = []
     for version, created, deployed, by in session.rows(sql, [workflow]):
@@ -142,4 +146,11 @@ def top_of(session: Session, run_id: str) -> tuple[str, str, str] | None:
 
 def _serves_more(session: Session, run_version: str, code_version: str, current: GraphSpec) -> bool:
     run, code = (find_version(session, current.workflow, each) for each in (run_version, code_version))
-    return bool(unservable_nodes(run, current).keys() - unservable_nodes(run, code).keys())
+    return bool(_unservable(run, current) - _unservable(run, code))
+
+
+def _unservable(run: GraphSpec, code: GraphSpec) -> set[tuple[str, str]]:
+    """By workflow and node, children included."""
+    offered = {graph.workflow: graph for graph in code.tree()}
+    shared = (graph for graph in run.tree() if graph.workflow in offered)
+    return {(graph.workflow, node) for graph in shared for node in unservable_nodes(graph, offered[graph.workflow])}

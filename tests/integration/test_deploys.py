@@ -168,6 +168,29 @@ def test_versions_count_runs_and_workers_and_only_live_runs_are_moved(cluster):
     assert client.get("paused").status == "paused"
 
 
+def test_a_parents_version_is_still_needed_while_its_children_are(cluster):
+    def orders(field):
+        flow = Workflow("orders", input=list[list[int]], **OWNED)
+        flow.fanout("each", over="input", run=quotes(field))
+        return flow
+
+    client = cluster.serve(old := orders("total"))
+    client.wait(client.trigger(old, [[1]]), until="waiting", timeout=60)
+    client.deploy(orders("amount"))
+    assert [each.state for each in client.versions("orders")] == ["current", "still needed"]
+
+
+def test_a_deploy_says_how_many_runs_a_shorter_retention_deletes(cluster):
+    client = cluster.serve(quotes())
+    for run_id in ("done", "waiting"):
+        client.wait(client.trigger("quotes", [1], run_id=run_id), until="waiting", timeout=60)
+    client.signal("done", "accept", "yes")
+    client.wait("done", timeout=60)
+    for retain, said in [("1ms", ["retain: this deletes 1 run that ended longer ago"]), ("1d", [])]:
+        [planned] = client.deploy(quotes(retain=retain), dry_run=True).workflows
+        assert planned.changes[1:] == said
+
+
 def test_a_trial_beside_a_deployment_serves_its_own_runs_and_no_others(cluster):
     def edition(word, **options):
         flow = Workflow("words", input=list[int], **OWNED | options)
