@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from fanfold_schemas.graph import ADMIT, INPUT, RECONCILE, UNDO, GraphSpec, NodeSpec
+from fanfold_schemas.readings import reading_change
 from fanfold_schemas.schema_changes import Schema, is_loose, is_strict, schema_changes
 
 _TUNING = (
@@ -29,6 +30,7 @@ class Difference:
 
 
 _obstacles: dict[tuple[str, str, str, bool], str | None] = {}
+_extensions: dict[tuple[str, str, str], bool] = {}
 
 
 def obstacle(run: GraphSpec, code: GraphSpec, node: str, replay: bool = False) -> str | None:
@@ -43,6 +45,15 @@ def obstacle(run: GraphSpec, code: GraphSpec, node: str, replay: bool = False) -
         found = [each.text for each in contract_differences(run, code, node) if each.kind not in harmless]
         _obstacles[place] = "; ".join(found[:3]) or None
     return _obstacles[place]
+
+
+def writes_more(run: GraphSpec, code: GraphSpec, node: str) -> bool:
+    """For code that can take the node's steps: whether its output has fields that the run's own code would drop."""
+    if run.version == code.version or node.startswith(ADMIT) or node in (UNDO, RECONCILE):
+        return False
+    if (place := (run.version, code.version, node)) not in _extensions:
+        _extensions[place] = any(_of_output(run, code, node, "its output"))
+    return _extensions[place]
 
 
 def unservable_nodes(run: GraphSpec, code: GraphSpec) -> dict[str, str]:
@@ -118,6 +129,8 @@ def contract_differences(old: GraphSpec, new: GraphSpec, name: str) -> Iterator[
     yield from _of_parameters(old, new, before, after)
     if before.kind != "children":
         yield from _of_output(old, new, name, "its output")
+    if change := reading_change(old, new, name):
+        yield Difference(change)
     if before.edges.keys() != after.edges.keys() or before.label != after.label:
         yield Difference(f"it now chooses among {', '.join(after.edges)}, by the field {after.label}")
     yield from _of_effects(before, after)

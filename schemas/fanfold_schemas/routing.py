@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fanfold_schemas.contracts import obstacle
+from fanfold_schemas.contracts import obstacle, writes_more
 from fanfold_schemas.graph import GraphSpec
 from fanfold_schemas.ids import digest
 
@@ -52,9 +52,14 @@ def trial_of(labels: Mapping[str, str]) -> str:
 def takers(
     shares: Sequence[WorkerShare], graph: GraphSpec, node: str, trial: str, replay: bool = False
 ) -> list[WorkerShare]:
-    """Those that may take the steps. A trial's are left to its own worker, for as long as that is there."""
+    """Those that may take the steps. A trial's are left to its own worker, for as long as that is there.
+
+    No worker adds a field to an older run's outputs while another is at work that would drop it in a later step.
+    """
     able = [share for share in shares if share.offer.obstacle(graph, node, trial, replay) is None]
-    return [share for share in able if share.offer.trial] or able
+    able = [share for share in able if share.offer.trial] or able
+    plain = [share for share in able if not writes_more(graph, share.offer.graphs[graph.workflow], node)]
+    return plain if any(share.partitions for share in plain) else able
 
 
 def queue_name(consumer: str, graph: GraphSpec, node: str, trial: str) -> str:

@@ -17,6 +17,9 @@ EACH = "*"
 PYDANTIC = "x-pydantic"
 """Says how to check values more exactly (see `schema_checks`). What a stored value means does not depend on it."""
 
+NAMES = "x-names"
+"""What each number of an enum, or each place of a named tuple, stands for. Release 0.1.0 did not store it."""
+
 # A union's discriminator only repeats the constants of its members.
 _MEANINGLESS = frozenset(
     ["title", "description", "examples", "deprecated", "readOnly", "writeOnly", "$comment", "$defs", "discriminator"]
@@ -29,8 +32,9 @@ _NESTED_IN_ORDER = ("anyOf", "oneOf", "allOf", "prefixItems")
 @dataclass(frozen=True)
 class SchemaChange:
     path: tuple[str, ...]
-    kind: Literal["extended", "added", "removed", "changed"]
-    """`extended` is a new optional field that the old schema lets through. `added` is any other new field."""
+    kind: Literal["extended", "added", "removed", "reassigned", "changed"]
+    """`extended` is a new optional field that the old schema lets through. `added` is any other new field.
+    Under `reassigned`, a value that still fits stands for something else."""
     how: str
 
     def __str__(self) -> str:
@@ -98,6 +102,16 @@ def parts_of(schema: Schema) -> Iterator[Schema]:
     for member in within:
         if isinstance(member, dict):
             yield from parts_of(member)
+
+
+def defaults_of(schema: Schema) -> dict[str, list[str]]:
+    """By a field's name: the default of each field that has that name, at any depth."""
+    found: dict[str, list[str]] = {}
+    for part in parts_of(schema):
+        for name, field in part.get("properties", {}).items():
+            if isinstance(field, dict) and "default" in field:
+                found.setdefault(name, []).append(_comparable(field, "default"))
+    return found
 
 
 def is_loose(schema: Schema) -> bool:
@@ -223,6 +237,9 @@ class _SchemaWalk:
                 self._pending.append((one, other, path, in_doubt))
         elif word == "additionalProperties" and (before is False) != (after is False):
             yield SchemaChange(path, "changed", f"now {'forbids' if after is False else 'allows'} other fields")
+        elif word == NAMES:
+            if before and after and (lost := [name for name in before if before[name] != after.get(name)]):
+                yield SchemaChange(path, "reassigned", f"no longer has {lost[0]} at {_text(before[lost[0]])}")
         elif word in _NESTED:
             self._pending.append((old.get(word, True), new.get(word, True), (*path, EACH), in_doubt))
         elif word in _NESTED_IN_ORDER and before and after and len(before) == len(after):

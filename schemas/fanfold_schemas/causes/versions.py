@@ -216,6 +216,22 @@ class InputFieldDropped(Cause, code="input_field_dropped"):
 
 
 @dataclass(frozen=True)
+class InputMeansOtherwise(Cause, code="input_means_otherwise"):
+    """An enum was numbered anew, or a named tuple reordered. The input would still fit, and be misread."""
+
+    run_id: str
+    change: str
+
+    def __str__(self) -> str:
+        return f"The current version may misread the input of {self.run_id!r}: {self.change}."
+
+    def remedies(self) -> Iterator[Remedy]:
+        corrected = {"FIELD": Blank("VALUE")}
+        yield Remedy("Give the value as it is now written", "rerun", self.run_id, set=corrected, reuse=[INPUT])
+        yield Remedy("Or take the input as it is", "rerun", self.run_id, reuse=[INPUT])
+
+
+@dataclass(frozen=True)
 class InputNoLongerFits(Cause, code="input_no_longer_fits"):
     run_id: str
     problem: str

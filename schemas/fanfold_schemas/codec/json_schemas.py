@@ -13,7 +13,7 @@ from pydantic_core import to_jsonable_python
 
 from fanfold_schemas.codec import traits
 from fanfold_schemas.codec.traits import LEAVES, MOMENTS, TEXTS, Node
-from fanfold_schemas.schema_changes import PYDANTIC, Schema
+from fanfold_schemas.schema_changes import NAMES, PYDANTIC, Schema
 from fanfold_schemas.schema_checks import CHANGED, KEY, LEAF
 
 _NOT_CHECKS = ("ref", "metadata", "serialization", "microseconds_precision")
@@ -27,13 +27,26 @@ _MOST_FLAGS = 8
 
 def json_schema(adapter: TypeAdapter[Any], code: list[str], mode: JsonSchemaMode) -> Schema:
     """Pydantic's own, so that it compares with those that are already stored, and the corrections beside it."""
-    schema = adapter.json_schema(mode=mode)
+    schema = adapter.json_schema(mode=mode, schema_generator=_WithNames)
     corrected = adapter.json_schema(mode=mode, schema_generator=_Corrected)
     extra = {**({"schema": corrected} if corrected != schema else {}), **({"code": code} if code else {})}
     return {**schema, PYDANTIC: extra} if extra else schema
 
 
-class _Corrected(GenerateJsonSchema):
+class _WithNames(GenerateJsonSchema):
+    """Reordering an `auto()` enum or a named tuple changes what stored values mean, and must change the schema."""
+
+    def enum_schema(self, schema: Any) -> Schema:
+        members = {member.name: to_jsonable_python(member.value) for member in schema["members"]}
+        numbered = {name: value for name, value in members.items() if not isinstance(value, str)}
+        return super().enum_schema(schema) | ({NAMES: numbered} if numbered else {})
+
+    def named_tuple_schema(self, schema: Any) -> Schema:
+        places = {field["name"]: place for place, field in enumerate(schema["fields"])}
+        return super().named_tuple_schema(schema) | {NAMES: places}
+
+
+class _Corrected(_WithNames):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._settings: list[Node] = [{}]

@@ -12,7 +12,8 @@ from fanfold_schemas import values
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.graph import INPUT, GraphSpec, NodeSpec
 from fanfold_schemas.ids import digest
-from fanfold_schemas.schema_changes import meaning_of
+from fanfold_schemas.readings import reading_change
+from fanfold_schemas.schema_changes import defaults_of, meaning_of
 from fanfold_schemas.states import SETTLED_VISIT_STATES
 from fanfold_schemas.tokens import Grant, without_tokens
 
@@ -26,6 +27,8 @@ class Sight(TypedDict):
     """By source that had ended: the fingerprints of its value and, for a fan-out, of its order."""
     corrections: int
     """How many corrections people had made in the run."""
+    defaults: dict[str, list[str]]
+    """Those of the input's type, which stand in for whatever the input does not show."""
 
 
 def is_decision(spec: NodeSpec) -> bool:
@@ -75,7 +78,16 @@ def _sight(generation: Generation, spec: NodeSpec, opened: Visit | None) -> tupl
         replaceable = looping if spec.name in generation.current else looping - {spec.show}
         known = {name: visit for name, visit in known.items() if name not in replaceable}
     contents = {INPUT: [values.fingerprint(generation.input), ""], **{n: _content(v) for n, v in known.items()}}
-    return Sight(form=form_of(generation.spec, spec), contents=contents, corrections=corrections_in(generation)), visits
+    form, defaults = form_of(generation.spec, spec), _input_defaults(generation.spec, spec)
+    return Sight(form=form, contents=contents, corrections=corrections_in(generation), defaults=defaults), visits
+
+
+def _input_defaults(graph: GraphSpec, spec: NodeSpec) -> dict[str, list[str]]:
+    return defaults_of(graph.input_schema) if is_decision(spec) and spec.show in (None, INPUT) else {}
+
+
+def _has_other_default(before: dict[str, list[str]], now: dict[str, list[str]]) -> bool:
+    return any(not set(before[name]) <= set(now[name]) for name in before.keys() & now.keys())
 
 
 def sight_of(generation: Generation, node: str, number: int) -> Sight:
@@ -90,14 +102,14 @@ def follow(seen: Sight, generation: Generation, node: str, number: int, holder: 
         return None
     now, visits = _sight(generation, spec, _opened(generation, node, number))
     before = seen["contents"]
-    if seen["form"] != now["form"]:
+    if seen["form"] != now["form"] or _has_other_default(seen["defaults"], now["defaults"]):
         return None
     for name in [spec.show] if spec.show in before else before:
         if (content := now["contents"].get(name or "")) and not _is_same(before[name or ""], content):
             return None
     if spec.show not in before and _is_corrected(spec, visits, seen["corrections"], holder):
         return None
-    return Sight(form=now["form"], contents=now["contents"] | before, corrections=now["corrections"])
+    return Sight(**now | {"contents": now["contents"] | before})
 
 
 def _is_same(one: list[str], other: list[str]) -> bool:
@@ -132,7 +144,9 @@ def asked_before(visit: Visit) -> Visit | None:
     if (generation.scope or {}).get("start") == visit.node and not generation.shadow:
         return None
     earlier = next(askings(generation, visit.node, visit.number), None)
-    if earlier and follow(sight_of(earlier.owner, visit.node, visit.number), generation, visit.node, visit.number):
+    if earlier is None or reading_change(earlier.owner.spec, generation.spec, visit.node):
+        return None
+    if follow(sight_of(earlier.owner, visit.node, visit.number), generation, visit.node, visit.number):
         return earlier
     return None
 
@@ -196,6 +210,7 @@ def _may_change(base: Generation, graph: GraphSpec, spec: NodeSpec, again: froze
             or (INPUT in about and other_input)
             or asked.kind != "wait"
             or form_of(asked.owner.spec, asked.spec) != form_of(graph, spec)
+            or _has_other_default(_input_defaults(asked.owner.spec, asked.spec), _input_defaults(graph, spec))
             or (visit.result.output is None and not would_time_out(asked.spec, spec))
         ):
             return True

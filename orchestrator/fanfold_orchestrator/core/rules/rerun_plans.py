@@ -2,17 +2,16 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from fanfold_orchestrator.core.model import Generation, Run, Visit
 from fanfold_orchestrator.core.rules.children import undone_generations
+from fanfold_orchestrator.core.rules.moved_inputs import check_meaning
 from fanfold_orchestrator.core.rules.questions import with_waits_to_ask
 from fanfold_schemas.causes import versions as causes
 from fanfold_schemas.commands import Rerun, RerunScope
 from fanfold_schemas.contracts import node_change, output_obstacle
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.graph import INPUT, GraphSpec, NodeSpec
-from fanfold_schemas.schema_changes import schema_changes
 from fanfold_schemas.states import SETTLED_VISIT_STATES
 from fanfold_schemas.validation import check_of
 
@@ -104,20 +103,21 @@ def plan_generation(
         for node in graph.nodes
         if node.child and (scope.moving or (node.name in outdated and (scope.items or node.name not in asked_for)))
     )
-    return RerunDecision(reasons, afresh & visited, continuing, _by_item(graph, scope, visited, afresh, input_changed))
+    by_item = _by_item(graph, scope, visited, afresh, input_changed)
+    for name in visited - by_item - continuing:
+        if (name in afresh or not scope.moving) and any(visit.result.corrected for visit in base.visits_to(name)):
+            reasons[name] += "; the values that people gave it by hand are not kept"
+    return RerunDecision(reasons, afresh & visited, continuing, by_item)
 
 
 def check_input(base: Generation, graph: GraphSpec, scope: RerunScope, data: bytes) -> None:
-    """Whether an input that was written for `base` means the same on another version. Raises `Refused`."""
+    """Whether an input that was written for `base` can be taken to another version. Raises `Refused`."""
     try:
         value = check_of(graph, INPUT).parse(data)
     except Refused as refusal:
         raise Refused(causes.InputNoLongerFits(base.run_id, refusal.message)) from None
-    changes = [] if INPUT in scope.reuse else schema_changes(base.spec.input_schema, graph.input_schema)
-    for removed in (change.path for change in changes if change.kind == "removed"):
-        for added in (change.path for change in changes if change.kind in ("extended", "added")):
-            if added[:-1] == removed[:-1] and (place := _holding(value, removed[-1], added[-1])) is not None:
-                raise Refused(causes.InputFieldDropped(base.run_id, place + removed[-1], place + added[-1]))
+    if INPUT not in scope.reuse:
+        check_meaning(base, graph, value)
 
 
 def started_by_parent(generation: Generation) -> Generation:
@@ -127,17 +127,6 @@ def started_by_parent(generation: Generation) -> Generation:
     ):
         generation = base
     return generation
-
-
-def _holding(value: Any, present: str, absent: str) -> str | None:
-    """The path, ending in a dot, to an object within `value` that has one field and lacks the other."""
-    if isinstance(value, dict) and present in value and absent not in value:
-        return ""
-    members = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    for name, member in members:
-        if (place := _holding(member, present, absent)) is not None:
-            return f"{name}.{place}"
-    return None
 
 
 def _check_output_for_parent(run: Run, child: str, expected: GraphSpec | None, current: GraphSpec | None) -> None:
