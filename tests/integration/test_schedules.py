@@ -63,8 +63,8 @@ def test_runs_wait_for_the_one_before_and_stop_when_the_code_drops_the_schedule(
     flow = report(lambda input: gate.wait() and input)
     flow.schedule(EVERY_SECOND, input=7, name="often", labels={"team": "a"}, priority=3)
     flow.schedule("0 6 1 1 *", input=8, name="yearly", timezone="Asia/Tokyo")
-    cluster.orchestrator()
-    client = cluster.serve(flow)
+    client, orchestrators = cluster.client, [cluster.orchestrator(), cluster.orchestrator()]
+    cluster.worker(flow)
     cluster.callback(gate.set)
     [first] = until(client.runs)
     assert (first.labels, first.priority) == ({"schedule": "often", "team": "a"}, 3)
@@ -75,6 +75,8 @@ def test_runs_wait_for_the_one_before_and_stop_when_the_code_drops_the_schedule(
     assert fired(cluster)[1] - fired(cluster)[0] >= 3
     assert client.output(first.id) == {"make": 7}
 
+    for orchestrator in orchestrators:  # a sweep would move `settled_until` too
+        orchestrator.stop()
     later = report()
     later.schedule("0 6 1 1 *", input=8, name="yearly", timezone="Asia/Tokyo")
     before = cluster.sql("SELECT name, settled_until FROM ns.schedules WHERE name = 'yearly'")
