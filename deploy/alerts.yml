@@ -112,3 +112,13 @@ groups:
         annotations:
           summary: "{{ $labels.owner }}: {{ $labels.fanfold_namespace }} is given a Kafka property that it cannot use."
           remedy: fanfold doctor
+
+      # A topic that refuses writes, is gone or has lost an ACL, an open transaction, or a job that keeps failing.
+      - alert: FanfoldLastingFault
+        expr: max by (fanfold_namespace, owner, subject, cause) (fanfold_fault_age_seconds)
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.owner }}: a fault holds up work in {{ $labels.fanfold_namespace }}: {{ $labels.subject }} ({{ $labels.cause }})."
+          remedy: fanfold doctor

@@ -8,6 +8,7 @@ from typing import Literal, TypeVar
 from confluent_kafka import Message
 
 from fanfold_foundation.blobs import PostgresValues
+from fanfold_foundation.fault_log import FaultLog
 from fanfold_foundation.postgres import Database, Session
 from fanfold_foundation.settings import Settings
 from fanfold_schemas import limits, values
@@ -15,7 +16,7 @@ from fanfold_schemas.envelopes import REFUSAL, Refusal
 from fanfold_schemas.ids import Ids, complete
 from fanfold_topics.admin import Admin
 from fanfold_topics.names import Names
-from fanfold_topics.producer import Producer
+from fanfold_topics.outlet import Courier
 from fanfold_topics.records import Record
 
 T = TypeVar("T")
@@ -25,11 +26,12 @@ RefusalReason = Literal["undecodable", "missing_ids", "orphan"]
 
 @dataclass(frozen=True)
 class Connections:
-    """Its methods wait out an outage. They raise `Unavailable` only once the worker is stopping."""
+    """Its methods wait out any fault. They raise `Unavailable` only once the worker is stopping."""
 
     settings: Settings
     database: Database
-    producer: Producer
+    courier: Courier
+    faults: FaultLog
     admin: Admin
     stopping: threading.Event
 
@@ -37,7 +39,7 @@ class Connections:
         return self.database.patiently(action, self.stopping.is_set)
 
     def deliver(self, records: list[Record]) -> None:
-        self.producer.deliver(records, give_up=self.stopping.is_set)
+        self.courier.deliver(records, self.stopping.is_set)
 
     def refusal(
         self, consumer: str, message: Message, ids: Ids, origin: str, reason: RefusalReason, error: str

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 
 import psycopg
 
+from fanfold.doctor.fault_checks import check_faults, check_topics_take_writes
 from fanfold.doctor.grant_checks import check_grants, check_orchestrator_login
 from fanfold.doctor.kafka_checks import check_topics, reach_kafka
 from fanfold.doctor.results import CheckResult, failure, good, problem, warning
@@ -56,6 +57,8 @@ def examine(settings: Settings | None = None, patience: float = 5) -> list[Check
             ("restore", session and check_database(session, admin)),
             ("offsets", session and check_offsets(session, admin)),
             ("topics", admin and check_topics(served, admin, session)),
+            ("writes", admin and check_topics_take_writes(served, admin)),
+            ("faults", session and check_faults(session)),
             ("orchestrator", admin and _check_orchestrator(served, admin)),
             ("workers", session and _check_consumers(served, session, admin)),
             ("versions", session and check_versions(session)),

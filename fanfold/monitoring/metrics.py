@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import psycopg
 
 from fanfold.monitoring.servers import Gauge, kafka_gauges, postgres_gauges
+from fanfold.queries.faults import current_faults, set_aside
 from fanfold.queries.letters import CLASSES, dlq_status
 from fanfold.queries.stats import consumer_stats, node_stats
 from fanfold.queries.workflows import find_graph
@@ -51,6 +52,7 @@ def measure(database: Database, more: Iterable[Metric] = ()) -> list[Metric]:
     try:
         with database.session() as session:
             found = [*_of_nodes(session), *_of_consumers(session), *_as_metrics(postgres_gauges(session))]
+            found += _of_faults(session)
     except psycopg.Error as error:
         log.warning("The metrics cannot be read from Postgres: %s", " ".join(str(error).split()))
         found = []
@@ -66,7 +68,7 @@ def measure(database: Database, more: Iterable[Metric] = ()) -> list[Metric]:
 
 
 def orchestrator_up(owner: str, healthy: bool) -> Metric:
-    return Metric("orchestrator_up", "gauge", "1 while its loops are running.", [({"owner": owner}, int(healthy))])
+    return Metric("orchestrator_up", "gauge", "1 while it makes progress.", [({"owner": owner}, int(healthy))])
 
 
 def kafka_metrics(settings: Settings, admin: Admin) -> list[Metric]:
@@ -141,3 +143,12 @@ def _of_consumers(session: Session) -> Iterator[Metric]:
         for workflow, graph, status, count in session.rows(_LIVE_RUNS, [_LIVE_STATUSES])
     ]
     yield Metric("runs", "gauge", "Runs that have not ended.", runs)
+
+
+def _of_faults(session: Session) -> Iterator[Metric]:
+    of = {"owner": session.value("SELECT owner FROM ns.consumers WHERE name = %s", [ORCHESTRATOR]) or ""}
+    oldest = {(fault.subject, fault.cause.code): fault.seconds for fault in reversed(current_faults(session))}
+    ages: list[Sample] = [(of | {"subject": subject, "cause": code}, age) for (subject, code), age in oldest.items()]
+    counts: list[Sample] = [(of | {"topic": cause.topic}, cause.count) for cause, _ in set_aside(session)]
+    yield Metric("fault_age_seconds", "gauge", "How long a service has been held up by a lasting fault.", ages)
+    yield Metric("unsent_records", "gauge", "Records that are set aside until their topic takes them.", counts)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fanfold.presentation.views import CauseView, cause_view
+from fanfold.queries.faults import faults_of_run
 from fanfold.queries.generations import StoredGeneration
 from fanfold.queries.slow_nodes import slow_nodes
 from fanfold.queries.unserved import failures_beyond_current_code
@@ -57,6 +58,7 @@ def diagnose(
     elif status == "blocked" and not holds and not open_letters:
         causes.append(cause_view(Blocked(top)))
     causes += open_waits
+    causes += map(cause_view, faults_of_run(session, run_id, status in ("running", "waiting", "compensating")))
     if status not in ENDED and (restore := open_restore(session)):
         return [cause_view(restore.cause), *causes]
     if status in ("running", "compensating"):

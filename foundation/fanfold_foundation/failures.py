@@ -23,6 +23,9 @@ _POSTGRES_OUTAGES = ("08", "40", "53", "57", "58", "25006", "55P03")
 # Once, the server was busy or this process was frozen. Again and again, the request itself takes that long.
 _POSTGRES_OVERRUNS = ("57014", "25P03", "25P04")
 
+# A right, a table, a column, a function or the schema is missing.
+_POSTGRES_SET_UP = ("42501", "42P01", "42703", "42883", "3F000")
+
 _RECORD_REFUSALS = (
     KafkaError.MSG_SIZE_TOO_LARGE,
     KafkaError.RECORD_LIST_TOO_LARGE,
@@ -53,6 +56,11 @@ def is_passing(error: BaseException | KafkaError | None, times: int = 1) -> bool
 def is_overrun(error: BaseException | None) -> bool:
     """Whether Postgres ended a request because it took too long."""
     return isinstance(error, psycopg.Error) and error.sqlstate in _POSTGRES_OVERRUNS
+
+
+def is_about_the_set_up(error: BaseException | None) -> bool:
+    """Whether a lasting error of Postgres is no fault of the request, which is good again once a person has acted."""
+    return isinstance(error, psycopg.Error) and error.sqlstate in _POSTGRES_SET_UP
 
 
 def is_about_the_record(error: KafkaError) -> bool:
@@ -104,10 +112,13 @@ class PostgresTries:
         self._give_up, self._overruns = give_up, overruns
         self._backoff = Backoff(0.05, 1.0)
 
-    def pause_after(self, error: BaseException) -> float | None:
-        """How long to pause before the next try, or None if `error` is lasting. Raises `Unavailable` to give up."""
+    def pause_after(self, error: BaseException, regardless: bool = False) -> float | None:
+        """How long to pause before the next try, or None if `error` is lasting. Raises `Unavailable` to give up.
+
+        A caller that has no way around a lasting error waits for it to be mended `regardless`.
+        """
         self._overruns += is_overrun(error)
-        if not isinstance(error, psycopg.Error) or not is_passing(error, self._overruns):
+        if not isinstance(error, psycopg.Error) or not (regardless or is_passing(error, self._overruns)):
             return None
         cause = " ".join(str(error).split())
         if self._give_up():

@@ -261,6 +261,7 @@ CREATE TABLE ns.items (
     attempt int NOT NULL,      -- never resets. A step's id is 'visit.index.attempt'.
     failures int NOT NULL DEFAULT 0,  -- attempts used since the last redrive
     losses int NOT NULL DEFAULT 0,    -- workers that died holding it
+    free_retries int NOT NULL DEFAULT 0,  -- steps in a row that were lost or handed back
     redrives int NOT NULL DEFAULT 0,
     partition int NOT NULL,
     leads_call boolean NOT NULL,  -- it is alone in its call, or the first of its batch
@@ -447,6 +448,47 @@ CREATE TABLE ns.outbox (
     created_at float8 NOT NULL,
     records bytea NOT NULL
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000, vacuum_truncate = false);
+
+-- Records that Kafka has not taken from the orchestrator.
+CREATE TABLE ns.unsent (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    topic text COLLATE "C" NOT NULL,
+    run_id text COLLATE "C" NOT NULL,
+    visit bigint,            -- of a work record
+    record bytea NOT NULL,
+    cause text NOT NULL,
+    alone boolean NOT NULL,  -- it or its batch was refused, and not its topic, so other records do not queue behind it
+    created_at float8 NOT NULL DEFAULT ns.now(),
+    due_at float8 NOT NULL DEFAULT 0  -- later only once it has been refused by itself
+);
+CREATE INDEX ON ns.unsent (topic, due_at, id);
+CREATE INDEX ON ns.unsent (run_id);
+CREATE INDEX ON ns.unsent (visit) WHERE visit IS NOT NULL;
+
+-- Results that have been read, and are applied once their long lists have been checked.
+CREATE TABLE ns.unchecked_results (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    run_id text COLLATE "C" NOT NULL,
+    visit bigint NOT NULL,
+    step_id text NOT NULL,
+    traceparent text NOT NULL,
+    origin text NOT NULL,
+    record bytea NOT NULL,
+    taken_until float8 NOT NULL DEFAULT 0  -- by the orchestrator that is checking it
+);
+
+-- The lasting faults that services have met. One that is over stays for a day, because deadlines stood still for it.
+CREATE TABLE ns.faults (
+    subject text NOT NULL,
+    consumer text NOT NULL,            -- whose steps it holds up: '' for none, '*' for all
+    run_id text COLLATE "C" NOT NULL,  -- '' unless it holds up only one
+    cause text NOT NULL,
+    began_at float8 NOT NULL,
+    expires_at float8 NOT NULL,        -- each report moves it
+    PRIMARY KEY (subject, consumer, run_id)
+);
+
+GRANT INSERT, UPDATE ON ns.faults TO fanfold_worker;
 
 CREATE TABLE ns.consumer_controls (
     name text PRIMARY KEY,

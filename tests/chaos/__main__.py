@@ -11,7 +11,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from chaos.experiment import FULL, SHORT, SHORT_ROLLOUT, Experiment
+from chaos.experiment import FULL, LASTING, SHORT, SHORT_ROLLOUT, Experiment
 from chaos.sabotage import CAUGHT_AS
 
 _LONGEST_SECONDS = 20 * 60
@@ -48,13 +48,14 @@ def main():
     parser.add_argument("--seed", type=int, default=random.randrange(1_000_000))
     parser.add_argument("--short", action="store_true", help="the version that the tests run")
     parser.add_argument("--rollout", action="store_true", help="the short version, with an incompatible rollout")
+    parser.add_argument("--lasting", action="store_true", help="only the faults that stay until they are lifted")
     parser.add_argument("--without", nargs="*", choices=CAUGHT_AS, help="take out these safeguards in turn, or all")
     parser.add_argument("--keep", action="store_true", help="keep the logs of an experiment that passed")
     options = parser.parse_args()
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGALRM):
         signal.signal(number, lambda number, _: sys.exit(f"Ended by {signal.Signals(number).name}."))
     if options.without is None:
-        plan = SHORT_ROLLOUT if options.rollout else SHORT if options.short else FULL
+        plan = SHORT_ROLLOUT if options.rollout else SHORT if options.short else LASTING if options.lasting else FULL
         return conduct(plan, options.seed, options.keep)
     verdicts = []
     for without in options.without or CAUGHT_AS:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, create_model
 
 import fanfold
 from chaos.jobs import SLOTS, Job, is_among, is_rejected, measure_of
+from chaos.lasting_app import bystander, frail  # noqa: F401
 from chaos.sabotage import weaken_worker
 from fanfold import Consumer, Context, Outputs, Reject, Retry, Workflow, effect
 

@@ -20,7 +20,7 @@ _NODES = {
 
 class Problem(NamedTuple):
     kind: str
-    """lost, repeated, stale, wrong, stuck, leaked, crashed or slow."""
+    """lost, repeated, stale, wrong, stuck, leaked, crashed, slow or silent."""
     text: str
 
 

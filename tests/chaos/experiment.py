@@ -12,7 +12,7 @@ from random import Random
 from harness import Cluster, until
 from model_server import ModelServer
 
-from chaos import checker, recoveries, sabotage
+from chaos import checker, lasting, recoveries, sabotage
 from chaos.checker import Problem
 from chaos.faults import Faults
 from chaos.fleet import Fleet
@@ -48,6 +48,8 @@ class Plan:
     """Workers that are killed first, with no other fault about."""
     judges_speed: bool = False
     """Whether the recovery from every kill of a worker is held to the limit."""
+    lasting: tuple[str, ...] = ()
+    """The faults that stay until they are lifted. They come last, one at a time."""
     patience: float = 60
     """A load that makes no progress for this long, with nothing broken, is stuck."""
     settings: dict = field(default_factory=dict)
@@ -59,6 +61,7 @@ FULL = Plan(
     runs_per_wave=11,
     size=300,
     lone_kills=3,
+    lasting=lasting.KINDS,
     judges_speed=True,
     faults={
         "kill_worker": 26,
@@ -103,6 +106,7 @@ SHORT = Plan(
     },
     settings={"worker_timeout": 4, "librdkafka": {"session.timeout.ms": "3000", "heartbeat.interval.ms": "500"}},
 )
+LASTING = Plan(brokers=3, waves=1, runs_per_wave=2, size=100, faults={}, lasting=lasting.KINDS)
 SHORT_ROLLOUT = replace(SHORT, size=300, faults=SHORT.faults | {"incompatible_rollout": 1})
 
 
@@ -154,11 +158,12 @@ class Experiment:
                 self.figures["seconds from the last wave to the last run's end"] = round(time.time() - calm_at)
                 self._probe_slots()
             self._judge()
+            self._deal_lasting_faults()
         self.figures["seconds in all"] = round(time.time() - began)
         return self
 
     def _open(self, stack):
-        servers = stack.enter_context(Servers(self._home, self._plan.brokers))
+        self._servers = servers = stack.enter_context(Servers(self._home, self._plan.brokers))
         settings = Settings(
             **vars(servers.endpoints),
             **{"librdkafka": {}, **self._plan.settings},
@@ -309,6 +314,18 @@ class Experiment:
         }
         self._time_recoveries(topics)
         (self._home / "faults.log").write_text("".join(f"{fault}\n" for fault in faults.dealt))
+
+    def _deal_lasting_faults(self):
+        faults = lasting.LastingFaults(self._cluster, self._servers, self._client, self._home)
+        earlier_crashes = len(self._fleet.crashes)
+        for kind in self._plan.lasting:
+            faults.deal(kind)
+            self._say(f"The lasting fault {kind} has been dealt and lifted.")
+        self.figures |= faults.figures
+        self.problems += [
+            *faults.problems,
+            *(Problem("crashed", text) for text in self._fleet.crashes[earlier_crashes:]),
+        ]
 
     def _time_recoveries(self, topics):
         found = list(recoveries.measure(self._faults.dealt, self._outside.begins, topics.answered))

@@ -21,6 +21,8 @@ controller.quorum.voters={voters}
 offsets.topic.replication.factor={brokers}
 offsets.topic.num.partitions=3
 min.insync.replicas={in_sync}
+authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
+allow.everyone.if.no.acl.found=true
 """
 
 

@@ -57,7 +57,7 @@ def test_it_follows_the_services_from_none_to_too_many(cluster):
     report = json.loads(done.stdout)
     assert (done.returncode, report["healthy"], {it["status"] for it in report["findings"]}) == (0, True, {"ok"})
     checks = {"settings", "postgres", "migrations", "grants", "kafka", "topics", "orchestrator", "workers", "versions"}
-    assert {it["check"] for it in report["findings"]} == checks
+    assert {it["check"] for it in report["findings"]} == checks | {"faults"}
 
     cluster.worker(flow)
     [idle] = wrong(cluster.settings, "workers")

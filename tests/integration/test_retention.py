@@ -18,7 +18,7 @@ OWNED = {"owner": "team", "respond_within": "1h"}
 OF_NO_RUN = {
     "consumer_controls", "consumers", "deferred_commands", "first_senders", "graphs", "known_subscribers", "loads",
     "migrations", "model_quotas", "model_slowdowns", "model_stats", "node_stats", "schedules", "secrets",
-    "subscriptions", "tombstones", "versions", "workers", "workflows",
+    "subscriptions", "tombstones", "versions", "workers", "workflows", "faults", "group_positions", "marks", "restores",
 }  # fmt: skip
 
 

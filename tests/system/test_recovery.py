@@ -149,9 +149,13 @@ def test_one_message_that_makes_the_sql_fail_leaves_the_other_999(cluster):
 
 
 WORKERS_OWN = {
+    "batch_queues",
     "blobs",
     "claims",
     "consumers",
+    "deferred_calls",
+    "deferred_waits",
+    "faults",
     "graphs",
     "group_positions",
     "known_subscribers",

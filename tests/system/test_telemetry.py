@@ -366,15 +366,24 @@ def test_a_flood_of_letters_is_counted_and_a_blocked_run_is_logged(cluster, capl
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-@pytest.mark.parametrize(("service", "table"), [("orchestrator", "outbox"), ("worker", "consumer_controls")])
-def test_health_fails_when_a_loop_has_died(cluster, service, table):
+def test_a_workers_health_fails_when_a_loop_has_died(cluster):
     flow = Workflow("idle", owner="tests", respond_within="1h")
     flow.wait("pause", timeout="1s")
-    running, port = cluster.worker(flow) if service == "worker" else cluster.orchestrator(), free_port()
+    running, port = cluster.worker(flow), free_port()
     with health_server(cluster.settings.model_copy(update={"health_port": port}), running.service.healthy):
         until(lambda: get(port, "/healthz")[0] == 200)
-        cluster.sql(f"DROP TABLE ns.{table}")  # which its timer thread, or its heartbeat, reads
+        cluster.sql("DROP TABLE ns.consumer_controls")  # which its heartbeat reads
         until(lambda: get(port, "/healthz")[0] == 503)
-    with pytest.raises(Exception, match=f"timer thread died|{table}"):
+    with pytest.raises(Exception, match="consumer_controls"):
         until(lambda: running.error)
         running.stop()
+
+
+def test_an_orchestrators_health_fails_for_as_long_as_its_timers_make_no_progress(cluster):
+    cluster.settings = cluster.settings.model_copy(update={"worker_timeout": 1, "health_port": (port := free_port())})
+    with health_server(cluster.settings, cluster.orchestrator().service.healthy):
+        until(lambda: get(port, "/healthz")[0] == 200)
+        cluster.sql("ALTER TABLE ns.outbox RENAME TO hidden")  # which its timer thread reads
+        until(lambda: get(port, "/healthz")[0] == 503)
+        cluster.sql("ALTER TABLE ns.hidden RENAME TO outbox")
+        until(lambda: get(port, "/healthz")[0] == 200)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from itertools import accumulate
 from typing import NamedTuple
 
-from confluent_kafka import KafkaError, KafkaException, Message, TopicCollection, TopicPartition
+from confluent_kafka import IsolationLevel, KafkaError, KafkaException, Message, TopicCollection, TopicPartition
 from confluent_kafka.admin import AdminClient, ClusterMetadata, NewTopic, OffsetSpec  # type: ignore[attr-defined]
 
 from fanfold_foundation.settings import Settings
@@ -72,7 +72,7 @@ class Admin:
         self._onlookers: dict[str, Onlooker] = {}
 
     def _connect(self) -> AdminClient:
-        return make_client(AdminClient, self._settings, {"retry.backoff.ms": 20}, {})
+        return make_client(AdminClient, self._settings, {"retry.backoff.ms": 20}, {"allow.auto.create.topics": False})
 
     @contextmanager
     def asking(self) -> Iterator[None]:
@@ -158,21 +158,38 @@ class Admin:
         counts = self.partition_counts()
         return [(topic, partition) for topic in topics for partition in range(counts.get(topic, 0))]
 
+    def partitions_of(self, topic: str) -> set[Place]:
+        """Raises if the topic is missing, or may not be seen."""
+        with self.asking():
+            found = self.client.list_topics(topic, self.timeout).topics[topic]
+            if found.error:
+                raise KafkaException(found.error)
+        return {(topic, number) for number in found.partitions}
+
     def first_offsets(self, places: Iterable[Place]) -> dict[Place, int]:
         return self._offsets(places, OffsetSpec.earliest())  # type: ignore[no-untyped-call]
 
     def end_offsets(self, places: Iterable[Place]) -> dict[Place, int]:
+        """As far as a reader can come now, which is the start of any open transaction."""
+        return self._offsets(places, OffsetSpec.latest(), IsolationLevel.READ_COMMITTED)  # type: ignore[no-untyped-call]
+
+    def written_offsets(self, places: Iterable[Place]) -> dict[Place, int]:
+        """The ends, open transactions included."""
         return self._offsets(places, OffsetSpec.latest())  # type: ignore[no-untyped-call]
 
     def offsets_at(self, places: Iterable[Place], moment: float) -> dict[Place, int]:
         """The first offset written at or after `moment`; negative where there is none."""
         return self._offsets(places, OffsetSpec.for_timestamp(round(moment * 1000)))
 
-    def _offsets(self, places: Iterable[Place], spec: OffsetSpec) -> dict[Place, int]:
+    def _offsets(
+        self, places: Iterable[Place], spec: OffsetSpec, level: IsolationLevel = IsolationLevel.READ_UNCOMMITTED
+    ) -> dict[Place, int]:
         request = {TopicPartition(*place): spec for place in places}
 
         def ask(timeout: float) -> dict[Place, int]:
-            answers = self.client.list_offsets(request, request_timeout=timeout) if request else {}
+            answers = (
+                self.client.list_offsets(request, isolation_level=level, request_timeout=timeout) if request else {}
+            )
             return {(place.topic, place.partition): answer.result().offset for place, answer in answers.items()}
 
         def ask_present_leaders(timeout: float) -> dict[Place, int]:

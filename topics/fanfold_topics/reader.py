@@ -8,10 +8,12 @@ from contextlib import suppress
 import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
+from fanfold_foundation.failures import is_passing
 from fanfold_foundation.settings import Settings
-from fanfold_schemas.errors import Unavailable
+from fanfold_schemas.errors import Cause, Unavailable
 from fanfold_topics.config import make_client
 from fanfold_topics.group_offsets import Place, through_elections
+from fanfold_topics.obstacles import obstacle
 from fanfold_topics.positions import CommitNote, SavedPositions
 
 log = logging.getLogger("fanfold.kafka")
@@ -21,16 +23,23 @@ _DEFAULTS = {
     "session.timeout.ms": 6000,
     "heartbeat.interval.ms": 1000,
     "fetch.queue.backoff.ms": 10,
-    "receive.message.max.bytes": 2**31 - 1,  # a batch that unpacks past this would stop its partition
+    "receive.message.max.bytes": 2**31 - 1,  # also the most that a batch may unpack to
     "queued.max.messages.kbytes": 16384,
     "topic.metadata.refresh.interval.ms": 30_000,
 }
+_UNREADABLE = (KafkaError._BAD_COMPRESSION, KafkaError._BAD_MSG, KafkaError._NOT_IMPLEMENTED)
 _LOOK_UP_SECONDS = 5.0
 _SAVE_SECONDS = 2.0
 
 
 def origin(message: Message) -> str:
     return f"{message.topic()}:{message.partition()}:{message.offset()}"
+
+
+def why_unreadable(message: Message) -> str | None:
+    """For what a reader returns in place of a record that the client cannot unpack. Its value means nothing."""
+    error = message.error()
+    return f"The record's batch cannot be unpacked, and is left on its topic: {error.str()}" if error else None
 
 
 class Reader:
@@ -45,8 +54,13 @@ class Reader:
         start: str = "earliest",
         siblings: int = 1,
         saved: SavedPositions | None = None,
+        on_refusal: Callable[[str, Cause], None] | None = None,
     ) -> None:
-        """`siblings` is how many readers the process has, this one included."""
+        """`siblings` is how many readers the process has, this one included.
+
+        `on_refusal` hears of each topic that cannot be read. Without it, `read` raises `Unavailable`.
+        """
+        self._topics, self._on_refusal = topics, on_refusal
         self.mark: tuple[str, float] | None = None
         """It goes with each commit, in the `CommitNote`."""
         # Data ends a fetch at once. An empty one delays a new assignment if it is long, and costs CPU if it is short.
@@ -59,6 +73,8 @@ class Reader:
         self._lost_at: dict[Place, float] = {}
         self._saved, self._save_at = saved, 0.0
         self._paused = False
+        self._skipping: dict[Place, tuple[int, int]] = {}
+        """For a batch that cannot be unpacked: its first offset, and the first that may lie beyond it."""
         self._client = make_client(
             confluent_kafka.Consumer,
             settings,
@@ -82,20 +98,38 @@ class Reader:
         messages, self._read = [*self._read, *rest] if self._read or self._assigned else [], []
         for message in messages:
             if message.error():
-                return [message for message in messages if self._is_record(message)]
+                stepped: set[Place] = set()
+                return [message for message in messages if self._is_record(message, stepped)]
         return messages
 
-    def _is_record(self, message: Message) -> bool:
+    def _is_record(self, message: Message, stepped: set[Place]) -> bool:
         error = message.error()
         if error is None:
             return True
-        if error.fatal() or error.code() in (
-            KafkaError.TOPIC_AUTHORIZATION_FAILED,
-            KafkaError.GROUP_AUTHORIZATION_FAILED,
-        ):
-            raise Unavailable(f"Kafka refused to let us read: {error.str()}")
-        log.warning("Kafka: %s", error.str())
+        if error.code() in _UNREADABLE and (first := message.offset()) is not None:
+            place = message.topic() or "", message.partition() or 0
+            if place in stepped:  # it is about the same fetch
+                return False
+            stepped.add(place)
+            return self._step_over(place, first)
+        if is_passing(error):
+            log.warning("Kafka: %s", error.str())
+            return False
+        topic = message.topic() or self._topics[-1]
+        cause = obstacle(topic, "read", error)
+        if self._on_refusal is None:
+            raise Unavailable(cause) from KafkaException(error)
+        self._on_refusal(topic, cause)
         return False
+
+    def _step_over(self, place: Place, first: int) -> bool:
+        """Whether the batch is new. Nothing tells where it ends, so each of its offsets is tried in turn."""
+        known, offset = self._skipping.get(place, (-1, 0))
+        offset = (offset if known == first else max(first, self.committed.get(place, 0))) + 1
+        with suppress(KafkaException):  # in a rebalance
+            self._client.seek(TopicPartition(*place, offset))
+            self._skipping[place] = first, offset
+        return known != first
 
     def is_replayed(self, message: Message) -> bool:
         """Of a record that has been handled before: false if it has come again only because offsets were lost."""
@@ -108,6 +142,8 @@ class Reader:
         moved = {}
         for position in self._client.position(self._assigned):
             place = position.topic, position.partition
+            if position.offset < 0 and place in self._skipping:
+                position.offset = self._skipping[place][1]
             if position.offset >= 0 and position.offset != (before := self.committed.get(place, 0)):
                 moved[place] = position.offset
                 if position.offset < before:  # the offset was out of range, as when Kafka has lost records
@@ -179,6 +215,7 @@ class Reader:
     def _lose(self, _client: confluent_kafka.Consumer, _partitions: list[TopicPartition]) -> None:
         self._assigned, self._read = [], []
         self.committed.clear()
+        self._skipping.clear()
         self._on_assignment([])
 
     def close(self) -> None:

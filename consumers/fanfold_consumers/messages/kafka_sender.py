@@ -2,16 +2,20 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 
 from fanfold_consumers.errors import Invalid
 from fanfold_consumers.ports.sender import StepMessages
 from fanfold_foundation import catalog
+from fanfold_foundation.failures import Backoff
+from fanfold_foundation.fault_log import FaultLog
 from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import Settings
 from fanfold_schemas import limits, values
+from fanfold_schemas.causes.faults import RecordRefused, TopicGone
 from fanfold_schemas.causes.setup import UnknownWorkflow
 from fanfold_schemas.commands import Command, Signal, Trigger
-from fanfold_schemas.errors import FanfoldError, Refused, Unavailable
+from fanfold_schemas.errors import Cause, FanfoldError, Refused, Unavailable
 from fanfold_schemas.graph import INPUT, GraphSpec
 from fanfold_schemas.schema_changes import schema_changes
 from fanfold_schemas.tokens import read_token
@@ -19,6 +23,7 @@ from fanfold_schemas.validation import check_of
 from fanfold_schemas.values import ValueStore
 from fanfold_topics.admin import Admin, Topic
 from fanfold_topics.names import Names
+from fanfold_topics.outlet import Courier
 from fanfold_topics.producer import Producer
 from fanfold_topics.records import Record, command_record
 
@@ -37,7 +42,7 @@ class KafkaSender:
         self._settings = settings
         self._names = Names(settings.namespace)
         self._database = database
-        self._producer = producer
+        self._courier = Courier(settings, producer, FaultLog(database))
         self._store = store
         self._known_topics: set[str] = set()
 
@@ -46,7 +51,17 @@ class KafkaSender:
         graphs = {workflow: self._graph_for(workflow) for workflow in sorted(workflows)}
         commands = [self._record(messages, command_id, graphs) for command_id in messages.commands]
         self._make_topics((record.topic for record in messages.records), give_up)
-        self._producer.deliver([*messages.records, *filter(None, commands)], give_up=give_up)
+
+        def on_refusal(cause: Cause) -> None:
+            if isinstance(cause, RecordRefused):  # its item becomes a dead letter, and leaves its slot to the others
+                raise FanfoldError(cause)
+            if isinstance(cause, TopicGone) and cause.topic in self._known_topics:
+                self._known_topics.discard(cause.topic)
+                with suppress(FanfoldError):
+                    self._make_topics([cause.topic], give_up)
+
+        records, holds_up = [*messages.records, *filter(None, commands)], (messages.consumer, messages.ids.run_id)
+        self._courier.deliver(records, give_up, holds_up, on_refusal)
 
     def _graph_for(self, workflow: str) -> GraphSpec:
         """The current one, unless that would misread an input which this worker's code wrote for its own."""
@@ -84,6 +99,7 @@ class KafkaSender:
 
     def _make_topics(self, topics: Iterable[str], give_up: Callable[[], bool]) -> None:
         settings, new = self._settings, set(topics) - self._known_topics
+        backoff = Backoff(longest=1)
         while new:
             try:
                 Admin(settings).provision(Topic(name, settings.partitions, settings.topic_retention) for name in new)
@@ -92,4 +108,4 @@ class KafkaSender:
             except Unavailable:  # an outage delays the step, and never fails it
                 if give_up():
                     raise
-                time.sleep(0.5)
+                time.sleep(backoff.fail())

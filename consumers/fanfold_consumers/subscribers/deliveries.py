@@ -15,7 +15,7 @@ from fanfold_schemas.envelopes import EVENT, Undecodable
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import Ids, check_run_id, complete, digest, new_id, read_ids
 from fanfold_topics.headers import headers_of
-from fanfold_topics.reader import origin
+from fanfold_topics.reader import origin, why_unreadable
 from fanfold_topics.records import MARKS_HEADER, VISIT_HEADER
 
 
@@ -41,6 +41,8 @@ def arrival_of(subscription: Subscription, message: Message) -> Arrival | None:
     cause, data, error, facts = ids.run_id, message.value() or b"", "", {}
     detached = next((value for name, value in headers if name == MARKS_HEADER and isinstance(value, bytes)), None)
     try:
+        if unreadable := why_unreadable(message):
+            raise Undecodable(unreadable)
         if subscription.workflow:
             event = EVENT.decode(data)
             if event["type"] not in subscription.types or subscription.node not in (None, event["node"]):

@@ -26,7 +26,7 @@ from fanfold_schemas.routing import Offer
 from fanfold_topics.headers import headers_of
 from fanfold_topics.names import Names
 from fanfold_topics.positions import SavedPositions
-from fanfold_topics.reader import Reader, origin
+from fanfold_topics.reader import Reader, origin, why_unreadable
 from fanfold_topics.records import REPLAY, Record
 
 log = logging.getLogger("fanfold.worker")
@@ -243,6 +243,8 @@ class _UnusableRecord(Exception):
 
 
 def _decode(message: Message, ids: Ids) -> tuple[Work, list[StepRef]]:
+    if unreadable := why_unreadable(message):
+        raise _UnusableRecord("undecodable", unreadable)
     try:
         work = WORK.decode(message.value() or b"")
         if FACTS in work["arguments"] and not isinstance(values.parse(work["arguments"][FACTS]), dict):

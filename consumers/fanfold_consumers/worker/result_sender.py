@@ -1,20 +1,24 @@
 """Sends results to Kafka from one thread, and tells which steps Kafka has the results of."""
 
 import logging
+import math
 import time
 from collections import deque
+from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
 
 from confluent_kafka import KafkaError, KafkaException, Message
 
 from fanfold_consumers.worker.claims import RecordClaim
+from fanfold_consumers.worker.unsent_results import RefusedResults, UnsentResults
+from fanfold_foundation.fault_log import FaultLog
 from fanfold_foundation.settings import Settings
 from fanfold_schemas import limits
 from fanfold_schemas.envelopes import RESULT, Result
 from fanfold_schemas.ids import Ids
 from fanfold_topics.names import Names
-from fanfold_topics.producer import OnDelivery, Producer
+from fanfold_topics.producer import SILENCE_SECONDS, OnDelivery, Producer
 from fanfold_topics.records import Record
 
 log = logging.getLogger("fanfold.worker")
@@ -24,15 +28,25 @@ PendingResult = tuple[Ids, Result, RecordClaim | None]
 
 _BATCH = 2000
 _OUTCOME_BYTES = 64
+_TOO_LARGE = "Invalid: The result is over Kafka's limit. Leave message.max.bytes at 1 MB or more."
+
+
+@dataclass(slots=True, eq=False)
+class _Sent:
+    results: RefusedResults
+    at: float
 
 
 class ResultSender:
-    def __init__(self, settings: Settings, released: deque[list[RecordClaim]]) -> None:
+    def __init__(self, settings: Settings, released: deque[list[RecordClaim]], faults: FaultLog) -> None:
         self._producer = Producer(settings, linger_ms=5)
         self._topic = Names(settings.namespace).results
         self._released = released
         self._queue: SimpleQueue[PendingResult | None] = SimpleQueue()
-        self._unanswered = 0
+        self.unsent = UnsentResults(settings, self._producer, faults, released)
+        self._unanswered: dict[_Sent, None] = {}
+        """The oldest first."""
+        self._look_at = self._silent_from = self._waiting_since = math.inf
         self._give_up_at = 0.0
         self.send = self._queue.put
 
@@ -53,8 +67,25 @@ class ResultSender:
             self._produce(entries)
             # Flushing sends at once, and the next batch gathers meanwhile.
             self._producer.flush(0.05)
+            self._watch()
         if not self._producer.flush(max(0, self._give_up_at - time.monotonic())):
             log.warning("Kafka did not take the last results. Their steps will be dispatched again.")
+        self.unsent.end()
+
+    def stuck_since(self) -> float:
+        """Since when Kafka has kept results waiting, on the monotonic clock. Infinite if it has them all."""
+        return min(self._waiting_since, self.unsent.closed_since or math.inf)
+
+    def _watch(self) -> None:
+        """The client retries some faults of a topic for ever, and tells nobody."""
+        now, self._waiting_since = time.monotonic(), next(iter(self._unanswered)).at if self._unanswered else math.inf
+        if now < self._waiting_since + 1:
+            self._look_at, self._silent_from = 0, math.inf
+        elif now > self._look_at:
+            answers = self._producer.look_up([self._topic]) is not None
+            self._look_at, self._silent_from = now + 1, min(self._silent_from, now) if answers else math.inf
+            if now > self._silent_from + SILENCE_SECONDS:
+                self._producer.renew()
 
     def close(self, patience: float) -> None:
         """Makes `run` return once Kafka has all that was sent."""
@@ -63,32 +94,46 @@ class ResultSender:
 
     def _produce(self, entries: list[PendingResult]) -> None:
         # Each callback must win the GIL from the handlers. A run's records keep their order, so its last one will do.
-        by_run: dict[str, list[PendingResult]] = {}
+        # Should Kafka refuse only an earlier one, that step is found lost, and its next result is followed by itself.
+        groups: dict[object, list[PendingResult]] = {}
         for entry in entries:
-            by_run.setdefault(entry[0][0], []).append(entry)
-        for own in by_run.values():
+            ids, _, claim = entry
+            groups.setdefault(ids if claim and claim.ranges[0].attempt > 1 else ids[0], []).append(entry)
+        now = time.monotonic()
+        for own in groups.values():
             *earlier, last = _merged(own) if len(own) > 1 else [own[0][:2]]
-            for ids, result in earlier:
-                self._send(ids, result, None)
-            self._unanswered += 1
-            self._send(*last, partial(self._delivered, [claim for _, _, claim in own if claim]))
+            sent = _Sent(RefusedResults([], [claim for _, _, claim in own if claim]), now)
+            self._unanswered[sent] = None
+            all_taken = sum(self._send(ids, result, sent, None) for ids, result in earlier) == len(earlier)
+            if not self._send(*last, sent, partial(self._delivered, sent) if all_taken else None) or not all_taken:
+                self._set_aside(sent)
 
-    def _send(self, ids: Ids, result: Result, on_delivery: OnDelivery | None) -> None:
+    def _send(self, ids: Ids, result: Result, sent: _Sent, on_delivery: OnDelivery | None) -> bool:
+        """Whether the client has taken it."""
+        record = Record(self._topic, ids[0], RESULT.encode(result), ids.headers())
         try:
-            self._producer.send(Record(self._topic, ids[0], RESULT.encode(result), ids.headers()), on_delivery)
+            sent.results.records.append(record)
+            self._producer.send(record, on_delivery)
         except KafkaException as error:
-            if error.args[0].code() != KafkaError.MSG_SIZE_TOO_LARGE:
-                raise
-            for outcome in result["outcomes"]:
-                outcome["kind"], outcome["output"] = "invalid", b""
-                outcome["error"] = "Invalid: The result is over Kafka's limit. Leave message.max.bytes at 1 MB or more."
-            self._producer.send(Record(self._topic, ids[0], RESULT.encode(result), ids.headers()), on_delivery)
+            outcomes = result["outcomes"]
+            if error.args[0].code() != KafkaError.MSG_SIZE_TOO_LARGE or outcomes[0]["error"] == _TOO_LARGE:
+                return False
+            for outcome in outcomes:
+                outcome["kind"], outcome["output"], outcome["error"] = "invalid", b"", _TOO_LARGE
+            sent.results.records.pop()
+            return self._send(ids, result, sent, on_delivery)
+        return True
 
-    def _delivered(self, claims: list[RecordClaim], error: KafkaError | None, _message: Message) -> None:
+    def _delivered(self, sent: _Sent, error: KafkaError | None, _message: Message) -> None:
         if error:
-            log.error("Kafka refused a result, so its step will be dispatched again: %s", error.str())
-        self._unanswered -= 1
-        self._released.append(claims)
+            self._set_aside(sent)
+        else:
+            del self._unanswered[sent]
+            self._released.append(sent.results.claims)
+
+    def _set_aside(self, sent: _Sent) -> None:
+        del self._unanswered[sent]
+        self.unsent.add(sent.results)
 
 
 def _merged(entries: list[PendingResult]) -> list[tuple[Ids, Result]]:

@@ -4,6 +4,7 @@ A membership takes a Kafka client, with its threads, files and heartbeats. A wor
 One with many stays in those that had work last. The others are dormant, until a doorbell hears a record for them.
 """
 
+import math
 import random
 import resource
 import threading
@@ -19,8 +20,12 @@ from confluent_kafka import KafkaException
 
 from fanfold_consumers.concurrency.turn import Turn
 from fanfold_consumers.connections import Connections
+from fanfold_foundation.failures import Backoff
+from fanfold_foundation.fault_log import FaultSite
+from fanfold_schemas.errors import Unavailable
 from fanfold_topics.doorbell import Doorbell
 from fanfold_topics.group_offsets import Onlooker
+from fanfold_topics.names import Names
 
 FEW_GROUPS = 24
 KEPT_WHILE_IDLE = 12
@@ -34,6 +39,8 @@ _LOOK_SECONDS = 10.0
 _REJOIN_SECONDS = 12 * 3600.0
 """Kafka forgets the offsets of a group that has had no member for some days."""
 _MOST_RELATIVES = 8
+_RECOVERED_SECONDS = 12.0
+"""A reader that is still refused finds that out again sooner than this."""
 
 
 class GroupReader(Protocol):
@@ -59,7 +66,12 @@ class _Entry:
     looked_at: float | None = None
     look_now: bool = False
     turn: Turn = field(default_factory=Turn)
+    backoff: Backoff = field(default_factory=Backoff)
+    refused_since: float = math.inf
     rejoin_at: float = field(default_factory=lambda: time.monotonic() + _REJOIN_SECONDS * random.uniform(0.05, 1))
+
+    def is_refused(self, now: float) -> bool:
+        return now < self.backoff.due_at + _RECOVERED_SECONDS and self.backoff.failures > 0
 
     def must_rejoin(self, now: float) -> bool:
         return now > self.rejoin_at and (not self.rejoin_at or any(self.positions.values()))
@@ -83,6 +95,7 @@ class Roster:
         self.in_flight: set[str] = set()
         """Likewise, those that have been sent steps."""
         self._connections, self._start = connections, start
+        self._names = Names(connections.settings.namespace)
         self._entries = [_Entry(reader) for reader in readers]
         self._by_topic: defaultdict[str, list[_Entry]] = defaultdict(list)
         self._families: defaultdict[str, list[_Entry]] = defaultdict(list)
@@ -102,6 +115,11 @@ class Roster:
         """Those that the doorbell must watch anew."""
         self._seen: deque[_Entry] = deque()
         """Those whose positions another thread has just changed."""
+
+    def refused_since(self) -> float:
+        """When Kafka began to refuse the last of the readers. Infinite while any can read."""
+        now = time.monotonic()
+        return max((one.refused_since if one.is_refused(now) else math.inf for one in self._entries), default=math.inf)
 
     def look_again(self, consumer: str) -> None:
         """Its offsets may just have been moved."""
@@ -179,21 +197,39 @@ class Roster:
             entry.state = "listening"
             self._changed_topics.add(entry.reader.topic)
         for entry in list(self._waiting):
-            if len(self._members) < self._most and entry.reader.may_read():
+            if len(self._members) < self._most and entry.backoff.is_due and entry.reader.may_read():
                 del self._waiting[entry]
                 entry.state, entry.turn = "member", Turn()
                 self._members[entry] = self._start(f"reader {entry.reader.group}", partial(self._read, entry))
 
     def _read(self, entry: _Entry) -> None:
-        entry.reader.run(entry.turn)
+        try:
+            entry.reader.run(entry.turn)
+        except Unavailable as error:
+            if self._connections.stopping.is_set():
+                raise
+            self._note_refusal(entry, error)
+            return
         entry.rejoin_at = time.monotonic() + _REJOIN_SECONDS
         if self.has_dormant and not self._connections.stopping.is_set():
             self._look(entry)
 
+    def _note_refusal(self, entry: _Entry, error: Unavailable) -> None:
+        """The other readers go on, and this one joins its group again after a pause."""
+        reader, now = entry.reader, time.monotonic()
+        if entry.is_refused(now):
+            holds_up = reader.consumer if reader.topic == self._names.work(reader.consumer) else ""
+            self._connections.faults.report(FaultSite(f"read {reader.topic}", holds_up), error.cause)
+        else:  # it may be a new topic that not every broker knows yet
+            entry.backoff.reset()
+            entry.refused_since = now
+        entry.backoff.fail()
+        entry.rejoin_at = 0.0
+
     def _unseat(self, now: float) -> None:
         staying = [entry for entry in self._members if not entry.turn.is_over]
         staying.sort(key=lambda entry: entry.turn.active_at or entry.turn.began_at)
-        wanted = len(staying) + sum(entry.reader.may_read() for entry in self._waiting) - self._most
+        wanted = len(staying) + sum(one.backoff.is_due and one.reader.may_read() for one in self._waiting) - self._most
         spare = len(staying) - self._kept
         for entry in staying:
             turn = entry.turn

@@ -27,6 +27,7 @@ from fanfold_consumers.worker.roster import FEW_GROUPS, Roster
 from fanfold_consumers.worker.scheduler import ConsumerSlots, ScheduledCall, Scheduler
 from fanfold_consumers.worker.watchdog import Watchdog
 from fanfold_foundation.catalog import current_graph
+from fanfold_foundation.fault_log import FaultLog
 from fanfold_foundation.migrator import require_current
 from fanfold_foundation.postgres import Database, Session
 from fanfold_foundation.settings import Settings
@@ -36,6 +37,7 @@ from fanfold_schemas.ids import new_id
 from fanfold_schemas.routing import TRIAL_LABEL, Offer, trial_of
 from fanfold_topics.admin import Admin
 from fanfold_topics.names import Names
+from fanfold_topics.outlet import Courier
 from fanfold_topics.producer import Producer
 from fanfold_topics.records import REPLAY, Record
 
@@ -85,7 +87,11 @@ class Worker:
     def healthy(self) -> bool:
         if not self.ready.is_set() or self._stop_asked:
             return False
-        return time.monotonic() - self._heartbeat.beaten_at < self._settings.worker_timeout
+        now = time.monotonic()
+        if now - self._heartbeat.beaten_at > self._settings.worker_timeout:
+            return False
+        stuck_since = min(self._results.stuck_since(), self._roster.refused_since())
+        return now - stuck_since < 2 * self._settings.worker_timeout
 
     def run(self) -> None:
         with ExitStack() as stack:
@@ -95,6 +101,7 @@ class Worker:
             self._heartbeat.beat()
             beating = self._start("heartbeat", self._heartbeat.run)
             sending = self._start("results", self._results.run)
+            self._start("unsent results", self._results.unsent.run)
             reading = self._start("roster", self._roster.run)
             self.ready.set()
             log.info("Worker %s serves %s", self.id, _listed(self._consumers))
@@ -130,13 +137,15 @@ class Worker:
             closing(isolation.ProcessPool(services, self._isolation_command))
         )
         released: deque[list[RecordClaim]] = deque()
-        self._results = ResultSender(settings, released)
+        faults = FaultLog(database)
+        self._results = ResultSender(settings, released, faults)
         self._scheduler = scheduler = stack.enter_context(
             closing(Scheduler(invoker, processes, self._results, released))
         )
         self._watchdog = Watchdog(scheduler, invoker)
         self._heartbeat = Heartbeat(services, database, scheduler, released, offers, self._restores)
-        connections = Connections(settings, database, self._producer, Admin(settings, timeout=2), self._stopping)
+        courier = Courier(settings, self._producer, faults)
+        connections = Connections(settings, database, courier, faults, Admin(settings, timeout=2), self._stopping)
         all_slots = [ConsumerSlots(name, _slot_count(app, name)) for name in self._consumers]
         siblings = min(len(all_slots), FEW_GROUPS)
         self._heartbeat.intakes = self._intakes = [

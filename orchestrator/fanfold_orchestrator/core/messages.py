@@ -1,6 +1,6 @@
 """What the orchestrator reacts to, and how records become that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from fanfold_schemas.commands import Command, decode_command, decode_plain
@@ -22,11 +22,15 @@ class ResultMessage(Received):
     result: Result
     steps: list[StepRef | None]
     """One for each outcome."""
+    checked_lists: dict[tuple[str, str, bytes], Exception | None] | None = None
+    """By graph, node and reference: the verdicts on its long lists, if they have been checked beforehand."""
 
 
 @dataclass(slots=True)
 class CommandMessage(Received):
     command: Command
+    plain_at: float = field(default=0, kw_only=True)
+    """When it was written, if that was as plain JSON, whose sender cannot know what has been deleted."""
 
 
 @dataclass(slots=True)
@@ -112,15 +116,14 @@ def interpret(names: Names, topic: str, ids: Ids, origin: str, record: bytes, wr
         # Offsets start again when a topic is made anew, so they alone do not identify a command.
         seed = f"{origin}@{written_at}"
         ids = complete(ids, seed)
-        if topic == names.commands or COMMAND.holds(record):
+        if is_enveloped := topic == names.commands or COMMAND.holds(record):
             command = decode_command(record)
         else:
             command = decode_plain(record, "trigger" if topic == names.triggers else "signal", seed, ids.run_id)
         if names.for_command(command.body.kind) != topic:
             raise Refused(f"A {command.body.kind} belongs on {names.for_command(command.body.kind)}, not on {topic}.")
-        return CommandMessage(
-            ids._replace(run_id=getattr(command.body, "run_id", None) or ids[0]), origin, record, command
-        )
+        ids = ids._replace(run_id=getattr(command.body, "run_id", None) or ids[0])
+        return CommandMessage(ids, origin, record, command, plain_at=0 if is_enveloped else written_at / 1000)
     except Undecodable as error:
         return Unusable(complete(ids, origin), origin, record, "undecodable", str(error))
     except Refused as error:

@@ -43,6 +43,7 @@ class Item:
     due_at: float | None = None
     started_at: float | None = None
     seconds: float | None = None
+    free_retries: int = 0
 
     stored: bool = field(init=False, default=False)
     lease: int | None = field(init=False, default=None)

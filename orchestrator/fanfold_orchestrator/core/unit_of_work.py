@@ -56,7 +56,8 @@ class UnitOfWork:
     runs: dict[str, Run] = field(default_factory=dict)
     letters: dict[int, Letter] = field(default_factory=dict)
     known_commands: set[str] = field(default_factory=set)
-    deleted_runs: set[str] = field(default_factory=set)
+    deleted_runs: dict[str, float] = field(default_factory=dict)
+    """With the time of each deletion."""
     undoable_runs: set[str] = field(default_factory=set)
     graphs: dict[str, GraphSpec] = field(default_factory=dict)
     """Those that the commands name, by hash."""

@@ -73,7 +73,7 @@ def load_state(store: Store, unit: UnitOfWork, messages: Sequence[Message]) -> N
 
     run_ids.update(signalled, (run_id for run_id, _ in items))
     lock_runs(store, unit, run_ids, wait=True)
-    unit.deleted_runs = {run.id for run in unit.runs.values() if run.deleting}
+    unit.deleted_runs = {run.id: run.updated_at for run in unit.runs.values() if run.deleting}
     if absent := run_ids - unit.runs.keys():
         unit.deleted_runs |= store.deleted(absent)
     wanted: dict[Visit, set[int]] = {}

@@ -15,7 +15,12 @@ def prefetch(store: Store, unit: UnitOfWork, message: Message) -> Prefetched:
     found = Prefetched()
     if isinstance(message, ResultMessage):
         for visit, output in results.stored_outputs(unit, message):
-            if visit.spec.many and "chunks" in values.reference(output):
+            if (
+                message.checked_lists
+                and (place := (visit.owner.spec.hash, visit.node, output)) in message.checked_lists
+            ):
+                found.checked_lists[visit.node, output] = message.checked_lists[place]
+            elif visit.spec.many and "chunks" in values.reference(output):
                 try:
                     check_of(visit.owner.spec, visit.node).chunks(store.values(unit), output)
                     found.checked_lists[visit.node, output] = None

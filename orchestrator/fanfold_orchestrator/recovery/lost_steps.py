@@ -5,20 +5,26 @@ once the orchestrator has read up to them, so a result or a signal that was on t
 the unread results are looked through instead, so that one dead process does not put off the recovery from another.
 """
 
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 
+from fanfold_foundation import catalog
+from fanfold_foundation.fault_log import FaultLog, FaultSet, FaultSite
 from fanfold_foundation.postgres import Session
+from fanfold_foundation.settings import Settings
 from fanfold_orchestrator.core.messages import StepLost, TimerDue
+from fanfold_orchestrator.recovery.open_transactions import HeldBackRuns, readable_ends
 from fanfold_orchestrator.recovery.outages import Outages
+from fanfold_orchestrator.recovery.unclaimed_steps import UnclaimedSteps
 from fanfold_orchestrator.recovery.unread_results import unanswered
 from fanfold_orchestrator.store import sweeps
+from fanfold_schemas.causes.faults import TransactionOpen
 from fanfold_topics.admin import Admin, Place
 from fanfold_topics.names import ORCHESTRATOR, Names
 
 _UNCLAIMED_SECONDS = 2.0
 _SLOW_CHECKPOINT_SECONDS = 1.0
-_GROUPS_AT_A_TIME = 8
-"""Each takes a Kafka client of its own, and timers wait meanwhile."""
+_STALE_SECONDS = 3.0
 
 
 @dataclass
@@ -26,40 +32,66 @@ class _Checkpoint:
     at: float
     ends: dict[Place, int]
     suspects: set[StepLost]
+    held_back: dict[str, TransactionOpen]
+    """The runs that have records beyond those ends, which cannot be read yet."""
     looked_ahead_at: float
-    answered: set[StepLost]
+    answered: set[StepLost] = field(default_factory=set)
     """Those whose results were seen among the unread ones."""
+    unread: int = -1
 
 
 class LostStepFinder:
-    def __init__(self, admin: Admin, names: Names, outages: Outages) -> None:
-        self._admin, self._names, self._outages = admin, names, outages
+    def __init__(
+        self, settings: Settings, admin: Admin, outages: Outages, unclaimed: UnclaimedSteps, faults: FaultLog
+    ) -> None:
+        self.is_stuck = False
+        """The orchestrator has come no nearer to the checkpoint since the last call."""
+        self._admin, self._outages, self._unclaimed = admin, outages, unclaimed
+        self._names = names = Names(settings.namespace)
+        self._topics = names.signals, names.commands, names.results  # no trigger can overtake a timer
+        self._held_back, self._shown = HeldBackRuns(settings), FaultSet(faults)
         self._checkpoint: _Checkpoint | None = None
-        self._marks: dict[Place, tuple[int, set[StepLost]]] = {}
-        """For a partition: an end offset, and the unclaimed steps that had been published before it."""
-        self._last_topic = ""
 
     @property
     def pending(self) -> bool:
         return self._checkpoint is not None
+
+    def rest(self) -> None:
+        """Nothing is in flight or due."""
+        self._unclaimed.by_consumer = {}
+        self._shown.update({})
 
     def find(self, session: Session, now: float, timers_due: bool) -> list[StepLost | TimerDue]:
         if self._checkpoint is None:
             suspects = self._suspects(session, now)
             if not suspects and not timers_due:
                 return []
-            ends = self._admin.end_offsets(self._admin.places(self._names.inbox))
-            self._checkpoint = _Checkpoint(now, ends, suspects, now, set())
+            ends, held = readable_ends(self._admin, self._topics)
+            held_back = self._held_back.find(ends, held, catalog.token_secret(session) if held else b"")
+            self._checkpoint = _Checkpoint(now, ends, suspects, held_back, now)
         checkpoint = self._checkpoint
-        if not self._admin.has_read(self._names.group(ORCHESTRATOR), checkpoint.ends):
-            return [*self._look_ahead(session, checkpoint, now)]
+        if not self._is_reached(checkpoint, now):
+            return [one for one in self._look_ahead(session, checkpoint, now) if one.run_id not in checkpoint.held_back]
         self._checkpoint = None
         still = self._unattended(session, now).keys() if checkpoint.suspects else ()
-        return [
+        found: list[StepLost | TimerDue] = [
             *checkpoint.suspects.intersection(still),
             *sweeps.due_timers(session, "waiting", checkpoint.at, self._outages.spans),
             *sweeps.due_timers(session, "running", checkpoint.at, self._outages.spans),
         ]
+        waiting = {one.run_id for one in found} & checkpoint.held_back.keys()
+        self._shown.update({FaultSite("timers", run_id=run_id): checkpoint.held_back[run_id] for run_id in waiting})
+        return [one for one in found if one.run_id not in waiting]
+
+    def _is_reached(self, checkpoint: _Checkpoint, now: float) -> bool:
+        if self.is_stuck and now > checkpoint.at + _STALE_SECONDS:  # a topic may have been deleted, or made again
+            ends = self._admin.end_offsets(self._admin.places(self._topics))
+            checkpoint.ends = {place: min(end, ends[place]) for place, end in checkpoint.ends.items() if place in ends}
+        self.is_stuck = True
+        positions = self._admin.positions(self._names.group(ORCHESTRATOR), list(checkpoint.ends))
+        unread = sum(max(0, end - positions[place]) for place, end in checkpoint.ends.items())
+        self.is_stuck, checkpoint.unread = 0 < unread == checkpoint.unread, unread
+        return not unread
 
     def _look_ahead(self, session: Session, checkpoint: _Checkpoint, now: float) -> set[StepLost]:
         if now < checkpoint.looked_ahead_at + _SLOW_CHECKPOINT_SECONDS:
@@ -76,24 +108,12 @@ class LostStepFinder:
         return sweeps.unattended_steps(session, now - _UNCLAIMED_SECONDS, self._outages.lease_cutoff(now))
 
     def _suspects(self, session: Session, now: float) -> set[StepLost]:
-        # Offsets are read before claims, because a worker claims before it commits.
         passed: set[StepLost] = set()
-        topics = sorted({topic for topic, _ in self._marks}, key=lambda topic: (topic <= self._last_topic, topic))
-        for topic in topics[:_GROUPS_AT_A_TIME]:
-            self._last_topic = topic
-            group = self._names.group(topic.removeprefix(self._names.work("")))
-            for place, position in self._admin.positions(
-                group, [one for one in self._marks if one[0] == topic]
-            ).items():
-                if position >= self._marks[place][0]:
-                    passed |= self._marks.pop(place)[1]
-        unattended = self._unattended(session, now)
-        suspects = {step for step in unattended if step.worker_died or step in passed}
-        unclaimed: dict[Place, set[StepLost]] = {}
-        for step, (consumer, partition) in unattended.items():
-            if step not in suspects:
-                unclaimed.setdefault((self._names.work(consumer), partition), set()).add(step)
-        self._marks = {place: mark for place, mark in self._marks.items() if place in unclaimed}
-        for place, end in self._admin.end_offsets(unclaimed.keys() - self._marks.keys()).items():
-            self._marks[place] = end, unclaimed[place]
+        while self._unclaimed.passed:
+            passed |= self._unclaimed.passed.popleft()
+        suspects: set[StepLost] = set()
+        unclaimed: defaultdict[str, defaultdict[int, set[StepLost]]] = defaultdict(lambda: defaultdict(set))
+        for step, (consumer, partition) in self._unattended(session, now).items():
+            (suspects if step.worker_died or step in passed else unclaimed[consumer][partition]).add(step)
+        self._unclaimed.by_consumer = unclaimed
         return suspects

@@ -19,7 +19,6 @@ from fanfold_schemas.commands import Command, build
 from fanfold_schemas.errors import Refused
 from fanfold_schemas.ids import Ids, complete
 from fanfold_topics.names import Names
-from fanfold_topics.producer import Producer
 from fanfold_topics.records import Record, command_record
 
 log = logging.getLogger("fanfold.orchestrator")
@@ -48,7 +47,7 @@ def instant_to_fire(cron: str, timezone: str, missed: str, after: float, now: fl
     return None
 
 
-def fire_schedules(names: Names, producer: Producer, stopping: Callable[[], bool], session: Session) -> None:
+def fire_schedules(names: Names, sender: outbox.RecordSender, stopping: Callable[[], bool], session: Session) -> None:
     for schedule in due_schedules(session):
         cron, zone, after, now = (schedule[field] for field in ("cron", "timezone", "settled_until", "now"))
         try:
@@ -66,7 +65,7 @@ def fire_schedules(names: Names, producer: Producer, stopping: Callable[[], bool
                     *(schedule["workflow"], schedule["name"], _written(after), schedule["missed"]),
                 )
         if row := settle_schedule(session, schedule, until, following, records):
-            outbox.publish(session, producer, row, records, stopping)
+            outbox.publish(session, sender, row, records, stopping)
 
 
 def _written(instant: float) -> str:

@@ -1,31 +1,38 @@
-"""The thread that watches the clock. It writes no run state: it hands the loop what it finds."""
+"""The threads that watch the clock. They write no run state: they hand the loop what they find."""
 
-import logging
 import math
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
+from functools import partial
 
 import psycopg
 
-from fanfold_foundation.failures import is_passing
-from fanfold_foundation.postgres import Database, Session
+from fanfold_foundation.failures import Backoff, describe, is_passing
+from fanfold_foundation.postgres import Session
 from fanfold_foundation.settings import Settings
 from fanfold_orchestrator.core.messages import Message
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
-from fanfold_orchestrator.recovery.jobs import PeriodicJob, periodic_jobs
+from fanfold_orchestrator.recovery.jobs import periodic_jobs
+from fanfold_orchestrator.recovery.lanes import JobContext, Lane, PeriodicJob
+from fanfold_orchestrator.recovery.long_lists import ListChecker
 from fanfold_orchestrator.recovery.lost_steps import LostStepFinder
 from fanfold_orchestrator.recovery.missing_runs import MissingRunFinder
+from fanfold_orchestrator.recovery.open_transactions import TransactionWatch
 from fanfold_orchestrator.recovery.outages import Outages
+from fanfold_orchestrator.recovery.progress import Progress
+from fanfold_orchestrator.recovery.quarantine import Quarantine
+from fanfold_orchestrator.recovery.resender import Resender
+from fanfold_orchestrator.recovery.schedules import fire_schedules
 from fanfold_orchestrator.recovery.triage_groups import TriageGroups
+from fanfold_orchestrator.recovery.unclaimed_steps import UnclaimedSteps
 from fanfold_orchestrator.store import outbox, sweeps
-from fanfold_schemas.errors import Unavailable
+from fanfold_schemas.errors import Cause
 from fanfold_topics.admin import Admin, Place
 from fanfold_topics.names import Names
-from fanfold_topics.producer import Producer
-
-log = logging.getLogger("fanfold.orchestrator")
+from fanfold_topics.outlet import Outlet
 
 _IDLE_SECONDS = 1.0
 _BUSY_SECONDS = 0.1
@@ -35,134 +42,205 @@ _SLOW_KAFKA_SECONDS = 0.5
 _RETRY_SECONDS = 0.25
 
 
+def _lost_postgres(job: PeriodicJob) -> bool:
+    return isinstance(job.error, psycopg.Error) and is_passing(job.error)
+
+
 class Sweeper(threading.Thread):
-    def __init__(self, settings: Settings, database: Database, producer: Producer, stopping: threading.Event) -> None:
+    """Its own thread has the timers. Whatever can be slow for a reason of its own is in another lane."""
+
+    def __init__(
+        self, settings: Settings, context: JobContext, closed_topics: dict[str, Cause], progress: Progress
+    ) -> None:
         super().__init__(name="fanfold-sweeper", daemon=True)
-        self.found: queue.Queue[Sequence[Message]] = queue.Queue()
-        """The loop takes each batch, and calls `task_done`."""
+        self.found: queue.Queue[tuple[Sequence[Message], threading.Event]] = queue.Queue()
+        """The loop takes each batch, and sets its event once it is applied."""
         self.backlog = False
         """Some visit waits for room, which a worker may bring without any message."""
-        self._settings, self._database, self._producer, self._stopping = settings, database, producer, stopping
-        self._names = Names(settings.namespace)
-        self._admin = Admin(settings, timeout=3)
+        self.quarantine = Quarantine(context.faults)
+        self._settings, self._job_context, self._progress = settings, context, progress
+        self._stopping, faults, stopping = context.stopping, context.faults, context.stopping.is_set
+        self._names = names = Names(settings.namespace)
+        self._admin, chores_admin = Admin(settings, timeout=3), Admin(settings, timeout=3)
+        self._outlet = Outlet(settings, closed_topics)
         self._outages = Outages(settings.worker_timeout)
-        self._lost_steps = LostStepFinder(self._admin, self._names, self._outages)
-        self._missing_runs = MissingRunFinder(self._admin, self._names)
-        self._triage = TriageGroups(self._admin, self._names)
+        unclaimed, transactions = (
+            UnclaimedSteps(chores_admin, names, faults),
+            TransactionWatch(chores_admin, names, faults),
+        )
+        self._lost_steps = LostStepFinder(settings, self._admin, self._outages, unclaimed, faults)
+        self._missing_runs = MissingRunFinder(self._admin, names)
+        self._triage, self._triage_pauses = TriageGroups(chores_admin, names), Backoff(_BUSY_SECONDS, 2)
         self._wake = threading.Event()
         self._wakes_at = math.inf
-        self._letters_changed = True
-        self._consumer_count = 0
-        self._looked_at = self._swept_at = self._saw_postgres_at = self._watch_at = 0.0
+        self._outlook = sweeps.Outlook(0, None, None, False, False, None, 0)
+        self._looked_at = self._abandoned_age = self._saw_postgres_at = self._watch_at = 0.0
+        self._seeing, self._unseen = threading.Lock(), deque[tuple[float, float]]()
         self._postgres_failed = False
         self._kafka_failed_at: float | None = None
         self._results: list[Place] = []
-        self._jobs = [
-            *periodic_jobs(self._names, producer, stopping.is_set, settings.schedules),
-            PeriodicJob(60, self._verify_triage_groups, time.monotonic()),
+
+        self._looking = PeriodicJob("looking for timers", 0, self._look)
+        self._timers = [
+            PeriodicJob("firing retries", 0, self._due_retries),
+            PeriodicJob("firing timers and finding lost steps", 0, self._due_timers),
         ]
+        self._others = [
+            PeriodicJob("publishing what another left behind", 0, self._publish_abandoned),
+            PeriodicJob("finding missing runs", 0, lambda session: self._missing_runs.find(session, self._outlook.now)),
+        ]
+        if settings.schedules:
+            firing = partial(fire_schedules, names, self._outlet, stopping)
+            self._others.append(PeriodicJob("firing schedules", 0.5, firing))
+        self._triaging = PeriodicJob("moving the DLQ offsets", 3600, self._update_triage_groups)
+        self._checking = PeriodicJob("checking long lists", 2, ListChecker(names, self._hand_over, stopping))
+        on_kafka = [
+            self._triaging,
+            PeriodicJob("finding skipped work", _IDLE_SECONDS, lambda _: unclaimed.look()),
+            PeriodicJob("looking for open Kafka transactions", 5, lambda _: transactions.look()),
+            PeriodicJob("trimming the DLQ topics", 60, self._verify_triage_groups, delay=60),
+        ]
+        resending = PeriodicJob("sending what was set aside", 0.5, Resender(settings, closed_topics, faults, stopping))
+        self._watching = PeriodicJob("watching Postgres", _IDLE_SECONDS, self._watch_postgres)
+        lanes = {
+            "kafka": on_kafka,
+            "chores": periodic_jobs(),
+            "resender": [resending],
+            "lists": [self._checking],
+            "watch": [
+                self._watching,
+                PeriodicJob("showing its stalls", _IDLE_SECONDS, lambda _: progress.show_stalls()),
+            ],
+        }
+        self._lanes = {name: Lane(name, jobs, context, self._hand_over) for name, jobs in lanes.items()}
 
     def notice(self, unit: UnitOfWork) -> None:
         """Called by the loop after each commit."""
-        letters_changed = bool(unit.changes.letters or unit.changes.closings)
-        if letters_changed and not self._letters_changed:
-            self._letters_changed = True
-            self._wake.set()
+        if unit.changes.letters or unit.changes.closings:
+            self._triage_soon()
         if unit.next_due is not None and unit.next_due < self._wakes_at:
             self._wake.set()
+
+    def check_lists_soon(self) -> None:
+        self._checking.run_in(0)
+        self._lanes["lists"].wake.set()
+
+    def _triage_soon(self) -> None:
+        self._triage_pauses.reset()
+        self._triaging.run_in(0)
+        self._lanes["kafka"].wake.set()
 
     def stop(self) -> None:
         self._wake.set()
 
     def run(self) -> None:
-        session: Session | None = None
-        failing = False
+        for lane in self._lanes.values():
+            lane.start()
         while not self._stopping.is_set():
-            try:
-                session = session or self._database.connect()
-                pause, failing = self._sweep(session), False
-            except (Unavailable, psycopg.Error) as error:
-                if isinstance(error, psycopg.Error) and not is_passing(error):
-                    raise
-                if not failing and not self._stopping.is_set():
-                    log.warning("Timers and recovery wait for an outage to end: %s", " ".join(str(error).split()))
-                pause, failing = _RETRY_SECONDS, True
-                self._postgres_failed |= isinstance(error, psycopg.Error)
-                if session and session.connection.closed:
-                    session = None
+            pause = self._sweep()
             if not self._stopping.wait(0.02):
                 self._wake.wait(pause)
             self._wake.clear()
             self._wakes_at = math.inf
-        if session:
-            session.connection.close()
+        for lane in self._lanes.values():
+            lane.wake.set()
+        for lane in self._lanes.values():
+            lane.join()
 
-    def _sweep(self, session: Session) -> float:
+    def _hand_over(self, messages: Sequence[Message]) -> bool:
+        """Returns whether the loop has applied any."""
+        if not (messages := [message for message in messages if not self.quarantine.holds(message)]):
+            return False
+        self.found.put((messages, applied := threading.Event()))
+        while not (applied.wait(0.05) or self._stopping.is_set()):
+            pass
+        return applied.is_set()
+
+    def _sweep(self) -> float:
         """Returns how long to sleep."""
-        now, retry_due, timer_due, in_flight, self.backlog, oldest_record, consumers = sweeps.outlook(session)
-        age = _ABANDONED_SECONDS if self._swept_at else 0.5
-        if not self._swept_at:
-            self._outages.begin(now, sweeps.postgres_started_at(session))
-        elif now - self._swept_at > _SILENCE_SECONDS + _IDLE_SECONDS:
-            self._outages.note(self._swept_at, now, of_heartbeats=False)
-        self._saw_postgres(now)
-        self._swept_at = now
-        if oldest_record is not None and oldest_record < now - age:
-            outbox.publish_abandoned(session, self._producer, age, lambda: self._keep_watch(session))
-
-        found: list[Message] = []
-        if retry_due is not None and retry_due <= now:
-            found += sweeps.due_timers(session, "delayed", now, self._outages.spans)
-        timers_due = timer_due is not None and timer_due <= now
-        if self._lost_steps.pending or timers_due or (in_flight and now - self._looked_at >= _IDLE_SECONDS):
-            self._looked_at = now
-            self._probe_kafka(now)
-            found += self._lost_steps.find(session, now, timers_due)
-        found += self._missing_runs.find(session, now)
-        for job in self._jobs:
-            if time.monotonic() - job.done_at >= job.every:
-                job.done_at = time.monotonic()
-                found += job.do(session) or ()
-        if found:
-            self.found.put(found)
-            while self.found.unfinished_tasks and not self._keep_watch(session):
-                self._stopping.wait(0.005)
-        if self._letters_changed or consumers != self._consumer_count:
-            self._letters_changed, self._consumer_count = False, 0  # so that a failure is followed by another try
-            if self._triage.update(session, verify=False):
-                self._consumer_count = consumers
-
-        if found:
+        self._looking.run_if_due(self._job_context)
+        jobs = [] if self._looking.error else [*self._timers, *self._others]
+        found = [message for job in jobs for message in job.run_if_due(self._job_context)]
+        errors = [job.error for job in (self._looking, *self._timers) if job.error]
+        self._postgres_failed |= any(map(_lost_postgres, self._timers))
+        if errors or self._lost_steps.is_stuck:
+            self._progress.timers.error = describe(errors[0]) if errors else "Its topics are not being read."
+        else:
+            self._progress.timers.advance()
+        if self._hand_over(found):
             return 0
-        next_due = min((due for due in (retry_due, timer_due) if due is not None), default=math.inf)
-        busy = self._lost_steps.pending or self._letters_changed or consumers != self._consumer_count or next_due <= now
-        pause = _BUSY_SECONDS if busy or self._missing_runs.pending else min(_IDLE_SECONDS, next_due - now)
+        if errors:
+            return _RETRY_SECONDS
+        now, *dues = self._outlook[:3]
+        next_due = min((due for due in dues if due is not None), default=math.inf)
+        busy = self._lost_steps.pending or self._missing_runs.pending or next_due <= now
+        pause = _BUSY_SECONDS if busy else min(_IDLE_SECONDS, next_due - now)
         self._wakes_at = now + pause
         return float(pause)
 
-    def _saw_postgres(self, now: float) -> None:
-        last = self._saw_postgres_at
-        if last and (self._postgres_failed or now - last > _SILENCE_SECONDS + _IDLE_SECONDS):
+    def _look(self, session: Session) -> None:
+        last, outlook = self._outlook, sweeps.outlook(session)
+        if not last.now:
+            self._outages.begin(outlook.now, sweeps.postgres_started_at(session))
+        elif outlook.now - last.now > _SILENCE_SECONDS + _IDLE_SECONDS:
+            self._outages.note(last.now, outlook.now, of_heartbeats=False)
+        self._saw_postgres(outlook.now, self._looking)
+        while self._unseen:
             # We cannot tell what happened while we were not looking, so workers get time to show that they live.
-            self._outages.note(last, now, of_heartbeats=True)
-        self._saw_postgres_at, self._postgres_failed = now, False
-        self._watch_at = time.monotonic() + _IDLE_SECONDS
+            self._outages.note(*self._unseen.popleft(), of_heartbeats=True)
+        self._outlook, self.backlog = outlook, outlook.backlog
+        self._abandoned_age = _ABANDONED_SECONDS if last.now else 0.5
+        if outlook.consumers != last.consumers:
+            self._triage_soon()
 
-    def _keep_watch(self, session: Session) -> bool:
-        """For a sweep that waits, as for Kafka, which excuses no missing heartbeat. Returns whether to stop waiting."""
+    def _watch_postgres(self, session: Session) -> None:
+        """A sweep that waits, as for Kafka, excuses no missing heartbeat."""
         if time.monotonic() > self._watch_at:
-            self._saw_postgres(sweeps.clock(session))
-        return self._stopping.is_set()
+            self._saw_postgres(sweeps.clock(session), self._watching)
+
+    def _saw_postgres(self, now: float, job: PeriodicJob) -> None:
+        with self._seeing:
+            last, failed = self._saw_postgres_at, self._postgres_failed or _lost_postgres(job)
+            if last and (failed or now - last > _SILENCE_SECONDS + _IDLE_SECONDS):
+                self._unseen.append((min(last, now), now))
+            self._saw_postgres_at, self._postgres_failed = max(last, now), False
+            self._watch_at = time.monotonic() + _IDLE_SECONDS
+
+    def _publish_abandoned(self, session: Session) -> None:
+        oldest = self._outlook.oldest_outbox_row
+        if oldest is not None and oldest < self._outlook.now - self._abandoned_age:
+            outbox.publish_abandoned(session, self._outlet, self._abandoned_age, self._stopping.is_set)
+
+    def _due_retries(self, session: Session) -> Sequence[Message]:
+        now, due = self._outlook.now, self._outlook.retry_due
+        return sweeps.due_timers(session, "delayed", now, self._outages.spans) if due is not None and due <= now else ()
+
+    def _due_timers(self, session: Session) -> Sequence[Message]:
+        now, due = self._outlook.now, self._outlook.timer_due
+        timers_due = due is not None and due <= now
+        if not (self._lost_steps.pending or timers_due):
+            if not self._outlook.in_flight:
+                self._lost_steps.rest()
+            if not self._outlook.in_flight or now - self._looked_at < _IDLE_SECONDS:
+                return ()
+        self._looked_at = now
+        self._probe_kafka(now)
+        return self._lost_steps.find(session, now, timers_due)
 
     def _probe_kafka(self, now: float) -> None:
         """Raises while any partition cannot take results, and notes how long that lasted."""
         failed_at, began = self._kafka_failed_at, time.monotonic()
         self._kafka_failed_at = since = failed_at or now
-        self._results = self._results or self._admin.places([self._names.results])
+        if failed_at or not self._results:
+            self._results = self._admin.places([self._names.results])
         self._admin.end_offsets(self._results)
         self._kafka_failed_at, took = None, time.monotonic() - began
         if failed_at or took > _SLOW_KAFKA_SECONDS:
             self._outages.note(since - _IDLE_SECONDS, now + took, of_heartbeats=False)
+
+    def _update_triage_groups(self, session: Session) -> None:
+        if not self._triage.update(session, verify=False):
+            self._triaging.run_in(self._triage_pauses.fail())
 
     def _verify_triage_groups(self, session: Session) -> None:
         self._triage.update(session, verify=True)

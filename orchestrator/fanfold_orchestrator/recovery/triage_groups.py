@@ -6,16 +6,18 @@ import time
 
 from confluent_kafka import TopicPartition
 
+from fanfold_foundation.failures import is_passing
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.store.registry import consumer_names
 from fanfold_orchestrator.store.sweeps import oldest_open_letters
+from fanfold_schemas.errors import Unavailable
 from fanfold_topics.admin import Admin
 from fanfold_topics.names import Names
 
 log = logging.getLogger("fanfold.orchestrator")
 
 _GROUPS_AT_A_TIME = 8
-"""Each takes a Kafka client of its own, and timers wait meanwhile."""
+"""Each takes a Kafka client of its own."""
 _NEVER = (-1, -math.inf)
 
 
@@ -26,7 +28,10 @@ class TriageGroups:
 
     def update(self, session: Session, verify: bool) -> bool:
         """False if more is to be done, or a letter is still on its way to Kafka. `verify` mends what others moved."""
-        places = {name: (self._names.dlq(name), 0) for name in consumer_names(session)}
+        # A topic that is missing has no lag to show. Whoever writes to it reports that.
+        topics = self._admin.partition_counts()
+        places = {name: (topic, 0) for name in consumer_names(session) if (topic := self._names.dlq(name)) in topics}
+        self._committed = {name: known for name, known in self._committed.items() if name in places}
         # The ends first: a letter written after this lies beyond them.
         ends = self._admin.end_offsets(places.values())
         oldest = oldest_open_letters(session)
@@ -35,10 +40,18 @@ class TriageGroups:
         moved = {name for name, offset in offsets.items() if offset != known[name][0]}
         urgent = {name for name in moved if ends[places[name]]}  # an empty topic has no lag to show
         due = sorted(offsets if verify else moved, key=lambda name: (name not in urgent, known[name][1]))
+        failure = None
         for name in due[:_GROUPS_AT_A_TIME]:
             # Moving it to where it is also keeps Kafka from forgetting the offset of a group without members.
-            self._admin.move(self._names.triage_group(name), {places[name]: offsets[name]})
-            self._committed[name] = offsets[name], time.monotonic()
+            try:
+                self._admin.move(self._names.triage_group(name), {places[name]: offsets[name]})
+                self._committed[name] = offsets[name], time.monotonic()
+            except Unavailable as error:
+                if is_passing(error):
+                    raise
+                failure, self._committed[name] = error, (-1, time.monotonic())
+        if failure:
+            raise failure
         return len(urgent) <= _GROUPS_AT_A_TIME and -1 not in oldest.values()
 
     def trim(self, retention: float) -> None:

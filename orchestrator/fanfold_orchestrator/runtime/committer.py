@@ -9,13 +9,15 @@ from typing import TypeVar
 import psycopg
 
 from fanfold_foundation import telemetry
-from fanfold_foundation.failures import PostgresTries, describe
+from fanfold_foundation.failures import OVERRUNS_IN_A_ROW, Backoff, PostgresTries, describe, is_about_the_set_up
 from fanfold_foundation.postgres import Database, Session
 from fanfold_orchestrator.core.messages import CommandMessage, Fault, Message, Received, RefusalMessage, Unusable
 from fanfold_orchestrator.core.registry import Pacing
 from fanfold_orchestrator.core.rules.progress import Faulted
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_orchestrator.engine import transaction
+from fanfold_orchestrator.recovery.progress import Pace
+from fanfold_orchestrator.recovery.quarantine import Quarantine
 from fanfold_orchestrator.runtime.restore_gate import RestoreGate
 from fanfold_orchestrator.runtime.tracing import trace_commit
 from fanfold_orchestrator.store import outbox
@@ -23,7 +25,6 @@ from fanfold_orchestrator.store.postgres import PostgresStore
 from fanfold_schemas.commands import ControlConsumer
 from fanfold_schemas.errors import Unavailable
 from fanfold_topics.names import Names
-from fanfold_topics.producer import Producer
 
 log = logging.getLogger("fanfold.orchestrator")
 T = TypeVar("T")
@@ -35,33 +36,75 @@ class Committer:
     def __init__(
         self,
         database: Database,
-        producer: Producer,
+        sender: outbox.RecordSender,
         names: Names,
         stopping: Callable[[], bool],
         on_commit: Callable[[UnitOfWork], None],
+        pace: Pace,
+        quarantine: Quarantine,
         gate: RestoreGate | None = None,
     ) -> None:
         """With a `gate`, every method raises `Restored` if Postgres has gone back in time."""
         self._gate = gate
-        self._database, self._producer, self._names = database, producer, names
+        self._database, self._sender, self._names = database, sender, names
         self._stopping, self._on_commit = stopping, on_commit
         self._store: PostgresStore | None = None
         self._pacing = Pacing()
+        self._pace, self._quarantine = pace, quarantine
+        self._dispatch_backoff = Backoff()
+        self._last_runs: dict[str, int] = {}
+        """Those that the last failed transaction changed, each with a generation."""
+
+    @property
+    def can_dispatch(self) -> bool:
+        return not self._dispatch_backoff.failures
 
     def handle(self, messages: Sequence[Message]) -> bool:
         """Returns once every message has taken effect or is a dead letter. True if dispatch has more to do."""
+        if not self._dispatch_backoff.is_due:
+            self.apply(messages)
+            return False
         try:
-            return self._commit(messages, dispatching=True)
+            more_to_do = self._commit(messages, dispatching=True)
         except Unavailable:
             raise
         except Exception:
-            log.exception("A batch of %d messages failed. Looking for the cause.", len(messages))
-        self.apply(messages)
+            if self.can_dispatch:
+                log.exception("A batch of %d messages failed. Looking for the cause.", len(messages))
+            self.apply(messages)
+            return self._dispatch_alone()
+        self._dispatch_backoff.reset()
+        return more_to_do
+
+    def _dispatch_alone(self) -> bool:
         try:
-            return self._commit([], dispatching=True)
+            self._dispatch_among(None)
+        except Unavailable:
+            raise
+        except Exception as error:
+            self._pace.error = _describe(error)
+            self._dispatch_backoff.fail()
+            return False
+        self._dispatch_backoff.reset()
+        return True
+
+    def _dispatch_among(self, only: set[str] | None) -> None:
+        """Halts the run that breaks it, if one does."""
+        self._last_runs = {}
+        try:
+            self._commit([], dispatching=True, only=only)
+        except Unavailable:
+            raise
         except Faulted as fault:
             self._halt(fault)
-            return True
+        except Exception as error:
+            if not (suspects := list(self._last_runs.items())):
+                raise
+            if len(suspects) == 1:
+                self._commit([Fault(*suspects[0], _describe(error))], dispatching=False)
+                return
+            for half in (suspects[::2], suspects[1::2]):
+                self._dispatch_among({run_id for run_id, _ in half})
 
     def query(self, action: Callable[[Session], T]) -> T:
         """Do `action` in a transaction of its own, through any outage."""
@@ -91,15 +134,19 @@ class Committer:
             if isinstance(message := messages[0], Received):
                 text = f"The orchestrator could not apply this message: {_describe(error)}"
                 self._commit([Unusable(message.ids, message.origin, message.record, "unprocessable", text)], False)
+            else:
+                self._quarantine.add(message.run_id, _describe(error))
 
     def _halt(self, fault: Faulted) -> None:
         self._commit([Fault(fault.run_id, fault.generation, _describe(fault))], dispatching=False)
 
-    def _commit(self, messages: Sequence[Message], dispatching: bool) -> bool:
-        return self._patiently(lambda: self._commit_once(messages, dispatching))
+    def _commit(self, messages: Sequence[Message], dispatching: bool, only: set[str] | None = None) -> bool:
+        # What takes too long is split at once. Only what cannot be split is tried again as it is.
+        can_split = len(messages) > 1 or (dispatching and bool(messages))
+        return self._patiently(lambda: self._commit_once(messages, dispatching, only), OVERRUNS_IN_A_ROW * can_split)
 
-    def _patiently(self, attempt: Callable[[], T]) -> T:
-        patience, races = PostgresTries(self._stopping), 0
+    def _patiently(self, attempt: Callable[[], T], overruns: int = 0) -> T:
+        patience, races = PostgresTries(self._stopping, overruns), 0
         while True:
             try:
                 return attempt()
@@ -110,8 +157,10 @@ class Committer:
                     continue
                 if self._store and self._store.session.connection.closed:
                     self.close()
-                if (pause := patience.pause_after(error or raised)) is None:
+                pause = patience.pause_after(error or raised, regardless=is_about_the_set_up(error))
+                if pause is None:
                     raise
+                self._pace.error = _describe(raised)
                 self.close()
                 time.sleep(pause)
 
@@ -126,7 +175,7 @@ class Committer:
                 on_failure.pop_all()
         return self._store
 
-    def _commit_once(self, messages: Sequence[Message], dispatching: bool) -> bool:
+    def _commit_once(self, messages: Sequence[Message], dispatching: bool, only: set[str] | None) -> bool:
         store = self._connected()
         registry = store.registry_reader
         if any(map(_names_a_consumer, messages)):
@@ -135,17 +184,22 @@ class Committer:
         self._pacing.packs = telemetry.tracer() is None  # a sampling verdict travels in its own record's header
         unit = UnitOfWork(registry.now(), store.ids, self._names, registry.current, self._pacing.copy())
         # 1. Decide and commit.
-        with store.transaction(unit):
-            transaction.process(store, unit, messages, dispatching)
+        store.dispatches_only = only
+        try:
+            with store.transaction(unit):
+                transaction.process(store, unit, messages, dispatching)
+        except Exception:
+            self._last_runs = {each.run_id: each.number for each in unit.changes.generations}
+            raise
         self._pacing = unit.pacing
         trace_commit(unit)
         # 2. Publish. The caller then commits the offsets, last.
         if store.outbox_id is not None:
             try:
                 records = unit.work + unit.records
-                outbox.publish(store.session, self._producer, store.outbox_id, records, self._stopping)
+                outbox.publish(store.session, self._sender, store.outbox_id, records, self._stopping)
             except psycopg.Error:
-                log.warning("Postgres went away after a commit. Its records will be published again.")
+                log.warning("Postgres failed after a commit. Its records will be published again.")
                 self.close()
         self._on_commit(unit)
         return unit.more_to_do

@@ -4,32 +4,38 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 
 import psycopg
 from confluent_kafka import Message as KafkaMessage
 
+from fanfold_foundation.fault_log import FaultLog
 from fanfold_foundation.migrator import require_current
 from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import Settings
-from fanfold_orchestrator.core.messages import Message, interpret
+from fanfold_orchestrator.core.messages import Message, ResultMessage, Unusable, interpret
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
+from fanfold_orchestrator.recovery.lanes import JobContext
+from fanfold_orchestrator.recovery.long_lists import has_long_lists
+from fanfold_orchestrator.recovery.progress import Pace, Progress
+from fanfold_orchestrator.recovery.quarantine import Quarantine
 from fanfold_orchestrator.recovery.sweeper import Sweeper
 from fanfold_orchestrator.runtime.committer import Committer
+from fanfold_orchestrator.runtime.inbox import Inbox, OnRefusal
 from fanfold_orchestrator.runtime.incident_log import IncidentLog
 from fanfold_orchestrator.runtime.restore_gate import RestoreGate
 from fanfold_orchestrator.runtime.tracing import trace_received
+from fanfold_orchestrator.store import unchecked
 from fanfold_orchestrator.store.registry import register_orchestrator
 from fanfold_orchestrator.store.restores import Restored
-from fanfold_schemas.errors import FanfoldError, Unavailable
-from fanfold_schemas.ids import read_ids
+from fanfold_schemas.errors import Cause, FanfoldError, Unavailable
+from fanfold_schemas.ids import complete, read_ids
 from fanfold_topics.admin import Admin, consumer_topics
 from fanfold_topics.headers import headers_of
 from fanfold_topics.names import ORCHESTRATOR, Names
+from fanfold_topics.outlet import Outlet
 from fanfold_topics.positions import SavedPositions
-from fanfold_topics.producer import Producer
-from fanfold_topics.reader import Reader, origin
+from fanfold_topics.reader import Reader, origin, why_unreadable
 
 log = logging.getLogger("fanfold.orchestrator")
 
@@ -39,6 +45,8 @@ _POLL_SECONDS = 0.1
 _REDISPATCH_SECONDS = 0.25
 _COMMIT_SECONDS = 0.1
 _RECOMMIT_SECONDS = 2.0
+_CONNECTIONS = 8
+"""For the sweeper and its lanes, which seldom need more than two at a time."""
 
 
 class Orchestrator:
@@ -56,6 +64,8 @@ class Orchestrator:
         self._stopping = threading.Event()
         """Ends the loop and the sweeper, which a restore does too."""
         self._sweeper: Sweeper | None = None
+        self._progress: Progress | None = None
+        self._closed_topics: dict[str, Cause] = {}
         self._running = self._backlog = False
         self._incidents = IncidentLog()
         self.ready = threading.Event()
@@ -65,48 +75,62 @@ class Orchestrator:
         self._stopping.set()
 
     def healthy(self) -> bool:
-        return self._running and self._sweeper is not None and self._sweeper.is_alive()
+        return self._running and self._progress is not None and self._progress.stall() is None
 
     def run(self) -> None:
         settings = self._settings
         with ExitStack() as stack:
-            database = stack.enter_context(closing(Database(settings, "orchestrator", size=1)))
+            database = stack.enter_context(closing(Database(settings, "orchestrator", size=_CONNECTIONS)))
             require_current(database)
             self._register(database)
-            producer = Producer(settings)
+            outlet = Outlet(settings, self._closed_topics)
             gate = RestoreGate(settings, database, self._stop_asked)
             try:
-                while self._pass(gate, database, producer):
+                while self._pass(gate, database, outlet):
                     with suppress(Restored):
-                        self._run_until_stopped(gate, database, producer)
+                        self._run_until_stopped(gate, database, outlet)
             except Unavailable:
                 if not self._stop_asked.is_set():
                     raise
 
-    def _pass(self, gate: RestoreGate, database: Database, producer: Producer) -> bool:
+    def _pass(self, gate: RestoreGate, database: Database, outlet: Outlet) -> bool:
         """Whether to go on, once any restore has been recovered."""
         self._stopping = threading.Event()
         if not self._stop_asked.is_set():
-            with closing(Committer(database, producer, self._names, self._stop_asked.is_set, self._committed)) as it:
-                gate.wait(it.apply)
+            with closing(self._committer(database, outlet, Pace(), Quarantine(FaultLog(database)))) as committer:
+                gate.wait(committer.apply)
         return not self._stop_asked.is_set()
 
-    def _run_until_stopped(self, gate: RestoreGate, database: Database, producer: Producer) -> None:
-        settings, names, stopping = self._settings, self._names, self._stopping
+    def _committer(
+        self, database: Database, outlet: Outlet, pace: Pace, quarantine: Quarantine, gate: RestoreGate | None = None
+    ) -> Committer:
+        return Committer(
+            database, outlet, self._names, self._stop_asked.is_set, self._committed, pace, quarantine, gate
+        )
+
+    def _run_until_stopped(self, gate: RestoreGate, database: Database, outlet: Outlet) -> None:
+        settings, names, stopping, faults = self._settings, self._names, self._stopping, FaultLog(database)
+        group, context = names.group(ORCHESTRATOR), JobContext(database, faults, stopping)
         with ExitStack() as stack:
-            self._sweeper = sweeper = Sweeper(settings, database, producer, stopping)
-            committer = stack.enter_context(
-                closing(Committer(database, producer, names, self._stop_asked.is_set, self._committed, gate))
-            )
+            self._progress = progress = Progress(2 * settings.worker_timeout, faults)
+            self._sweeper = sweeper = Sweeper(settings, context, self._closed_topics, progress)
+            committer = self._committer(database, outlet, progress.messages, sweeper.quarantine, gate)
+            stack.callback(committer.close)
             # Saved with a mark, so that they never run ahead of a database that has been restored.
-            saved = SavedPositions(names.group(ORCHESTRATOR), Admin(settings, timeout=3), committer.query)
-            reader = stack.enter_context(closing(Reader(settings, names.group(ORCHESTRATOR), names.inbox, saved=saved)))
+            saved = SavedPositions(group, Admin(settings, timeout=3), committer.query)
+
+            def connect(on_refusal: OnRefusal) -> Reader:
+                reader = Reader(settings, group, names.inbox, saved=saved, on_refusal=on_refusal)
+                reader.mark = gate.marks.mark
+                return reader
+
+            inbox = stack.enter_context(closing(Inbox(names, faults, connect)))
             sweeper.start()
             self._running = True
             self.ready.set()
             log.info("The orchestrator of %r is running.", settings.namespace)
             try:
-                self._serve(reader, committer, sweeper, gate)
+                self._serve(inbox, committer, sweeper, gate, progress.messages)
             finally:
                 self._running = False
                 stopping.set()
@@ -128,7 +152,7 @@ class Orchestrator:
         if self._sweeper:
             self._sweeper.notice(unit)
 
-    def _serve(self, reader: Reader, committer: Committer, sweeper: Sweeper, gate: RestoreGate) -> None:
+    def _serve(self, inbox: Inbox, committer: Committer, sweeper: Sweeper, gate: RestoreGate, pace: Pace) -> None:
         more_to_do = True
         uncommitted = False
         handled_at = committed_at = recommitted_at = 0.0
@@ -136,21 +160,27 @@ class Orchestrator:
             self._incidents.tick()
             if not sweeper.is_alive() and not self._stopping.is_set():
                 raise FanfoldError("The orchestrator's timer thread died; the error is above.")
+            if not uncommitted:
+                inbox.try_again_if_due()
+            reader = inbox.reader
             records = reader.read(_BATCH_RECORDS, 0 if more_to_do else _POLL_SECONDS)
             try:
-                found: Sequence[Message] = sweeper.found.get_nowait()
+                found, applied = sweeper.found.get_nowait()
             except queue.Empty:
-                found = ()
+                found, applied = (), None
             now = time.monotonic()
             waited = (self._backlog or sweeper.backlog) and now - handled_at > _REDISPATCH_SECONDS
             if records or found or more_to_do or waited:
                 *earlier, last = _by_size(gate.unread(records))
                 for some in earlier:
-                    committer.handle(list(map(self._interpret, some)))
-                more_to_do = committer.handle([*map(self._interpret, last), *found])
+                    committer.handle(self._messages(some, committer, sweeper))
+                more_to_do = committer.handle([*self._messages(last, committer, sweeper), *found])
                 handled_at, reader.mark = now, gate.marks.mark
-            if found:
-                sweeper.found.task_done()
+            if applied:
+                sweeper.quarantine.release(found)
+                applied.set()
+            if committer.can_dispatch:
+                pace.advance()
             uncommitted = uncommitted or bool(records)
             if uncommitted and (not records or now - committed_at > _COMMIT_SECONDS):
                 reader.commit()
@@ -162,10 +192,24 @@ class Orchestrator:
                 # Timers wait for these offsets, and an outage or a rebalance may have swallowed a commit.
                 reader.recommit()
                 recommitted_at = now
-        reader.commit()
+        inbox.reader.commit()
+
+    def _messages(self, records: list[KafkaMessage], committer: Committer, sweeper: Sweeper) -> list[Message]:
+        """Without the results whose lists must be checked first, which the sweeper hands back."""
+        messages = list(map(self._interpret, records))
+        if not (long := [one for one in messages if isinstance(one, ResultMessage) and has_long_lists(one)]):
+            return messages
+        try:
+            committer.query(lambda session: unchecked.add(session, long))
+        except psycopg.Error:
+            return messages  # the loop can check them too, though all else waits meanwhile
+        sweeper.check_lists_soon()
+        return [one for one in messages if not any(one is other for other in long)]
 
     def _interpret(self, record: KafkaMessage) -> Message:
         ids = read_ids(headers_of(record))
+        if error := why_unreadable(record):
+            return Unusable(complete(ids, origin(record)), origin(record), b"", "undecodable", error)
         message = interpret(
             self._names, record.topic() or "", ids, origin(record), record.value() or b"", record.timestamp()[1]
         )

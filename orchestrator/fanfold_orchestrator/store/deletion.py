@@ -23,6 +23,7 @@ _ROWS = (
     ("claims", _BY_VISIT, 20_000),
     ("blobs", _BY_RUN, 100),
     ("letters", _BY_RUN, 5000),
+    ("unsent", _BY_RUN, 1000),
     ("commands", f"{_BY_RUN} AND kind <> 'delete'", 20_000),  # its sender may still be waiting for that answer
     # A subscriber's effects go with the later of its delivery and the run that caused that, which a rerun may need.
     ("effects", f"{_BY_RUN} AND {_IS_GONE.format('cause')}", 10_000),
@@ -50,7 +51,7 @@ _MARK = """
     UPDATE ns.runs SET deleting = true, version = version + 1 WHERE id = ANY (ARRAY(SELECT id FROM locked))"""
 _MARK_EXPIRED = _MARK.format(
     """SELECT id, version FROM unnest(%s::text[], %s::int8[]) w (id, version), ns.obstacle_to_deletion(id)
-       WHERE obstacle IS NULL"""
+       WHERE obstacle IS NULL AND NOT EXISTS (SELECT FROM ns.unsent WHERE run_id = w.id)"""
 )
 _MARK_CHILDREN = _MARK.format(
     f"""SELECT child.* FROM ns.runs top, LATERAL (

@@ -67,8 +67,8 @@ class MemoryStore:
     def known_origins(self, letters: Sequence[Letter]) -> set[tuple[str, str]]:
         return {(letter.consumer, letter.origin) for letter in self.all_letters.values()}
 
-    def deleted(self, run_ids: Collection[str]) -> set[str]:
-        return set()
+    def deleted(self, run_ids: Collection[str]) -> dict[str, float]:
+        return {}
 
     def undoable(self, run_ids: Collection[str]) -> set[str]:
         return set(filter(self.effects.can_undo, run_ids)) if self.effects else set()

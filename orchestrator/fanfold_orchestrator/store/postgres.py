@@ -78,6 +78,8 @@ class PostgresStore:
         self.ids = self._ids()
         self.outbox_id: int | None = None
         """Of the last transaction, if it had anything to publish."""
+        self.dispatches_only: set[str] | None = None
+        """Set while the run that breaks dispatch is being looked for."""
         self._cache = RunCache()
         self._with_items: dict[Visit, None] = {}
         """Those that have had items loaded in this transaction."""
@@ -129,6 +131,8 @@ class PostgresStore:
         return _REPLAN
 
     def lock_runs(self, run_ids: Collection[str], wait: bool) -> dict[str, Run]:
+        if self.dispatches_only is not None:
+            run_ids = self.dispatches_only.intersection(run_ids)
         versions = self.session.rows(
             f"""SELECT id, version FROM ns.runs WHERE id = ANY (ARRAY(SELECT jsonb_array_elements_text(%s::jsonb)))
                 ORDER BY id FOR NO KEY UPDATE {"" if wait else "SKIP LOCKED"}""",
@@ -170,8 +174,9 @@ class PostgresStore:
     def known_commands(self, ids: Collection[str]) -> set[str]:
         return self._names("SELECT id FROM ns.commands WHERE id = ANY ({})", ids)
 
-    def deleted(self, run_ids: Collection[str]) -> set[str]:
-        return self._names("SELECT run_id FROM ns.tombstones WHERE run_id = ANY ({})", run_ids)
+    def deleted(self, run_ids: Collection[str]) -> dict[str, float]:
+        sql = "SELECT run_id, deleted_at FROM ns.tombstones WHERE run_id = ANY ({})"
+        return dict(rows_among(self.session, sql, run_ids))
 
     def undoable(self, run_ids: Collection[str]) -> set[str]:
         return self._names("SELECT * FROM ns.undoable({})", run_ids)

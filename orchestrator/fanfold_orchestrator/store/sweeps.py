@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fanfold_foundation.fault_log import EVERY_CONSUMER
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.core.messages import LateEffects, StepLost, TimerDue
 from fanfold_schemas.ids import StepRef
 
 _AT_A_TIME = 5000
+_NOTICE_SECONDS = 10
+"""A fault may have begun this long before it was reported."""
 
 _OUTLOOK = """
     SELECT ns.now(),
@@ -27,13 +30,19 @@ _DUE = f"""
     ) i JOIN ns.visits v ON v.id = i.visit AND v.state = 'open'"""
 _DUE_TIMERS = _DUE.format("ns.items WHERE state = %(state)s")
 _DUE_DEADLINES = _DUE.format(
-    """ns.running_steps WHERE %(now)s >= due_at + (
+    f"""ns.running_steps s WHERE %(now)s >= due_at + (
            SELECT sum(greatest(0, ended - greatest(began, queued_at)))
-           FROM unnest(%(began)s::float8[], %(ended)s::float8[]) outage(began, ended))"""
+           FROM unnest(%(began)s::float8[], %(ended)s::float8[]) outage(began, ended))
+        AND NOT EXISTS (SELECT FROM ns.unsent WHERE visit = s.visit)
+        AND NOT EXISTS (SELECT FROM ns.unchecked_results WHERE visit = s.visit)
+        AND NOT EXISTS (
+            SELECT FROM ns.faults f, ns.visits v WHERE v.id = s.visit
+            AND f.consumer IN (v.consumer, '{EVERY_CONSUMER}') AND f.run_id IN (v.run_id, '')
+            AND %(now)s < s.due_at + f.expires_at - greatest(f.began_at - {_NOTICE_SECONDS}, s.queued_at))"""
 )
 
 # Steps and claims are grouped, not joined, because their statistics are always stale. A step counts as published once
-# no outbox row is as old as its dispatch.
+# no outbox row is as old as its dispatch, and none of its visit's work is set aside.
 _UNATTENDED = """
     SELECT v.run_id, v.id, s.index, s.attempt, v.consumer, s.partition, s.claimed
     FROM ns.visits v, LATERAL (
@@ -45,9 +54,11 @@ _UNATTENDED = """
             FROM ns.claims WHERE visit = v.id AND NOT done
         ) both_kinds GROUP BY index, attempt
         HAVING count(queued_at) > 0 AND coalesce(
-            NOT bool_or(alive), max(queued_at) < least(%(sent_before)s, (SELECT min(created_at) FROM ns.outbox)))
+            NOT bool_or(alive), max(queued_at) < least(%(sent_before)s, (SELECT min(created_at) FROM ns.outbox))
+                AND NOT EXISTS (SELECT FROM ns.unsent WHERE visit = v.id))
     ) s
-    WHERE v.calls > 0 AND v.kind <> 'children' AND v.state = 'open'"""
+    WHERE v.calls > 0 AND v.kind <> 'children' AND v.state = 'open'
+      AND NOT EXISTS (SELECT FROM ns.unchecked_results WHERE visit = v.id)"""
 
 
 class Outlook(NamedTuple):
@@ -76,7 +87,7 @@ def postgres_started_at(session: Session) -> float:
 
 
 def due_timers(session: Session, state: str, now: float, outages: Sequence[tuple[float, float]]) -> list[TimerDue]:
-    """Of the items in `state`. A running one's deadline stands still during `outages`."""
+    """Of the items in `state`. A running one's deadline stands still during `outages` and lasting faults."""
     began, ended = map(list, zip(*outages, strict=True))
     sql = _DUE_DEADLINES if state == "running" else _DUE_TIMERS
     rows = session.rows(sql, {"state": state, "now": now, "began": began, "ended": ended})
@@ -110,6 +121,10 @@ def forget_dead_workers(session: Session) -> None:
            )"""
     )
     session.execute("DELETE FROM ns.workers WHERE expires_at < ns.now() - 3600")
+
+
+def forget_old_faults(session: Session) -> None:
+    session.execute("DELETE FROM ns.faults WHERE expires_at < ns.now() - 86400")
 
 
 def oldest_open_letters(session: Session) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Applies each command once, and records the answer for its sender."""
 
+import math
 from typing import Any
 
 from fanfold_orchestrator.core.messages import CommandMessage
@@ -20,6 +21,11 @@ def apply_command(unit: UnitOfWork, message: CommandMessage) -> None:
         return
     unit.known_commands.add(command.id)
     run_id = getattr(command.body, "run_id", None)
+    # One from before the deletion is being read again, and must not bring back what was deleted.
+    if run_id and message.plain_at > unit.deleted_runs.get(run_id, math.inf):
+        error = f"The run {run_id!r} was deleted, and its id cannot be used again. Choose another."
+        letters.for_message(unit, message, "refused" if isinstance(command.body, commands.Trigger) else "orphan", error)
+        return
     answer = Answer(command.id, command.body.kind, run_id, command.by, command.why, unit.now)
     try:
         answer.answer = _carry_out(unit, message) or {}

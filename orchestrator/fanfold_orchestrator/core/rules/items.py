@@ -72,7 +72,7 @@ def back_off(unit: UnitOfWork, visit: Visit, item: Item, seconds: float) -> None
 def defer(unit: UnitOfWork, visit: Visit, item: Item) -> None:
     """It has no timer. The sweeper wakes it when a worker has recorded what became of its calls."""
     move(unit, visit, item, "defer")
-    item.reason, item.error, item.cause = "deferred", None, None
+    item.reason, item.error, item.cause, item.free_retries = "deferred", None, None, 0
 
 
 def supersede(item: Item) -> None:
@@ -136,7 +136,7 @@ def blame(visit: Visit, item: Item) -> None:
 def retry_or_fail(
     unit: UnitOfWork, visit: Visit, item: Item, reason: str, error: str, cause: Cause | None = None
 ) -> None:
-    item.failures += 1
+    item.failures, item.free_retries = item.failures + 1, 0
     retry = visit.spec.retry
     if item.failures >= retry.attempts:
         fail(unit, visit, item, reason, error, cause)
@@ -176,7 +176,7 @@ def dead_letter(unit: UnitOfWork, visit: Visit, item: Item) -> None:
 def close_letter(unit: UnitOfWork, visit: Visit, item: Item, action: str, by: str, why: str) -> None:
     if item.letter is not None:
         unit.changes.closings.append(LetterClosing(item.letter, None, action, by, why))
-    item.letter, item.failures, item.losses = None, 0, 0
+    item.letter, item.failures, item.losses, item.free_retries = None, 0, 0, 0
     if action == "redrive":
         item.redrives += 1
     visit.breaker.streak = 0

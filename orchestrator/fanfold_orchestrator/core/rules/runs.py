@@ -176,5 +176,5 @@ def delete(unit: UnitOfWork, body: Delete) -> None:
     if objection := MustBeKept(run.id, "live") if run.live_generations() else unit.prefetched.objection:
         raise Refused(objection)
     run.deleting = True
-    unit.deleted_runs.add(run.id)
+    unit.deleted_runs[run.id] = unit.now
     unit.touch(run.current)

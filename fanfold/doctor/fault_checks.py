@@ -1,0 +1,52 @@
+"""The lasting faults that the services have met, and the settings of topics that would cause some."""
+
+from collections.abc import Iterator
+
+from confluent_kafka.admin import ConfigResource, ResourceType  # type: ignore[attr-defined]
+
+from fanfold.doctor.results import CheckResult, good, problem
+from fanfold.queries.faults import current_faults, set_aside
+from fanfold_foundation.postgres import Session
+from fanfold_foundation.settings import Settings
+from fanfold_schemas.causes.faults import TopicGone
+from fanfold_schemas.errors import Cause
+from fanfold_topics.admin import Admin
+from fanfold_topics.names import Names
+
+_LARGEST_BATCH = 1_000_000
+"""What Kafka's clients send by default."""
+_SHOWN = 20
+_AFTERWARDS = "What it holds up goes on by itself once it is lifted."
+
+
+def check_faults(session: Session) -> Iterator[CheckResult]:
+    faults, unsent = current_faults(session), [cause for cause, _ in set_aside(session)]
+    told = {cause.obstacle for cause in unsent}
+    causes: list[Cause] = [*dict.fromkeys(one.cause for one in faults if isinstance(one.cause, TopicGone)), *unsent]
+    causes += dict.fromkeys(one.cause for one in faults if one.cause not in causes and str(one.cause) not in told)
+    for cause in causes[:_SHOWN]:
+        yield problem("faults", cause, None if list(cause.remedies()) else _AFTERWARDS)
+    if not causes:
+        yield good("faults", "No service is held up, and no record is set aside.")
+
+
+def check_topics_take_writes(settings: Settings, admin: Admin) -> Iterator[CheckResult]:
+    """Topics whose settings cannot be read are left to the check of their retention."""
+    names = Names(settings.namespace)
+    with admin.asking():
+        topics = admin.client.list_topics(timeout=admin.timeout).topics
+    ours = (*names.inbox, names.work(""), names.events(""), names.dlq(""))
+    asked = [ConfigResource(ResourceType.TOPIC, name) for name in topics if name.startswith(ours)]
+    for topic, answer in (admin.client.describe_configs(asked, request_timeout=admin.timeout) if asked else {}).items():
+        if answer.exception():
+            continue
+        largest, needed = (int(answer.result()[name].value) for name in ("max.message.bytes", "min.insync.replicas"))
+        partitions = topics[topic.name].partitions.values()
+        in_sync, replicas = min(((len(each.isrs), len(each.replicas)) for each in partitions), default=(0, 0))
+        alter = f"kafka-configs.sh --bootstrap-server BROKER --alter --topic {topic.name}"
+        if largest < _LARGEST_BATCH:
+            text = f"{topic.name} refuses records over {largest:,} bytes, and Fanfold sends up to {_LARGEST_BATCH:,}."
+            yield problem("writes", text, f"Run: {alter} --add-config max.message.bytes=1048588")
+        if in_sync < min(needed, replicas):  # Kafka asks for no more than there are
+            text = f"The min.insync.replicas of {topic.name} is {needed}, and a partition has {in_sync} in sync."
+            yield problem("writes", text, f"Start its brokers, or run: {alter} --add-config min.insync.replicas=N")

@@ -1,0 +1,62 @@
+"""A step that is lost or handed back again and again slows down, and at last waits for a person."""
+
+import pytest
+
+from fanfold import Workflow
+from fanfold.testing import simulate
+from fanfold.testing.driver import SimulationDriver
+from fanfold_consumers.errors import Returned
+from fanfold_orchestrator.core.messages import StepLost
+from fanfold_orchestrator.core.rules.free_retries import MOST_IN_A_ROW
+from fanfold_schemas.ids import parse_step_id
+
+GROWING = [2, 4, 8, 16, *[30] * (MOST_IN_A_ROW - 8)]
+
+
+def pauses_until_blocked(run):
+    driver, pauses = run._driver, []
+    while (due := driver.next_timer()) is not None and len(pauses) < 100:
+        pauses.append(round(due - driver.now))
+        driver.move_clock(due)
+    return pauses
+
+
+@pytest.fixture
+def handed_back():
+    flow, is_mended = Workflow("shy", owner="team", respond_within="1h"), []
+
+    @flow.task()
+    def only(ctx) -> int:
+        if not is_mended:
+            raise Returned("Not here.")
+        return ctx.attempt
+
+    return flow, is_mended
+
+
+def test_a_step_that_is_always_handed_back_blocks_its_run_until_it_is_resumed(handed_back):
+    flow, is_mended = handed_back
+    run = simulate(flow)
+    assert pauses_until_blocked(run) == [1, 1, 1, *GROWING]
+    assert run.status == "blocked"
+    assert f"{MOST_IN_A_ROW} times in a row" in run.reason and "Not here." in run.reason
+    is_mended.append(True)
+    run.resume()
+    assert run.output == {"only": MOST_IN_A_ROW + 1}
+
+
+@pytest.mark.parametrize("worker_died", [False, True])
+def test_a_step_that_is_always_lost_is_sent_again_at_once_only_three_times(handed_back, monkeypatch, worker_died):
+    receive = SimulationDriver._receive
+
+    def lose_results(driver, record):
+        if not record.topic.endswith(".results"):
+            return receive(driver, record)
+        headers = dict(record.headers)
+        return driver._inbox.append(StepLost(headers["run_id"], parse_step_id(headers["step_id"]), worker_died))
+
+    monkeypatch.setattr(SimulationDriver, "_receive", lose_results)
+    run = simulate(handed_back[0])
+    pauses_until_blocked(run)
+    assert (run.status, round(run.elapsed)) == ("blocked", sum(GROWING))
+    assert ("worker died" if worker_died else "skipped, deleted or never sent") in run.reason
