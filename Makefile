@@ -6,7 +6,7 @@ LIBRARIES := .venv-libraries
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test unit stub diagrams browser soak fuzz test-deployment test-libraries test-real-model test-budget test-deferred chaos demo bench clean
+.PHONY: test unit stub diagrams browser soak fuzz test-deployment test-libraries test-real-model test-budget test-deferred test-faults chaos demo bench clean
 
 test: $(INSTALLED) browser
 	$(BIN)/ruff check .
@@ -51,6 +51,9 @@ test-libraries: $(LIBRARIES)/.installed
 
 test-real-model: $(LIBRARIES)/.installed
 	$(LIBRARIES)/bin/pytest -p no:langsmith_plugin -s --timeout 1800 tests/libraries/slow_real_model.py
+
+test-faults: $(INSTALLED)
+	$(BIN)/pytest -n 2 tests/system/slow_lasting_faults.py
 
 test-budget: $(INSTALLED)
 	$(BIN)/pytest -s --timeout 900 tests/system/slow_budget.py
