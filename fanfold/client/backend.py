@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import psycopg
-from confluent_kafka import KafkaError
+from confluent_kafka import KafkaError, Message
 from pydantic_core import PydanticSerializationError, to_json
 
 from fanfold.client.arrivals import Arrivals
@@ -33,6 +33,7 @@ from fanfold_schemas.graph import ADMIT
 from fanfold_schemas.ids import Ids, complete, new_id
 from fanfold_topics.admin import Admin
 from fanfold_topics.names import Names
+from fanfold_topics.obstacles import obstacle
 from fanfold_topics.producer import Producer
 from fanfold_topics.records import Record, command_record
 
@@ -202,9 +203,13 @@ class Backend:
 
     def send(self, commands: Sequence[Command], run_id: str = "") -> Operation[None]:
         """Send commands, and return once Kafka has them all."""
-        errors: list[KafkaError | None] = []
+        errors: list[Cause | None] = []
+
+        def note(error: KafkaError | None, message: Message) -> None:
+            errors.append(obstacle(message.topic() or "", "write", error) if error else None)
+
         for command in commands:
-            self.producer.send(self.record(command, run_id), lambda error, _: errors.append(error))
+            self.producer.send_afresh(self.record(command, run_id), note)
         deadline = time.monotonic() + self.patience
         for pause in poll_intervals():
             self.producer.poll(0.002)
@@ -218,7 +223,7 @@ class Backend:
                 raise Unavailable(NotDelivered(problem))
             yield pause - 0.001
         if failure := next(filter(None, errors), None):
-            raise Unavailable(f"Kafka refused the {commands[0].body.kind}: {failure.str()}")
+            raise Unavailable(failure)
 
     def answers(self, command_ids: Sequence[str], kind: str) -> Operation[list[CommandAnswer]]:
         sql = "SELECT id, refusal, cause, answer FROM ns.commands WHERE id = ANY(%s)"

@@ -9,7 +9,7 @@ from harness import until
 from psycopg.conninfo import make_conninfo
 from pydantic import SecretStr
 
-from fanfold import Consumer, Context, Retry, Workflow
+from fanfold import Client, Consumer, Context, Retry, Settings, Unavailable, Workflow
 from fanfold_schemas.envelopes import EVENT
 
 
@@ -133,7 +133,7 @@ def test_an_emit_waits_for_its_topic_and_a_record_that_is_refused_fails_only_its
 def test_a_subscriber_whose_triggers_are_refused_leaves_its_worker_running(cluster):
     flow, heard = squares([]), []
     audit = Consumer("audit", **OWNED)
-    audit.subscribe(f"{cluster.settings.namespace}.in", name="note")(lambda event: heard.append(len(event.payload)))
+    audit.subscribe(f"{cluster.settings.namespace}.in", name="note")(lambda event: heard.append(len(event)))
     cluster.orchestrator()
     worker, client = cluster.worker(flow, audit), cluster.client
     limit_records(cluster, cluster.names.triggers, 3000)
@@ -143,6 +143,22 @@ def test_a_subscriber_whose_triggers_are_refused_leaves_its_worker_running(clust
     limit_records(cluster, cluster.names.triggers)
     until(lambda: heard == [10_000])
     assert worker.error is None
+
+
+def test_a_client_names_the_fault_of_its_topic_and_works_again_once_it_is_lifted(cluster):
+    flow = squares([])
+    cluster.worker(flow).stop()
+    impatient = {
+        "librdkafka": {"topic.metadata.propagation.max.ms": "1000", "topic.metadata.refresh.interval.ms": "-1"}
+    }
+    with Client(Settings(**dict(cluster.settings) | impatient), patience=10) as client:
+        make_again = delete(cluster, cluster.names.triggers)
+        for _ in range(2):
+            with pytest.raises(Unavailable, match="triggers does not exist"):
+                client.trigger(flow, [1])
+        make_again()
+        client.trigger(flow, [2])
+    assert len(cluster.records(cluster.names.triggers)) == 1
 
 
 SLOW_FOR = """

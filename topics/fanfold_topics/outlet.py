@@ -64,12 +64,14 @@ class Courier:
     ) -> None:
         """Returns once Kafka has them all, or raises `Unavailable` to give up.
 
-        `holds_up` is the consumer and the run that wait. `on_refusal` hears why a record that was sent
-        by itself was refused.
+        `holds_up` is the consumer and the run that wait. `on_refusal` hears of each obstacle that is shown, and may
+        raise.
         """
         producer, backoff, shown = self._producer, Backoff(), FaultSet(self._faults)
 
         def show(obstacles: Mapping[str, Cause]) -> None:
+            for cause in obstacles.values():
+                on_refusal(cause)
             shown.update({writing(topic, *holds_up): cause for topic, cause in obstacles.items()})
 
         try:
@@ -82,8 +84,6 @@ class Courier:
                     return
                 records, obstacles = [each[0] for each in refused], {each[0].topic: each[1] for each in refused}
                 if producer is not self._producer:
-                    for cause in obstacles.values():
-                        on_refusal(cause)
                     show(obstacles)
                     backoff.fail()
                 producer = self._singly

@@ -70,6 +70,16 @@ class Producer:
                     raise
                 self.renew()
 
+    def send_afresh(self, record: Record, on_delivery: OnDelivery) -> None:
+        """As `send`, but a fault that the client remembers is first checked with Kafka. Raises `Unavailable`."""
+        with suppress(KafkaException):
+            return self.send(record, on_delivery)
+        self.look_up([record.topic])
+        try:
+            return self.send(record, on_delivery)
+        except KafkaException as error:
+            raise Unavailable(obstacle(record.topic, "write", error.args[0])) from error
+
     def poll(self, timeout: float) -> None:
         self._client.poll(timeout)
 

@@ -58,8 +58,13 @@ class MissingRunFinder:
         }
 
     def _is_reached(self, session: Session, checkpoint: _StartsToRead) -> bool:
-        if checkpoint.ends is None:
-            if checkpoint.unpublished and checkpoint.unpublished & deferred.unpublished(session):
-                return False
-            checkpoint.ends = self._admin.end_offsets(self._admin.places(self._names.starts))
+        if (
+            checkpoint.ends is None
+            and checkpoint.unpublished
+            and checkpoint.unpublished & deferred.unpublished(session)
+        ):
+            return False
+        # A start behind an open transaction counts. A topic that has been made again may never reach its old end.
+        ends = self._admin.written_offsets(self._admin.places(self._names.starts))
+        checkpoint.ends = {at: min(end, ends[at]) for at, end in (checkpoint.ends or ends).items() if at in ends}
         return self._admin.has_read(self._names.group(ORCHESTRATOR), checkpoint.ends)

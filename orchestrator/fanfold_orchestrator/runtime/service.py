@@ -179,7 +179,7 @@ class Orchestrator:
             if applied:
                 sweeper.quarantine.release(found)
                 applied.set()
-            if committer.can_dispatch:
+            if committer.can_dispatch and (records or not inbox.is_cut_off):
                 pace.advance()
             uncommitted = uncommitted or bool(records)
             if uncommitted and (not records or now - committed_at > _COMMIT_SECONDS):
