@@ -21,7 +21,17 @@ EffectPolicy = Literal["keep", "redo"]
 Identity = Literal["same", "new"]
 """What a person says of effects that may be earlier ones under another name, node or key."""
 ChildState = Literal[
-    "running", "deferred", "waiting", "blocked", "held", "halted", "succeeded", "failed", "discarded", "unevaluated"
+    "running",
+    "woken",
+    "deferred",
+    "waiting",
+    "blocked",
+    "held",
+    "halted",
+    "succeeded",
+    "failed",
+    "discarded",
+    "unevaluated",
 ]
 
 
@@ -219,7 +229,9 @@ class SteerChild(_Body):
     run_id: RunId
     parent: RunId
     parent_step: Text
-    action: Literal["cancel", "pause", "resume"]
+    action: Literal["cancel", "pause", "resume", "admit"]
+    request: int | None = None
+    """For `admit`: the version of the report that asked for a place."""
     effects: EffectPolicy | None = None
 
 
@@ -231,6 +243,8 @@ class ChildChanged(_Body):
     parent_step: Text
     version: int
     state: ChildState
+    child: RunId | None = None
+    """Its own id, if it is `woken` and so awaits an answer."""
     output: Value | None = None
     reason: str = ""
     cause: str | None = None

@@ -153,6 +153,8 @@ CREATE INDEX ON ns.runs (root) WHERE root IS NOT NULL;
 CREATE INDEX ON ns.runs USING gin (labels jsonb_path_ops) WHERE labels <> '{}';
 CREATE INDEX ON ns.runs (id) WHERE deleting;
 CREATE INDEX ON ns.runs ((delivery ->> 'cause') COLLATE "C") WHERE delivery IS NOT NULL;
+-- The deliveries that are not in line behind others with their key.
+CREATE INDEX ON ns.runs (workflow) WHERE delivery IS NOT NULL AND status = 'running' AND reason = '';
 
 CREATE TABLE ns.generations (
     run_id text COLLATE "C" NOT NULL,
@@ -178,6 +180,7 @@ CREATE TABLE ns.generations (
     parent_step text,          -- in the parent run
     parent_generation int,
     reported text,             -- the state that the parent was last told
+    place_request bigint,      -- of a child with no place in its parent: the version that asked for one, or else 0
     released_at float8 NOT NULL DEFAULT 0,  -- the last resume, or resolving of an effect
     identities jsonb NOT NULL DEFAULT '{}',  -- by node, or '*': whether effects that may be repeats are 'same' or 'new'
     rechecked jsonb NOT NULL DEFAULT '[]',   -- the visits whose held items have been run once more by themselves
@@ -236,6 +239,7 @@ CREATE TABLE ns.visits (
     unevaluated int NOT NULL,
     cancelled int NOT NULL,
     calls int NOT NULL,        -- in flight: one for each running item, or batch
+    woken int NOT NULL DEFAULT 0,  -- children in line for a place, apart from those that are parked
     retries int NOT NULL,
     streak int NOT NULL,       -- failed attempts since the last success
     breaker_overridden boolean NOT NULL,  -- a person resumed the run although nearly all its items failed
@@ -278,6 +282,8 @@ CREATE TABLE ns.items (
     serial int,                -- order of success, where a chained fan-out reads it
     concurrency_key text COLLATE "C",
     child_version bigint,      -- of its child run, when that last reported
+    woken_at float8,           -- since when its child run has been in line for a place
+    borrows_place boolean NOT NULL DEFAULT false,  -- its child counts as a call, although the item is not running
     worker text,
     due_at float8,             -- of a retry, a deadline or a wait's timer
     queued_at float8 NOT NULL, -- its last dispatch
@@ -290,6 +296,7 @@ CREATE INDEX ON ns.items (state, due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX ON ns.items (visit, position) WHERE position IS NOT NULL;
 CREATE INDEX ON ns.items (visit, serial) WHERE serial IS NOT NULL;
 CREATE INDEX ON ns.items (concurrency_key, state, queued_at, visit, index) WHERE concurrency_key IS NOT NULL;
+CREATE INDEX ON ns.items (visit, woken_at, index) WHERE woken_at IS NOT NULL AND state <> 'parked';
 
 -- A range of items that were dispatched together for the first time. Each gets its row when anything happens to it.
 CREATE TABLE ns.leases (

@@ -10,7 +10,7 @@ ItemState = Literal[
 ]  # fmt: skip
 ItemEvent = Literal[
     "dispatch", "park", "admit", "requeue", "back_off", "defer", "wait", "hold", "set_aside", "succeed", "fail",
-    "resolve", "carry_over", "discard", "leave_unevaluated", "cancel", "follow_child", "await_child",
+    "resolve", "carry_over", "discard", "leave_unevaluated", "cancel", "follow_child", "await_child", "wake",
 ]  # fmt: skip
 
 ITEM_STATES: tuple[ItemState, ...] = get_args(ItemState)
@@ -24,7 +24,7 @@ ITEM: Transitions[ItemState, ItemEvent] = Transitions(
     table={
         "dispatch": (("ready",), "running"),
         # Behind other items with the same concurrency key.
-        "park": (("ready", "held", "failed"), "parked"),
+        "park": (("ready", "waiting", "held", "failed"), "parked"),
         "admit": (("parked",), "ready"),
         # After a lost step, a backoff, a batch, a resume or a redrive.
         "requeue": (("running", "delayed", "deferred", "held", "failed"), "ready"),
@@ -48,11 +48,13 @@ ITEM: Transitions[ItemState, ItemEvent] = Transitions(
         "cancel": ((*LIVE_STATES, "failed"), "cancelled"),
         # Its child run has changed, perhaps by a rerun. The item runs again, and then takes the child's state.
         "follow_child": (
-            ("running", "delayed", "deferred", "waiting", "held", "succeeded", "failed", "discarded", "unevaluated"),
+            (*LIVE_STATES, "succeeded", "failed", "discarded", "unevaluated"),
             "running",
         ),
+        # Its child run can go on, once the fan-out's concurrency has a place for it.
+        "wake": (("running",), "ready"),
         # Its child run has been told to cancel, and has yet to end.
-        "await_child": (("running", "deferred", "waiting", "held", "failed"), "waiting"),
+        "await_child": (("parked", "ready", "running", "deferred", "waiting", "held", "failed"), "waiting"),
     },
 )
 

@@ -36,7 +36,7 @@ class Rules:
         }
 
     def _limits(self, state, unit):
-        """A child that stops waiting takes its place back unasked, so children are judged when one is started."""
+        """A child that is ending takes its place back unasked, so the limit is judged when something is started."""
         keys, entered = Counter(), {}
         for visit in state.visits():
             started = [
@@ -48,6 +48,8 @@ class Rules:
             if started:
                 assert not limit or visit.counts.calls <= limit, f"concurrency exceeded: {visit}"
                 assert not visit.owner.paused, f"a paused run dispatched: {visit}"
+                has_place = visit.owner.ending or visit.owner.place_request is None
+                assert has_place, f"a child with no place dispatched: {visit}"
             for item in visit.items.values() if visit.spec.per_key and visit.kind == "fanout" else ():
                 if item.state == "running" and b'"tenant"' in item.input:
                     key = visit.owner.run.workflow, visit.node, item.input.partition(b'"tenant":')[2][:1]
@@ -110,7 +112,10 @@ def _counters(state):
         assert list(visit.items) == list(range(visit.counts.made)), f"item rows are missing: {visit}"
         assert len({item.key for item in visit.items.values()}) == visit.counts.made, f"keys repeat: {visit.items}"
         leaders = [item for item in visit.items.values() if item.state == "running" and item.leads_call]
-        assert visit.counts.calls == len(leaders), f"calls are miscounted: {visit}"
+        borrowed = sum(item.borrows_place for item in visit.items.values())
+        assert visit.counts.calls == len(leaders) + borrowed, f"calls are miscounted: {visit}"
+        woken = sum(item.woken_at is not None and item.state != "parked" for item in visit.items.values())
+        assert visit.counts.woken == woken, f"children in line are miscounted: {visit}"
         loads.update((visit.consumer, item.partition) for item in leaders if visit.kind != "children")
         if visit.state == "succeeded":
             assert visit.counts.made == visit.source.total and not visit.counts.live, (
@@ -213,5 +218,6 @@ def at_end(state):
         assert (
             not (visit.counts.live or visit.counts.calls or visit.dispatch.bulk_action) and visit.dispatch.queue is None
         ), f"left over: {visit}"
+        assert not visit.counts.woken, f"a child is still in line: {visit}"
         assert visit.state != "open", f"left open: {visit}"
     assert not any(state.loads.values()), f"a slot leaked: {state.loads}"

@@ -39,6 +39,8 @@ class Item:
     unanswered: list[int] | None = None
     serial: int | None = None
     child_version: int | None = None
+    woken_at: float | None = None
+    borrows_place: bool = False
     worker: str | None = None
     due_at: float | None = None
     started_at: float | None = None
@@ -124,6 +126,7 @@ class Generation:
     concurrency: dict[str, int] = field(default_factory=dict)
     early: list[dict[str, Any]] = field(default_factory=list)
     reported: str | None = None
+    place_request: int | None = None
     released_at: float = 0.0
     identities: dict[str, Identity] = field(default_factory=dict)
     rechecked: list[int] = field(default_factory=list)
@@ -151,6 +154,11 @@ class Generation:
     """The status that subscribers were last told."""
     saved: str = field(init=False, default="", repr=False)
     """Its columns as the store last wrote them."""
+
+    @property
+    def needs_place(self) -> bool:
+        """It is a child that may dispatch nothing until its parent admits it. One that is ending does not wait."""
+        return self.place_request is not None and not self.ending
 
     def _read(self) -> "Generation":
         if self.is_unread and self.run.archive:
@@ -189,6 +197,7 @@ class Generation:
             or visit.dispatch.queue is not None
             or visit.dispatch.bulk_action
             or visit.counts.live
+            or visit.counts.woken
         ]
         active.sort(key=attrgetter("sequence"))
         self.touched = dict.fromkeys(active)

@@ -27,6 +27,8 @@ class ItemCounts:
     cancelled: int = 0
     calls: int = 0
     """In flight: one for each running item, or for each batch of them."""
+    woken: int = 0
+    """Children in line for a place, apart from those that are parked."""
     retries: int = 0
 
     @property
@@ -103,4 +105,4 @@ class QueueEntry:
     """What is being done to all its items, a page of them in each transaction."""
     bulk_cursor: int = -1
     stands_aside: bool = False
-    """No worker fits its version, so it has given up its concurrency keys."""
+    """No worker fits its version, or its run needs a place, so it has given up its concurrency keys."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import groupby
 
 from fanfold_orchestrator.core.model import Item, Visit
-from fanfold_orchestrator.core.rules import bulk_actions, dispatch, items, progress, queues, stranded
+from fanfold_orchestrator.core.rules import bulk_actions, children, dispatch, items, progress, queues, stranded
 from fanfold_orchestrator.core.rules.windows import Window
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_orchestrator.engine.loader import lock_runs
@@ -159,10 +159,14 @@ class _Refill:
     def _serve(self, visit: Visit, share: int) -> int:
         """Returns how many calls it sent."""
         unit, queue, free_calls = self._unit, visit.dispatch.queue or "", queues.free_calls(visit)
+        limit = share if free_calls is None else min(share, free_calls)
+        if visit.counts.woken:
+            return self._admit_children(visit, limit)
+        if not queues.may_begin_items(visit):
+            return 0
         if visit.dispatch.stands_aside:
             stranded.step_back_in(unit, visit)
             return 0
-        limit = share if free_calls is None else min(share, free_calls)
         wanted = limit * visit.spec.batch
         ready = self._ready_items(visit, wanted)
         if len(ready) < wanted and queues.can_make_items(visit):
@@ -181,6 +185,16 @@ class _Refill:
         visit.dispatch.turn = unit.now
         unit.touch_visit(visit)
         return len(calls)
+
+    def _admit_children(self, visit: Visit, limit: int) -> int:
+        """Those that have woken go before any new one."""
+        unit = self._unit
+        woken = self._store.woken_items(unit, visit, limit)
+        children.admit(unit, visit, woken)
+        self._items_left[queues.NO_WORKER_NEEDED] -= len(woken)
+        unit.more_to_do |= queues.queue_for(visit) is not None
+        visit.dispatch.turn = unit.now
+        return len(woken)
 
     def _ready_items(self, visit: Visit, limit: int) -> list[Item]:
         if not visit.counts.ready:

@@ -138,6 +138,10 @@ class MemoryStore:
     ) -> list[Item]:
         return [item for item in visit.items.values() if item.state in states and item.index > after][:limit]
 
+    def woken_items(self, unit: UnitOfWork, visit: Visit, limit: int) -> list[Item]:
+        line = (item for item in visit.items.values() if item.woken_at is not None and item.state != "parked")
+        return sorted(line, key=lambda item: item.woken_at or 0)[:limit]
+
     def successes(self, unit: UnitOfWork, visit: int, by_serial: bool, after: int, limit: int) -> list[Item]:
         def place(item: Item) -> int:
             return (item.serial or 0) if by_serial else item.index

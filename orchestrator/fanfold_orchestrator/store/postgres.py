@@ -256,6 +256,16 @@ class PostgresStore:
             found += (item for item in leased if item.index > after)
         return sorted(found, key=lambda item: item.index)[:limit]
 
+    def woken_items(self, unit: UnitOfWork, visit: Visit, limit: int) -> list[Item]:
+        self._save_items(unit)
+        rows = self.session.rows(
+            f"""SELECT {ITEMS.columns} FROM ns.items WHERE visit = %s AND woken_at IS NOT NULL AND state <> 'parked'
+                ORDER BY woken_at, index LIMIT %s""",
+            [visit.id, limit],
+        )
+        self._with_items[visit] = None
+        return [visit.items.setdefault(item.index, item) for item in map(ITEMS.read, rows)]
+
     def successes(self, unit: UnitOfWork, visit: int, by_serial: bool, after: int, limit: int) -> list[Item]:
         self._save_items(unit)
         order = "serial" if by_serial else "index"

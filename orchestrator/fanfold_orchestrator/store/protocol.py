@@ -91,6 +91,9 @@ class Store(Protocol):
     ) -> list[Item]:
         """In the order of their indexes, and loaded into `Visit.items`."""
 
+    def woken_items(self, unit: UnitOfWork, visit: Visit, limit: int) -> list[Item]:
+        """Those whose children are first in line for a place, loaded into `Visit.items`."""
+
     def successes(self, unit: UnitOfWork, visit: int, by_serial: bool, after: int, limit: int) -> list[Item]:
         """In the order of their serials, or of their indexes."""
 

@@ -66,6 +66,16 @@ class ItemsHeld(Cause, code="items_held"):
 
 
 @dataclass(frozen=True)
+class AwaitsPlace(Cause, code="awaits_place"):
+    """A child run can go on, but its fan-out's concurrency has no room for it yet."""
+
+    parent: str
+
+    def __str__(self) -> str:
+        return f"In line behind other children of {self.parent!r}, whose concurrency limits how many run at once."
+
+
+@dataclass(frozen=True)
 class CannotAdvance(Cause, code="cannot_advance"):
     """A rule raised an error for this run."""
 

@@ -1,9 +1,10 @@
 """A parent's items and the child runs that they stand for. The two only ever exchange commands."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from fanfold_orchestrator.core.model import Generation, Item, Run, Visit
-from fanfold_orchestrator.core.rules import items, status
+from fanfold_orchestrator.core.rules import items, places, status
 from fanfold_orchestrator.core.rules.work import step_ids
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import limits, values
@@ -11,6 +12,7 @@ from fanfold_schemas.causes import decode_cause
 from fanfold_schemas.commands import ChildChanged, ChildState, RerunScope, StartChild, SteerChild
 from fanfold_schemas.errors import Cause
 from fanfold_schemas.ids import Ids, child_run_id, parse_step_id
+from fanfold_schemas.states import LIVE_STATES
 
 _LOST = "discarded"
 """The `reason` of an item whose child run ended with no output, because a step of it was discarded."""
@@ -96,6 +98,8 @@ def start(unit: UnitOfWork, visit: Visit, item: Item) -> None:
 
 
 def has_live_child(item: Item) -> bool:
+    if item.woken_at is not None:
+        return True
     if item.state == "held":
         return item.reason != items.SET_ASIDE
     return item.state in ("running", "deferred", "waiting") or (item.state == "failed" and item.reason == "blocked")
@@ -109,13 +113,18 @@ def steer(unit: UnitOfWork, visit: Visit, item: Item, action: Literal["cancel", 
     unit.send(f"steer:{next(unit.ids)}", body, ids)
 
 
+def admit(unit: UnitOfWork, visit: Visit, woken: Iterable[Item]) -> None:
+    for item in woken:
+        places.give(unit, visit, item, step_ids(visit, item)._replace(run_id=child_id(visit, item.key)))
+
+
 def _state_of(generation: Generation) -> ChildState:
+    if generation.status == "running" and status.only_awaits_batches(generation):
+        return "deferred"  # so that it makes room for the next child, whose calls can join the batch
+    if generation.ended_at is None and places.is_busy(generation):
+        return "woken" if generation.needs_place else "running"
     visits = generation.current.values()
     match generation.status:
-        case "running" if status.only_awaits_batches(generation):
-            return "deferred"  # so that it makes room for the next child, whose calls can join the batch
-        case "running" | "compensating":
-            return "running"
         case "waiting" | "paused":
             return "waiting"
         case "succeeded" if generation.output == b"{}" and any(visit.counts.discarded for visit in visits):
@@ -134,11 +143,14 @@ def report(unit: UnitOfWork, generation: Generation) -> None:
     state, run = _state_of(generation), generation.run
     if generation.reported not in (state, SUPERSEDED):
         generation.reported = state
+        places.note_report(generation, state)
         output = generation.output.decode() if generation.output and state == "succeeded" else None
         ids = Ids(run.parent or "", generation.parent_step or "", run.traceparent)
         held = (visit.result.cause for visit in generation.current.values() if visit.counts.held)
         cause = (generation.halt or next(held, None)) if state in ("held", "halted") else None
-        tell_parent(unit, ids, run.version, state, generation.reason, output, cause)
+        tell_parent(
+            unit, ids, run.version, state, generation.reason, output, cause, run.id if state == "woken" else None
+        )
 
 
 def tell_parent(
@@ -149,12 +161,14 @@ def tell_parent(
     reason: str,
     output: str | None = None,
     cause: Cause | None = None,
+    child: str | None = None,
 ) -> None:
     body = ChildChanged(
         run_id=ids.run_id,
         parent_step=ids.step_id,
         version=version,
         state=state,
+        child=child,
         output=output,
         reason=reason,
         cause=cause.encode() if cause else None,
@@ -162,23 +176,40 @@ def tell_parent(
     unit.send(f"report:{ids.step_id}:{version}", body, ids)
 
 
-def apply_report(unit: UnitOfWork, change: ChildChanged) -> None:
+def apply_report(unit: UnitOfWork, change: ChildChanged, ids: Ids) -> None:
     """Bring a parent's item into line with its child run."""
     step = parse_step_id(change.parent_step)
-    if not (step and (found := unit.locate(change.run_id, step))):
+    found = unit.locate(change.run_id, step)
+    if not (step and found) or found[1].attempt != step.attempt or _is_unstarted(*found):
+        if change.child:  # nothing here stands for it any more, and it must not wait for ever
+            child = Ids(change.child, change.parent_step, ids.traceparent)
+            places.admit(unit, child, change.run_id, change.version)
         return
     visit, item = found
-    if item.attempt != step.attempt or change.version <= (item.child_version or 0):
+    if change.version <= (item.child_version or 0):
         return
+    item.child_version, was_live = change.version, has_live_child(item)
+    if change.state != "running" or item.woken_at is not None:
+        places.give_up(unit, visit, item)
     if visit.state != "open":
         ended = change.state in ("succeeded", "failed", "discarded", "unevaluated")
-        if ended and has_live_child(item) and visit.state != "succeeded":
+        if ended and was_live and visit.state != "succeeded" and item.state in (*LIVE_STATES, "failed"):
             items.move(unit, visit, item, "cancel")
-        return
-    unstarted = item.state in ("ready", "parked", "held") and not has_live_child(item)
-    if (item.state == "discarded" and item.reason != _LOST) or unstarted or item.serial is not None:
-        return  # given up, about to start afresh, or already passed on to a chained fan-out
-    item.child_version = change.version
+        elif was_live and item.state in ("ready", "parked"):
+            items.move(unit, visit, item, "await_child")  # or the cancel that is under way would take it for unstarted
+    # Unless it was given up, or already passed on to a chained fan-out.
+    elif (item.state != "discarded" or item.reason == _LOST) and item.serial is None:
+        _follow(unit, visit, item, change)
+    if change.state == "woken":
+        places.join_line(unit, visit, item)
+
+
+def _is_unstarted(visit: Visit, item: Item) -> bool:
+    """It is about to start its child afresh."""
+    return visit.state == "open" and item.state in ("ready", "parked", "held") and not has_live_child(item)
+
+
+def _follow(unit: UnitOfWork, visit: Visit, item: Item, change: ChildChanged) -> None:
     if item.state == "succeeded" and visit.node in visit.owner.spec.shown:
         items.add_to_digest(visit, item, -1)
     if item.letter is not None:
@@ -193,6 +224,9 @@ def _take_state(unit: UnitOfWork, visit: Visit, item: Item, change: ChildChanged
     match change.state:
         case "running":
             item.reason = item.error = item.cause = None
+        case "woken":
+            item.reason = item.error = item.cause = None
+            items.move(unit, visit, item, "wait" if item.concurrency_key else "wake")
         case "succeeded":
             item.seconds = unit.now - item.queued_at
             items.succeed(unit, visit, item, (change.output or "").encode() or values.NULL)

@@ -15,7 +15,7 @@ from fanfold_schemas.limits import bounded
 def apply_command(unit: UnitOfWork, message: CommandMessage) -> None:
     command = message.command
     if isinstance(command.body, commands.ChildChanged):
-        children.apply_report(unit, command.body)  # its version already makes a repeat harmless
+        children.apply_report(unit, command.body, message.ids)  # its version already makes a repeat harmless
         return
     if command.id in unit.known_commands:
         return

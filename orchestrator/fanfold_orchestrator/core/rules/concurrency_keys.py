@@ -54,4 +54,4 @@ def park(unit: UnitOfWork, visit: Visit, item: Item, data: bytes = b"") -> None:
     except Refused as error:
         items.fail(unit, visit, item, "schema", str(error))
     if item.concurrency_key:
-        items.move(unit, visit, item, "park")
+        items.requeue(unit, visit, item)

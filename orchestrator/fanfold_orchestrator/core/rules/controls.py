@@ -3,7 +3,7 @@
 from fanfold_orchestrator.core.changes import ConsumerControl
 from fanfold_orchestrator.core.messages import CommandMessage
 from fanfold_orchestrator.core.model import Answer, Generation, Run
-from fanfold_orchestrator.core.rules import bulk_actions, children, identities, progress, stranded, visits
+from fanfold_orchestrator.core.rules import bulk_actions, children, identities, places, progress, stranded, visits
 from fanfold_orchestrator.core.rules.runs import run_named
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas.causes.runs import EffectsAtStake
@@ -136,6 +136,8 @@ def steer_child(unit: UnitOfWork, message: CommandMessage, body: SteerChild) -> 
             _cancel(unit, generation, "its parent", "", undo=False)
         elif body.action == "pause":
             _pause(unit, generation)
+        elif body.action == "admit":
+            places.take(unit, generation, body.request)
         else:
             _resume(unit, generation, body.effects)
             generation.reported = None  # the parent now takes it to be running, so it must be told if it is not

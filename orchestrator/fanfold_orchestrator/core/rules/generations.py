@@ -33,6 +33,8 @@ def start_generation(
     generation = Generation(run.id, number, graph.hash, value, by, unit.now, shadow, effects=effects)
     generation.parent_step, generation.parent_generation = parent
     generation.reported = "running" if base is None or base.parent_step != parent[0] else None
+    if parent[0] and not generation.reported:
+        generation.place_request = 0  # its parent did not start it, so has given it no place
     if concurrency_keys.needs_input(graph):
         generation.input_keys = concurrency_keys.keys_in_input(graph, unit.content(value))
     again: Collection[str] = ()
@@ -63,7 +65,7 @@ def start_generation(
 
 def _reuse(unit: UnitOfWork, generation: Generation, earlier: Visit) -> None:
     """The copy points at the original's items."""
-    counts = replace(earlier.counts, calls=0)
+    counts = replace(earlier.counts, calls=0, woken=0)
     # What a closed visit still has under way is being cancelled, and only the original will learn of that.
     counts.cancelled += counts.live
     for state in LIVE_STATES:

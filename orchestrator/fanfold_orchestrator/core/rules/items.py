@@ -38,19 +38,27 @@ def move(unit: UnitOfWork, visit: Visit, item: Item, event: ItemEvent) -> None:
         counts.calls += calls
         if item.partition >= 0:
             changes.loads[visit.consumer, item.partition] += calls
-    if item.concurrency_key and (
-        after == "parked" or (before in KEY_HOLDING_STATES and after not in KEY_HOLDING_STATES)
-    ):
-        changes.wakeups[item.concurrency_key] = visit.spec.per_key[1] if visit.spec.per_key else 1
+    if item.concurrency_key:
+        if after == "parked" or (before in KEY_HOLDING_STATES and after not in KEY_HOLDING_STATES):
+            changes.wakeups[item.concurrency_key] = visit.spec.per_key[1] if visit.spec.per_key else 1
+        if item.woken_at is not None:
+            counts.woken += (before == "parked") - (after == "parked")
     unit.touch_visit(visit)
 
 
 def requeue(unit: UnitOfWork, visit: Visit, item: Item) -> None:
     """Make it dispatchable. If it has given up its concurrency key, it queues for that again."""
+    if visit.spec.per_key and visit.owner.needs_place:
+        visit.dispatch.stands_aside = True  # until its run has a place
     if must_release_keys(visit):
         set_aside(unit, visit, item)
     else:
-        move(unit, visit, item, "park" if item.concurrency_key and item.state not in KEY_HOLDING_STATES else "requeue")
+        move(
+            unit,
+            visit,
+            item,
+            "park" if item.concurrency_key and item.state not in ("running", "delayed", "deferred") else "requeue",
+        )
 
 
 def must_release_keys(visit: Visit) -> bool:

@@ -38,7 +38,12 @@ def _advance(unit: UnitOfWork, generation: Generation) -> None:
         admissions.settle(unit, generation)
         _wind_down(unit, generation)
     for visit in generation.active_visits():
-        if visit.dispatch.queue is not None or visit.state == "open" or visit.dispatch.bulk_action:
+        if (
+            visit.dispatch.queue is not None
+            or visit.state == "open"
+            or visit.dispatch.bulk_action
+            or visit.counts.woken
+        ):
             queue = queues.queue_for(visit)
             if queue != visit.dispatch.queue:
                 visit.dispatch.queue = queue

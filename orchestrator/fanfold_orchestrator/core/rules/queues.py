@@ -40,12 +40,24 @@ def awaits_fuller_batch(visit: Visit) -> bool:
 def queue_for(visit: Visit) -> str | None:
     if visit.dispatch.bulk_action:
         return NO_WORKER_NEEDED
-    generation, ready = visit.owner, visit.counts.ready
-    is_stopped = (generation.paused or generation.halt) and not visit.is_admission
-    if visit.state != "open" or is_stopped or free_calls(visit) == 0:
+    return None if visit.owner.needs_place and visit.state == "open" else wanted_queue(visit)
+
+
+def may_begin_items(visit: Visit) -> bool:
+    return visit.state == "open" and not visit.owner.paused and not visit.owner.halt
+
+
+def wanted_queue(visit: Visit) -> str | None:
+    """Where it would wait if its run had a place."""
+    if free_calls(visit) == 0:
+        return None
+    if visit.counts.woken:
+        return NO_WORKER_NEEDED
+    if not may_begin_items(visit):
         return None
     if visit.dispatch.stands_aside:
-        return queue_name(visit) + routing.ASIDE
+        return NO_WORKER_NEEDED if visit.kind == "children" else queue_name(visit) + routing.ASIDE
+    ready = visit.counts.ready
     has_call = ready >= visit.spec.batch or (ready and not awaits_fuller_batch(visit))
     if not has_call and not can_make_items(visit):
         return None

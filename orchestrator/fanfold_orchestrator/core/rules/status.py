@@ -1,8 +1,8 @@
 """A generation's status, and why it stands still, read off its visits' counts."""
 
 from fanfold_orchestrator.core.model import Generation, Visit
-from fanfold_orchestrator.core.rules import breaker
-from fanfold_schemas.causes.standing import ItemsFailed, ItemsHeld, NodeFailed
+from fanfold_orchestrator.core.rules import breaker, queues
+from fanfold_schemas.causes.standing import AwaitsPlace, ItemsFailed, ItemsHeld, NodeFailed
 from fanfold_schemas.errors import Cause, Stated
 from fanfold_schemas.statuses import Status
 
@@ -22,6 +22,8 @@ def standing(generation: Generation) -> tuple[Status, Cause | None]:
     moving: Status = "compensating" if generation.ending and generation.undo else "running"
     if generation.paused:
         return "paused", Stated("Paused.")
+    if any(map(_awaits_place, visits)):
+        return moving, AwaitsPlace(generation.run.parent or "")
     for visit in visits:
         if _is_at_work(visit):
             return moving, None
@@ -44,8 +46,14 @@ def standing(generation: Generation) -> tuple[Status, Cause | None]:
     return "waiting", Stated(awaited) if awaited else None
 
 
+def _awaits_place(visit: Visit) -> bool:
+    return visit.owner.needs_place and visit.state == "open" and queues.wanted_queue(visit) is not None
+
+
 def _is_at_work(visit: Visit) -> bool:
     counts = visit.counts
+    if visit.state == "open" and (counts.calls or _awaits_place(visit)):
+        return True
     return bool(counts.running or visit.dispatch.queue is not None or (counts.delayed and not visit.owner.halt))
 
 
