@@ -35,7 +35,7 @@ from fanfold.client.clients import Client
 from fanfold.client.input_edits import TypedText
 from fanfold.client.operation import run_sync
 from fanfold.client.rerun_plans import RerunPlan
-from fanfold.client.reruns import RerunOptions
+from fanfold.client.reruns import RerunOptions, runs_to_move
 from fanfold.presentation.commands import command
 from fanfold.presentation.formats import compact, shortened
 from fanfold.presentation.messages import cause_text, error_text
@@ -104,7 +104,8 @@ def rerun(
     )
     with command_client(not dry_run) as client:
         if workflow and version:
-            run_sync(client.backend.read(lambda session: find_version(session, workflow, version)))
+            check = find_version if status else runs_to_move  # each says why there is nothing to move
+            run_sync(client.backend.read(lambda session: check(session, workflow, version)))
         chosen = list(runs) or client.run_ids(**filters)
         if dry_run:
             refused = _plan(client, chosen, options, json)

@@ -51,7 +51,7 @@ def plan_rerun(session: Session, run_id: str, **options: Unpack[RerunOptions]) -
 
     Nothing is started.
     """
-    checked = check_rerun(session, run_id, options)
+    checked = check_rerun(session, run_id, options, is_dry_run=True)
     base, decision = checked.run.current, checked.decision
     first = generation_usage(session, run_id, 1) if base.number == 1 else None
     planned = []

@@ -8,11 +8,12 @@ from typing import Any, TypedDict, Unpack
 from fanfold.client.backend import Backend, encode, new_command
 from fanfold.client.input_edits import edited
 from fanfold.client.operation import Operation
+from fanfold.presentation.rerun_refusals import refused_as_asked
 from fanfold.presentation.views import CauseView, error_view
 from fanfold.queries import runs
 from fanfold.queries.generations import run_not_found
 from fanfold.queries.stored_values import load_value, value_store
-from fanfold.queries.versions import LIVE, find_version
+from fanfold.queries.versions import LIVE, find_version, top_of_a_live_child
 from fanfold_foundation import catalog
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.core.model import Run
@@ -20,6 +21,7 @@ from fanfold_orchestrator.core.rules.rerun_plans import RerunDecision, check_inp
 from fanfold_orchestrator.store.reader import read_outdated_nodes, read_runs
 from fanfold_schemas import values
 from fanfold_schemas.causes.runs import AncestorCompensated
+from fanfold_schemas.causes.versions import OnlyChildrenLive
 from fanfold_schemas.commands import Body, EffectPolicy, Identity, Rerun, RerunScope, build
 from fanfold_schemas.deferring import DeferLike
 from fanfold_schemas.errors import FanfoldError, NotFound, Refused
@@ -125,7 +127,10 @@ def rerun_many(
 def runs_to_move(session: Session, workflow: str, version: str) -> list[str]:
     """The version's live runs, oldest first. A child moves with the run at the top of its tree."""
     find_version(session, workflow, version)
-    return runs.run_ids(session, workflow=workflow, version=version, status=LIVE)
+    found = runs.run_ids(session, workflow=workflow, version=version, status=LIVE)
+    if not found and (top := top_of_a_live_child(session, workflow, version)):
+        raise Refused(OnlyChildrenLive(workflow, version, *top[1:]))
+    return found
 
 
 def _start(
@@ -140,7 +145,8 @@ def _start(
         # A parent that still waits for the named children passes the rerun on to them.
         passed_on = yield from backend.answers([f"{sent.id}:{each}" for each in answer.get("children", ())], "rerun")
         if refusals := [refusal] if refusal else [each.refusal for each in passed_on if each.refusal]:
-            outcomes[run_id] = Refused(refusals[0], message=" ".join(map(str, refusals)))
+            refused = Refused(refusals[0], message=" ".join(map(str, refusals)))
+            outcomes[run_id] = refused_as_asked(refused, run_id, options, is_dry_run=False)
         else:
             outcomes[run_id] = answer["generation"]
     return outcomes
@@ -152,8 +158,15 @@ def _body(backend: Backend, run_id: str, options: RerunOptions) -> Operation[Bod
     return checked.asked.model_copy(update={"input": value})
 
 
-def check_rerun(session: Session, run_id: str, options: RerunOptions) -> CheckedRerun:
+def check_rerun(session: Session, run_id: str, options: RerunOptions, is_dry_run: bool = False) -> CheckedRerun:
     """Ask the orchestrator's own rule what this rerun would do now. Raises `Refused` or `NotFound`."""
+    try:
+        return _checked(session, run_id, options)
+    except Refused as refusal:
+        raise refused_as_asked(refusal, run_id, options, is_dry_run) from None
+
+
+def _checked(session: Session, run_id: str, options: RerunOptions) -> CheckedRerun:
     if unknown := options.keys() - RerunOptions.__annotations__.keys():
         raise TypeError(f"{min(unknown)!r} is not an option of a rerun")
     start, version, shadow = options.get("start"), options.get("version"), options.get("shadow", False)

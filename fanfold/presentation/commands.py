@@ -38,6 +38,8 @@ def as_command(remedy: Remedy) -> str:
     operands = [each for name in operation.operands if name in arguments for each in _each(arguments.pop(name))]
     if remedy.operation == "effects":
         arguments = _effect_filters(arguments)
+    if remedy.operation == "plan_rerun":
+        arguments["dry_run"] = True
     options = dict(_option(remedy.operation, name, value) for name, value in arguments.items())
     line = command(*operation.command.split(), *operands, **options)
     # That command only prints the settings. The shell has to take them in.
@@ -50,6 +52,8 @@ def _option(operation: str, name: str, value: object) -> tuple[str, object]:
         return "undo" if value else "keep", True
     if name in ("effects", "identity"):
         return f"{value}_effects", True
+    if name == "defer" and value is not True:
+        return "defer_for", value
     if name == "key" and isinstance(value, int):
         return "index", value
     if (operation, name) == ("trigger", "run_id"):

@@ -36,6 +36,7 @@ OPERATIONS = {
     "discard": Syntax("dlq discard", _LETTERS, _LETTERS),
     "resolve_effect": Syntax("effects resolve", ("id", "verdict", "result"), ("id", "verdict")),
     "rerun": Syntax("rerun", _RUN, _RUN),
+    "plan_rerun": Syntax("rerun", _RUN, _RUN),
     "rerun_many": Syntax("rerun", ("run_ids",), ("run_ids",)),
     "replay": Syntax("replay", ("consumer", "to"), ("consumer",)),
     "delete": Syntax("runs delete", ("run_ids",), ("run_ids",)),

@@ -144,6 +144,13 @@ def top_of(session: Session, run_id: str) -> tuple[str, str, str] | None:
     return next(iter(session.rows(_TOP, [run_id])), None)
 
 
+def top_of_a_live_child(session: Session, workflow: str, version: str) -> tuple[str, str, str] | None:
+    sql = f"""WITH {_LIVE_GENERATIONS} SELECT id FROM live JOIN ns.runs ON id = run_id
+              WHERE live.version = %(version)s AND parent IS NOT NULL LIMIT 1"""
+    child = session.value(sql, {"workflow": workflow, "live": LIVE, "version": version})
+    return top_of(session, child) if child else None
+
+
 def _serves_more(session: Session, run_version: str, code_version: str, current: GraphSpec) -> bool:
     run, code = (find_version(session, current.workflow, each) for each in (run_version, code_version))
     return bool(_unservable(run, current) - _unservable(run, code))

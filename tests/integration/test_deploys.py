@@ -4,11 +4,12 @@ import json
 
 import pytest
 from harness import until
-from pydantic import Field
+from pydantic import Field, create_model
 from version_flows import OWNED, quotes, version_of
 
-from fanfold import END, Consumer, NotFound, Redrive, Workflow
+from fanfold import END, Consumer, NotFound, Redrive, Refused, Workflow
 from fanfold.doctor.checks import examine
+from fanfold.presentation.views import error_view
 from fanfold.workflow.loader import app_of
 from fanfold_consumers.worker.service import Worker
 
@@ -178,6 +179,31 @@ def test_a_parents_version_is_still_needed_while_its_children_are(cluster):
     client.wait(client.trigger(old, [[1]]), until="waiting", timeout=60)
     client.deploy(orders("amount"))
     assert [each.state for each in client.versions("orders")] == ["current", "still needed"]
+    with pytest.raises(Refused) as raised:
+        client.rerun_many(workflow="quotes", version=version_of(quotes()))
+    [remedy] = raised.value.remedies()
+    assert remedy.options == {"workflow": "orders", "version": version_of(old)}
+
+
+def test_the_remedies_of_a_refused_rerun_keep_its_options(cluster):
+    def limited(field):
+        flow = Workflow("limited", input=create_model("Job", name=(str, ""), **{field: (int, 9)}), **OWNED)
+        flow.task(name="echo")(lambda input: input)
+        return flow
+
+    def commands(method):
+        with pytest.raises(Refused) as raised:
+            method("r", start="echo", shadow=True, set={"name": "other"})
+        return [each.command for each in error_view(raised.value).remedies]
+
+    client = cluster.serve(limited("limit"))
+    client.run("limited", {"limit": 5}, run_id="r", timeout=60)
+    client.deploy(limited("most"))
+    assert commands(client.rerun) == [
+        "fanfold rerun r --from=echo --shadow --set=name=VALUE --set=most=VALUE",
+        "fanfold rerun r --from=echo --shadow --reuse=input --set=name=VALUE",
+    ]
+    assert commands(client.plan_rerun) == [f"{each} --dry-run" for each in commands(client.rerun)]
 
 
 def test_a_deploy_says_how_many_runs_a_shorter_retention_deletes(cluster):

@@ -156,6 +156,20 @@ class CannotMove(Cause, code="cannot_move"):
 
 
 @dataclass(frozen=True)
+class OnlyChildrenLive(Cause, code="only_children_live"):
+    workflow: str
+    version: str
+    top_workflow: str
+    top_version: str
+
+    def __str__(self) -> str:
+        return f"The live runs of {self.workflow} on version {self.version} are children, and move with their parents."
+
+    def remedies(self) -> Iterator[Remedy]:
+        yield Remedy("Move the parents", "rerun_many", workflow=self.top_workflow, version=self.top_version)
+
+
+@dataclass(frozen=True)
 class StillRunning(Cause, code="still_running"):
     run_id: str
 
