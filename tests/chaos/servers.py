@@ -15,7 +15,7 @@ _CLUSTER = """
 node.id={number}
 listeners=CLIENT://{client},INTERNAL://{internal},CONTROLLER://{controller}
 advertised.listeners=CLIENT://{relay},INTERNAL://{internal}
-listener.security.protocol.map=CLIENT:PLAINTEXT,INTERNAL:PLAINTEXT,CONTROLLER:PLAINTEXT
+listener.security.protocol.map=CLIENT:PLAINTEXT,INTERNAL:PLAINTEXT,CONTROLLER:SASL_PLAINTEXT
 inter.broker.listener.name=INTERNAL
 controller.quorum.voters={voters}
 offsets.topic.replication.factor={brokers}
@@ -23,6 +23,12 @@ offsets.topic.num.partitions=3
 min.insync.replicas={in_sync}
 authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
 allow.everyone.if.no.acl.found=true
+# Until there is a quorum, only a super user may vote, and no ACL binds one. So controllers log in, and clients do not.
+super.users=User:node
+sasl.mechanism.controller.protocol=PLAIN
+listener.name.controller.sasl.enabled.mechanisms=PLAIN
+listener.name.controller.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule required \
+    username="node" password="node" user_node="node";
 """
 
 
