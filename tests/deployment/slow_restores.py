@@ -1,6 +1,8 @@
 """What a recovery does with each kind of thing that a restore can lose."""
 
 import itertools
+import secrets
+from pathlib import Path
 
 import backups
 import pytest
@@ -49,6 +51,31 @@ def test_the_documented_commands_recover_twice_from_one_backup(cluster, shop):
         services = serve(cluster, flow)
         assert shop.settle(cluster, *runs) == set(runs)
     assert_nothing_repeated(shop)
+
+
+def test_real_services_wait_for_the_recovery_and_a_large_input_can_be_sent_again(cluster):
+    app, large = Path(__file__).parents[1] / "apps/restored.py", "large".ljust(10) + secrets.token_hex(500_000)
+    assert cluster.cli("migrate", app).returncode == 0
+    backups.back_up(cluster)
+    services = [cluster.spawn("orchestrator"), cluster.spawn("worker", app)]
+    cluster.client.run("pay", "small", run_id="small", timeout=90)
+    cluster.client.run("pay", large, run_id="large", timeout=90)
+    for service in services:
+        service.terminate()
+        service.wait(60)
+    backups.restore(cluster)
+
+    services = [cluster.spawn("orchestrator"), cluster.spawn("worker", app)]
+    until(lambda: not is_recovered(cluster))
+    assert cluster.cli("recover").returncode == 0
+    until(lambda: is_recovered(cluster))
+    assert [letter.run_id for letter in cluster.client.letters()] == ["large"]
+    cluster.client.trigger("pay", large, run_id="large")
+    for run in ("small", "large"):
+        blocked = cluster.client.wait(run, until=("blocked", "succeeded"), timeout=90)
+        assert "Postgres was restored, and it may have been made" in blocked.why
+    assert (cluster.folder / "charges.txt").read_text().split() == ["small", "large"]
+    assert [service.poll() for service in services] == [None, None]
 
 
 def test_child_runs_are_started_once_and_keep_their_keys(cluster, shop):

@@ -67,7 +67,7 @@ class RestoreGate:
             if found == self._recovered:
                 break
             if said != (said := found[-1].cause):
-                log.error("%s", said)
+                log.error("%s See `fanfold doctor`.", said)
             try:
                 if said.is_approved and self._query(partial(self._lease, found[-1])):
                     self._recover(found[-1], apply)
@@ -82,11 +82,14 @@ class RestoreGate:
             raise Unavailable("The orchestrator is stopping.")
 
     def _witnessed(self) -> set[Mark]:
+        has_said = False
         while True:
             try:
                 return witnessed_marks(self._admin, self._names)
             except Unavailable as error:
-                log.warning("Waiting for Kafka, to check that Postgres has lost nothing: %s", error)
+                if not has_said:
+                    log.warning("Waiting for Kafka, to check that Postgres has lost nothing: %s", error)
+                has_said = True
                 self._pause()
 
     def _notice(self, marks: set[Mark], session: Session) -> list[Restore]:

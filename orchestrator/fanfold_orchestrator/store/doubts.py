@@ -41,6 +41,7 @@ _RUNNING = """
     JOIN ns.generations g ON g.run_id = r.id AND g.number = v.generation AND NOT g.shadow,
     LATERAL (SELECT key FROM ns.all_items WHERE visit = v.id AND state = 'running') i
     WHERE v.calls > 0"""
+_MAY_HAVE_MOVED = f"ended_at IS NULL OR id IN (SELECT run_id FROM ns.letters WHERE created_at > {_NOTICED_AT})"
 _NAME_SUBJECTS = """
     UPDATE ns.lost_steps s SET family = r.delivery ->> 'subject' FROM ns.runs r
     WHERE r.id = s.run_id AND s.family = s.run_id AND r.delivery ->> 'subject' IS NOT NULL"""
@@ -62,8 +63,8 @@ def doubt_running(session: Session) -> None:
 
 
 def doubt_whole(session: Session, run_ids: Collection[str] | None) -> None:
-    """Without `run_ids`, every run that has not ended."""
-    runs = "SELECT id, generation FROM ns.runs WHERE " + ("id = ANY (%s::text[])" if run_ids else "ended_at IS NULL")
+    """Without `run_ids`, every run that has not ended, or for which a command such as a rerun has been set aside."""
+    runs = "SELECT id, generation FROM ns.runs WHERE " + ("id = ANY (%s::text[])" if run_ids else _MAY_HAVE_MOVED)
     session.execute(_DOUBT.format(whole="true", runs=runs), [list(run_ids)] if run_ids else None)
 
 
