@@ -9,6 +9,7 @@ import psycopg
 from fanfold.monitoring.servers import Gauge, kafka_gauges, postgres_gauges
 from fanfold.queries.faults import current_faults, set_aside
 from fanfold.queries.letters import CLASSES, dlq_status
+from fanfold.queries.servers import obstacle_to_writes
 from fanfold.queries.stats import consumer_stats, node_stats
 from fanfold.queries.workflows import find_graph
 from fanfold_foundation.postgres import Database, Session
@@ -53,6 +54,8 @@ def measure(database: Database, more: Iterable[Metric] = ()) -> list[Metric]:
         with database.session() as session:
             found = [*_of_nodes(session), *_of_consumers(session), *_as_metrics(postgres_gauges(session))]
             found += _of_faults(session)
+            if obstacle_to_writes(session):  # the connection would stay as it is, whatever became of the server
+                session.connection.pgconn.finish()
     except psycopg.Error as error:
         log.warning("The metrics cannot be read from Postgres: %s", " ".join(str(error).split()))
         found = []

@@ -25,9 +25,7 @@ def postgres_gauges(session: Session) -> Iterator[Gauge]:
         "Groups whose offsets Kafka had forgotten, in the last hour.",
         len(lost.groups if lost else ()),
     )
-    yield "database_unwritable", "1 while Postgres takes no writes.", bool(obstacle := obstacle_to_writes(session))
-    if obstacle:  # it would stay as it is, whatever became of the server
-        session.connection.pgconn.finish()
+    yield "database_unwritable", "1 while Postgres takes no writes.", bool(obstacle_to_writes(session))
 
 
 def kafka_gauges(settings: Settings, admin: Admin) -> Iterator[Gauge]:

@@ -67,7 +67,7 @@ class RestoreGate:
             if found == self._recovered:
                 break
             if said != (said := found[-1].cause):
-                log.error("%s See `fanfold doctor`.", said)
+                log.error("%s The doctor gives the remedy.", said)
             try:
                 if said.is_approved and self._query(partial(self._lease, found[-1])):
                     self._recover(found[-1], apply)
