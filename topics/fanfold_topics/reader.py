@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import confluent_kafka
@@ -55,8 +55,9 @@ class Reader:
         siblings: int = 1,
         saved: SavedPositions | None = None,
         on_refusal: Callable[[str, Cause], None] | None = None,
+        tuning: Mapping[str, int] = {},
     ) -> None:
-        """`siblings` is how many readers the process has, this one included.
+        """`siblings` is how many readers the process has, this one included. `tuning` is for librdkafka.
 
         `on_refusal` hears of each topic that cannot be read. Without it, `read` raises `Unavailable`.
         """
@@ -78,7 +79,7 @@ class Reader:
         self._client = make_client(
             confluent_kafka.Consumer,
             settings,
-            _DEFAULTS | {"fetch.wait.max.ms": fetch_wait_ms},
+            _DEFAULTS | {"fetch.wait.max.ms": fetch_wait_ms, **tuning},
             {"group.id": group, "enable.auto.commit": False, "auto.offset.reset": start},
         )
         self._client.subscribe(list(topics), on_assign=self._assign, on_revoke=self._revoke, on_lost=self._lose)

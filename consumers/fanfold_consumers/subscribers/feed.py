@@ -27,6 +27,8 @@ log = logging.getLogger("fanfold.worker")
 BATCH = 128
 SPARE_DELIVERIES = 256
 """How many may be under way beyond the slots of the consumer's workers, before reading stops."""
+_READ_AHEAD = {"queued.min.messages": BATCH, "max.partition.fetch.bytes": 64 * 1024}
+"""Records come in the order in which they were fetched, so other partitions wait for all that is buffered."""
 _POLL_SECONDS = 0.2
 
 # The sender of each delivery's messages. It leaves out those that must not be triggered: those that were deleted, also
@@ -91,7 +93,8 @@ class Feed:
         offsets = self._query(lambda session: session.value(sql, [self.name])) or ()
         beginnings = {(self.topic, partition): offset for partition, offset in enumerate(offsets) if offset}
         saved = SavedPositions(self.group, self._connections.admin, self._query, beginnings)
-        with closing(Reader(self._settings, self.group, [self.topic], self._assign, saved=saved)) as reader:
+        reader = Reader(self._settings, self.group, [self.topic], self._assign, saved=saved, tuning=_READ_AHEAD)
+        with closing(reader):
             while self._reads_on():
                 self._read(reader, _POLL_SECONDS)
                 if self._unchecked >= BATCH:
