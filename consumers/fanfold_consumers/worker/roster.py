@@ -28,7 +28,7 @@ from fanfold_topics.group_offsets import Onlooker
 from fanfold_topics.names import Names
 
 FEW_GROUPS = 24
-KEPT_WHILE_IDLE = 12
+KEPT_WHILE_IDLE = 8
 MOST_MEMBERSHIPS = 128
 
 _TICK = 0.2
@@ -36,6 +36,8 @@ _LINGER_SECONDS = 5.0
 _TURN_SECONDS = 10.0
 """How long a busy group keeps its place while others wait for one."""
 _LOOK_SECONDS = 10.0
+_LEAST_REST_SECONDS = 0.6
+"""Between two looks, each of which takes a new client, whose own threads do most of the work."""
 _REJOIN_SECONDS = 12 * 3600.0
 """Kafka forgets the offsets of a group that has had no member for some days."""
 _MOST_RELATIVES = 8
@@ -257,7 +259,7 @@ class Roster:
                 oldest, began = min(used, key=lambda entry: entry.looked_at or 0), time.thread_time()
                 if time.monotonic() - (oldest.looked_at or 0) > _LOOK_SECONDS:
                     self._look(oldest)
-                    rest = 200 * (time.thread_time() - began)  # a new client costs much more with TLS
+                    rest = max(_LEAST_REST_SECONDS, 200 * (time.thread_time() - began))  # much more with TLS
 
     def _look(self, entry: _Entry) -> None:
         reader, was_asked, entry.look_now = entry.reader, entry.look_now, False
