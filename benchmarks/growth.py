@@ -65,8 +65,8 @@ def many_workflows() -> str:
             subprocess.run([*FANFOLD, *map(str, words)], env=on.environment, capture_output=True, check=True)
             rows.append([f"`{words[0]}`", f"{sum(psutil.Process().cpu_times()[2:4]) - before:.1f} s"])
 
-        def idle(when: str) -> None:
-            time.sleep(10)
+        def idle(when: str, after: float) -> None:
+            time.sleep(after)
             shares = [100 * seconds / IDLE_SECONDS for seconds in spent(on, lambda: time.sleep(IDLE_SECONDS))]
             for name, share in zip(("orchestrator", "worker"), shares, strict=True):
                 [process] = services(on)[name]
@@ -83,11 +83,11 @@ def many_workflows() -> str:
         on.orchestrators.append(on.spawn(*FANFOLD, "orchestrator"))
         on.workers.append(on.spawn(*FANFOLD, "worker", APPS / "wide.py"))
         on.until(lambda: on.value("SELECT count(*) FROM ns.live_workers"))
-        idle("at first")
+        idle("at first", 10)
         began, (orchestrator, worker) = time.monotonic(), spent(on, run_all)
         elapsed = time.monotonic() - began
         rows.append(["One run of each, all at once", f"{orchestrator:.1f} + {worker:.1f} s, in {elapsed:.0f} s"])
-        idle("afterwards")
+        idle("a minute afterwards", 60)
         command("doctor")
     return table([f"{wide.COUNT} workflows, under a limit of {FILES:,} files", "Cost"], rows)
 
