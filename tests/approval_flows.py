@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from pydantic import BaseModel
 
-from fanfold import END, Context, Reject, Workflow
+from fanfold import END, Context, Reject, Workflow, effect
 from fanfold.testing import simulate
 from fanfold.workflow.loader import app_of
 from fanfold_schemas.commands import build
@@ -49,6 +49,38 @@ def payments(world, **options):
     def pay(input: Payment) -> int:
         world.paid.append(input.amount)
         return input.amount
+
+    return flow
+
+
+def mailing(world, updates=False, people=("ann",), wait="review"):
+    """quote -> ask -> review -> pay. The mail holds only its link, and `world.tokens` are those that were sent."""
+    flow = new_flow()
+
+    @effect(keep="It has been read.")
+    def mail(link: str) -> None:
+        world.tokens.append(link.rpartition("/")[2])
+
+    if updates:
+        mail.update(mail)
+
+    @flow.task()
+    def quote(input: Payment) -> int:
+        return input.amount
+
+    @flow.task(after=quote, effects=[mail])
+    def ask(ctx: Context) -> None:
+        for person in people:
+            mail(f"/signals/{ctx.signal_token(wait, by=person)}", key=person)
+        if "ask" in world.broken:
+            raise Reject("no note of the mail")
+
+    flow.wait(wait, show=quote, after=ask, edges=EDGES, count=len(people))
+
+    @flow.task()
+    def pay(quote: int) -> int:
+        world.paid.append(quote)
+        return quote
 
     return flow
 

@@ -22,6 +22,8 @@ _MIN_TOKEN_CHARS = 16
 class Visitor:
     name: str
     operates: bool
+    is_assumed: bool = False
+    """Nobody gave the name. It is the login of the console's own process."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Access:
 
     def by_cookie(self, cookie: str) -> Visitor | None:
         if self.is_open:
-            return Visitor(local_user(), True)
+            return Visitor(local_user(), True, is_assumed=True)
         signature, _, body = cookie.partition(".")
         for known, operates in ((self.operator_token, True), (self.read_token, False)):
             if known and _same(signature, _signature(known, body)):

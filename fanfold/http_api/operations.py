@@ -19,7 +19,7 @@ from fanfold_foundation.catalog import token_secret
 from fanfold_schemas import values
 from fanfold_schemas.commands import Budget, EffectPolicy, Identity
 from fanfold_schemas.errors import Refused
-from fanfold_schemas.people import TOKEN_BEARER, through
+from fanfold_schemas.people import API_CALLER, TOKEN_BEARER, person_named, through
 from fanfold_schemas.tokens import read_token
 
 router = APIRouter()
@@ -233,8 +233,12 @@ def doctor(ctx: RequestContext) -> list[CheckResult]:
 
 @router.post("/api/run/signal", tags=["waits"])
 def signal(ctx: RequestContext, body: SignalRequest) -> RunRef:
+    # A console with no token takes every visitor for its own login, which must not count as one of a wait's people.
+    options = body.options(ctx)
+    if ctx.visitor.is_assumed and not person_named(body.by or ""):
+        options["by"] = API_CALLER
     with ctx.requiring_run(body.run_id):
-        return RunRef(run_id=ctx.client.signal(**body.options(ctx)))
+        return RunRef(run_id=ctx.client.signal(**options))
 
 
 async def _raw_body(request: Request) -> bytes:

@@ -9,6 +9,7 @@ from fastavro import parse_schema, schemaless_reader, schemaless_writer
 from fastavro.schema import fingerprint, to_parsing_canonical_form
 
 from fanfold_schemas.errors import FanfoldError
+from fanfold_schemas.tokens import Lapse
 
 OutcomeKind = Literal[
     "succeeded", "error", "timeout", "crash", "rejected", "invalid", "returned", "held", "halted", "stopped"
@@ -35,6 +36,8 @@ class RunFacts(TypedDict, total=False):
     """The run and the node from which the ids of its messages are made, if those are not its own."""
     resends: bool
     """An edit has changed those ids, so what it sends may repeat what an earlier generation sent."""
+    lapses: dict[str, Lapse]
+    """For a node with effects, by wait: the signal tokens of earlier generations that no longer answer."""
     unique: list[str]
     """Fields that must be unique among the elements of this step's output."""
     error: str

@@ -4,9 +4,12 @@ import base64
 import hmac
 import json
 import re
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import NamedTuple, TypedDict
 
 from fanfold_schemas.errors import Refused
+from fanfold_schemas.ids import digest
 
 TOKEN_PATTERN = r"fft_[0-9a-f]{32}[A-Za-z0-9_-]+"
 _TOKEN = re.compile(TOKEN_PATTERN.encode())
@@ -33,6 +36,48 @@ class Grant(NamedTuple):
         return self.person or key or f"the token of {node}"
 
 
+class Lapse(TypedDict):
+    """Which tokens for one visit of a wait no longer answer it."""
+
+    visit: int
+    through: int
+    """All those of this generation and the earlier ones."""
+    corrections: dict[str, int]
+    """By later generation: those that were made before the run had this many corrections."""
+    spent: list[str]
+    """The digests of those that gave an answer which no longer stands."""
+
+
+def has_lapsed_token(recorded: bytes, given: bytes, run_id: str, lapses: Mapping[str, Lapse]) -> bool:
+    """Whether `recorded` holds a token for `run_id` that cannot stand in for the one that `given` has in its place."""
+    wanted = dict(_grants_in(given))
+    waits = {grant.node for grant in wanted.values()}
+    return any(
+        grant.node not in waits or (grant.node in lapses and _has_lapsed(token, grant, lapses[grant.node]))
+        for token, grant in _grants_in(recorded)
+        if token not in wanted and grant.run_id == run_id
+    )
+
+
+def _has_lapsed(token: str, grant: Grant, lapse: Lapse) -> bool:
+    return grant.visit == lapse["visit"] and (
+        grant.generation <= lapse["through"]
+        or grant.corrections < lapse["corrections"].get(str(grant.generation), 0)
+        or digest(token) in lapse["spent"]
+    )
+
+
+def _grants_in(data: bytes) -> Iterator[tuple[str, Grant]]:
+    """Their signatures are not checked."""
+    for token in _TOKEN.findall(data):
+        with suppress(ValueError, TypeError):  # it only looks like one
+            yield token.decode(), _grant_of(token[36:])
+
+
+def _grant_of(body: bytes) -> Grant:
+    return Grant(*json.loads(base64.urlsafe_b64decode(body + b"==")))
+
+
 def without_tokens(data: bytes) -> bytes:
     """For comparing values, because each generation makes other tokens."""
     return _TOKEN.sub(b"fft_", data)
@@ -49,7 +94,7 @@ def read_token(secret: bytes, token: str) -> Grant:
     signature, body = token[4:36].encode(errors="replace"), token[36:].encode(errors="replace")
     if not token.startswith("fft_") or not hmac.compare_digest(signature, _sign(secret, body).encode()):
         raise Refused("This signal token was not issued here, or was cut short. Send it exactly as it was given.")
-    return Grant(*json.loads(base64.urlsafe_b64decode(body + b"==")))
+    return _grant_of(body)
 
 
 def _sign(secret: bytes, body: bytes) -> str:

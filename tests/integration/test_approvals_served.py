@@ -5,7 +5,7 @@ import shlex
 import threading
 
 import pytest
-from approval_flows import new_flow, new_world, payments
+from approval_flows import mailing, new_flow, new_world, payments
 from apps.console_claims import console
 from harness import until
 
@@ -44,12 +44,29 @@ def test_what_was_printed_or_mailed_answers_only_its_own_question(cluster):
     assert (world.paid, client.letters()) == ([99], [])
 
 
+def test_a_rerun_mails_a_new_link_only_for_a_new_question(cluster):
+    world = new_world()
+    client = cluster.serve(mailing(world, updates=True))
+    client.trigger("payments", {"amount": 10}, run_id="r")
+    for changes, mails in (({"memo": "x"}, 1), ({"amount": 99}, 2)):
+        waiting(client)
+        client.rerun("r", set=changes)
+        waiting(client)
+        assert len(world.tokens) == mails
+    client.signal(token=world.tokens[-1], payload="approve")
+    assert (client.wait("r", timeout=30).status, world.paid) == ("succeeded", [99])
+
+
 def test_one_person_counts_once_across_the_client_the_console_and_the_api(cluster):
     world, token = new_world(), "operator-" * 3
     client = cluster.serve(payments(world, show="input", count=2))
     client.trigger("payments", {"amount": 10}, run_id="r")
     waiting(client)
     client.signal("r", "review", "approve", by="Ann")
+    with console(cluster.settings) as http:
+        for nobody in ({}, {"by": " "}):
+            body = {"run_id": "r", "node": "review", "label": "approve", **nobody}
+            assert http.post("/api/run/signal", json=body).json()["fields"]["person"] is None
     with console(cluster.settings, operator_token=token) as http:
 
         def approve(**sender):

@@ -175,6 +175,14 @@ def test_each_lap_is_a_question_of_its_own():
     assert run.signal(token=tokens[-1], payload="approve").status == "succeeded"
 
 
+def test_a_token_for_a_later_lap_is_refused_while_a_rerun_asks_about_an_earlier_one():
+    wording, tokens = ["first", "second"], []
+    run = simulate(drafting(wording, tokens), {"amount": 1}).signal("review", "again")
+    wording[0] = "other"
+    assert run.rerun().waiting == {"review": "other"}
+    assert refusal(run.signal, token=tokens[1], payload="approve").code == "question_changed"
+
+
 def test_a_token_from_a_lap_that_never_asked_does_not_answer_the_next():
     tokens = []
     run = simulate(drafting(["first", "second"], tokens, lambda ctx: ctx.visit == 2), {"amount": 1})
@@ -349,7 +357,14 @@ def test_an_answer_given_by_resolving_the_timeout_stands():
     assert run.advance("1d").resolve(run.letters[0], output="approve").rerun().output == {"pay": 10}
 
 
-def test_a_wait_that_starts_a_rerun_asks_anew_and_its_link_works_again():
+def test_a_wait_that_starts_a_rerun_asks_anew_and_takes_only_a_link_that_is_unspent():
     run, world = start(show="draft")
     run.signal(token=world.tokens[0], payload="reject")
+    for _ in range(2):
+        with pytest.raises(Refused, match="has been used"):
+            run.rerun(start="review").signal(token=world.tokens[0], payload="approve")
+    assert (run.status, world.paid) == ("waiting", [])
+
+    run, world = start(show="draft")
+    run.signal("review", "reject")
     assert run.rerun(start="review").signal(token=world.tokens[0], payload="approve").output == {"pay": 10}

@@ -22,6 +22,7 @@ from fanfold_schemas.effects.states import ABSENT, IN_FORCE, UNCERTAIN
 from fanfold_schemas.errors import Cause
 from fanfold_schemas.ids import new_id
 from fanfold_schemas.limits import bounded
+from fanfold_schemas.tokens import has_lapsed_token
 from fanfold_schemas.values import NULL
 
 log = logging.getLogger("fanfold.effects")
@@ -192,7 +193,11 @@ class _EffectMaker:
         return in_force
 
     def _matches(self, recorded: bytes | None) -> bool:
-        return self._effect.function.same(recorded, self._request.arguments)
+        given, execution = self._request.arguments, self._execution
+        if recorded is None or not self._effect.function.same(recorded, given):
+            return False
+        lapses = execution.facts.get("lapses", {})
+        return recorded == given or not has_lapsed_token(recorded, given, execution.ids.run_id, lapses)
 
     def _has_these_arguments(self, row: EffectRow) -> bool:
         return self._matches(row.arguments) or self._matches(row.kept_arguments)

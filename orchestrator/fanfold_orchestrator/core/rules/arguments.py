@@ -6,7 +6,7 @@ from itertools import takewhile
 from pydantic_core import to_json
 
 from fanfold_orchestrator.core.model import Generation, LapSummary, Visit
-from fanfold_orchestrator.core.rules import senders
+from fanfold_orchestrator.core.rules import links, senders
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import limits, marks, values
 from fanfold_schemas.envelopes import FACTS, RunFacts
@@ -103,6 +103,8 @@ def _facts(generation: Generation, spec: NodeSpec) -> RunFacts:
         facts["cause"] = run.delivery["cause"]
     if run.delivery or generation.base:
         facts |= senders.facts_of(generation, spec)
+    if generation.base and spec.effects and (lapses := links.lapses(generation, spec.name)):
+        facts["lapses"] = lapses
     if spec.name in generation.spec.fanouts_over and (unique := generation.spec.key_fields(spec.name)):
         facts["unique"] = unique
     # A loop's tails have been cleared by the time that its head is visited again.

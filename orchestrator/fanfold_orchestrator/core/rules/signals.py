@@ -3,7 +3,7 @@
 from typing import Any
 
 from fanfold_orchestrator.core.model import Generation, Visit
-from fanfold_orchestrator.core.rules import admissions, answers, questions, routes, waits
+from fanfold_orchestrator.core.rules import admissions, answers, links, questions, routes, waits
 from fanfold_orchestrator.core.rules.answers import KeptSignal
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas import limits, marks, values
@@ -70,7 +70,8 @@ def apply_signal(unit: UnitOfWork, command: Command, signal: Signal) -> dict[str
 
     _require_open(generation, spec, grant, visit or earlier, others)
     received = _kept(unit, command, signal, grant)
-    if answers.used_token(received, others):
+    spent = links.spent_tokens(generation, grant.node, grant.visit, grant.generation) if signal.token else set()
+    if answers.used_token(received, others) or received["token"] in spent:
         raise Outrun("This signal token has been used.")
     payload = signal.payload.encode()
 
@@ -118,9 +119,20 @@ def _question(generation: Generation, spec: NodeSpec, grant: Grant, key: str | N
         what = f"generation {grant.generation}{', which is a shadow' if origin else ''}"
         raise Stale(f"The signal is for {what}, and the run is at {generation.number}.")
     seen = questions.carried(grant._replace(generation=origin.number), generation)
-    if seen is None:
+    if seen is None or _is_for_a_lost_lap(generation, origin, grant):
         raise Stale(QuestionChanged(grant.run_id, grant.node, origin.number, generation.number, bool(grant.generation)))
     return seen
+
+
+def _is_for_a_lost_lap(generation: Generation, origin: Generation, grant: Grant) -> bool:
+    """Whether it is for a lap that `origin` reached by way of an answer which this generation asks for again."""
+    visits = generation.visits_to(grant.node)
+    if origin is generation or grant.visit <= len(visits):
+        return False
+    if visits and visits[-1].state == "open":
+        return True
+    coming = Grant(grant.run_id, grant.node, origin.number, len(visits) + 1, "")
+    return coming.visit < grant.visit and questions.carried(coming, generation) is None
 
 
 def _implied_generation(generation: Generation, spec: NodeSpec, grant: Grant, key: str | None) -> int:
