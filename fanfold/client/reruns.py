@@ -17,9 +17,11 @@ from fanfold.queries.versions import LIVE, find_version, top_of_a_live_child
 from fanfold_foundation import catalog
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.core.model import Run
+from fanfold_orchestrator.core.rules.questions import approver_of
 from fanfold_orchestrator.core.rules.rerun_plans import RerunDecision, check_input, may_reuse_children, plan_rerun
 from fanfold_orchestrator.store.reader import read_outdated_nodes, read_runs
 from fanfold_schemas import values
+from fanfold_schemas.causes.letters import ItemWasApproved
 from fanfold_schemas.causes.runs import AncestorCompensated
 from fanfold_schemas.causes.versions import OnlyChildrenLive
 from fanfold_schemas.commands import Body, EffectPolicy, Identity, Rerun, RerunScope, build
@@ -180,6 +182,8 @@ def _checked(session: Session, run_id: str, options: RerunOptions) -> CheckedRer
     data = _changed_input(session, run, graph, options.get("set"))
     if not shadow:
         _check_ancestors(session, run)
+        if data is not None:
+            _check_not_approved(session, run)
     outdated = read_outdated_nodes(session, run_id) if may_reuse_children(run, asked.scope) else ()
     decision = plan_rerun(run, graph, asked, data is not None, outdated)
     if graph.version != run.current.spec.version and not decision.awaiting:
@@ -211,6 +215,15 @@ def _check_ancestors(session: Session, run: Run) -> None:
     sql = "SELECT (ns.compensating_generation(%s, %s)).run"
     if run.parent and (ancestor := session.value(sql, [run.parent, run.current.parent_generation])):
         raise Refused(AncestorCompensated(run.id, ancestor))
+
+
+def _check_not_approved(session: Session, run: Run) -> None:
+    """A child's input is an item of its parent's, which a person may have approved there."""
+    sql = """SELECT v.node, g.graph FROM ns.visits v JOIN ns.generations g ON g.run_id = v.run_id
+             AND g.number = v.generation WHERE v.id = ns.step_visit(%s)"""
+    for node, graph_hash in session.rows(sql, [run.current.parent_step]) if run.parent else ():
+        if (graph := catalog.graph_by_hash(session, graph_hash)) and (wait := approver_of(graph, node)):
+            raise Refused(ItemWasApproved(run.parent or "", node, wait, graph.by_name[node].over or ""))
 
 
 def _check_items(session: Session, run: Run, scope: RerunScope, decision: RerunDecision) -> None:

@@ -80,6 +80,8 @@ def node_differences(old: GraphSpec, new: GraphSpec, name: str) -> Iterator[Diff
     if (before := old.by_name.get(name)) is None:
         yield Difference("it is new")
         return
+    if old.workflow != new.workflow:
+        yield Difference(f"it is now a node of {new.workflow}")
     yield from contract_differences(old, new, name)
     if (after := new.by_name.get(name)) is None or after.kind != before.kind:
         return

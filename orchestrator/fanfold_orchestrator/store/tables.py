@@ -115,7 +115,7 @@ class Table(Generic[T]):
         return value
 
 
-RUNS = Table("runs", Run, ["id"], ["workflow", "traceparent", "created_at", "labels", "parent", "root", "delivery"])
+RUNS = Table("runs", Run, ["id"], ["traceparent", "created_at", "labels", "parent", "root", "delivery"])
 GENERATIONS = Table(
     "generations",
     Generation,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from fanfold_schemas.causes.runs import change_input
 from fanfold_schemas.errors import Blank, Cause, Remedy
+from fanfold_schemas.graph import INPUT
 
 
 def ways_out(letter: int, of_item: bool) -> Iterator[Remedy]:
@@ -92,3 +93,24 @@ class TakesNoItem(Cause, code="takes_no_item"):
     def remedies(self) -> Iterator[Remedy]:
         yield Remedy("Give its output", "resolve", self.letter, output=Blank("JSON"))
         yield change_input("Change the run's input", self.run_id)
+
+
+@dataclass(frozen=True)
+class ItemWasApproved(Cause, code="item_was_approved"):
+    """A change to it would be acted on under an answer that was given for something else."""
+
+    run_id: str
+    node: str
+    wait: str
+    source: str
+
+    def __str__(self) -> str:
+        return (
+            f"The items of {self.node!r} in the run {self.run_id!r} were approved as they are, at {self.wait!r}. "
+            "Change them where they come from, and the wait will ask again."
+        )
+
+    def remedies(self) -> Iterator[Remedy]:
+        yield change_input("Change the run's input", self.run_id)
+        if self.source != INPUT:
+            yield Remedy("Or fix the node that gave them, and run it again", "rerun", self.run_id, start=self.source)

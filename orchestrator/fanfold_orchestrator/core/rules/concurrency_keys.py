@@ -41,7 +41,7 @@ def key_of(visit: Visit, data: bytes) -> str | None:
         key = (visit.owner.input_keys or {})[field] if field else field_key(values.parse(data), spec.per_key[0])
         if isinstance(key, Exception):
             raise key.with_traceback(None)
-        return digest(run.workflow, visit.node, key)
+        return digest(visit.owner.spec.workflow, visit.node, key)
     if run.delivery and run.delivery["lane"] is not None and not visit.node.startswith("@"):
         return digest(run.workflow, visit.node, run.delivery["lane"])
     return None

@@ -55,7 +55,8 @@ def start_generation(
     if not shadow:
         if base:
             _supersede(unit, base, generation, by)
-        run.generation = number
+        # A parent may start another workflow as the same child.
+        run.generation, run.workflow = number, graph.workflow
     generation.announced = "running"
     events.run_event(unit, generation, "run.started", generation.input)
     admissions.begin_for_input(unit, generation, base, is_edit)

@@ -40,7 +40,14 @@ def form_of(graph: GraphSpec, spec: NodeSpec) -> str:
     counted_label = next(iter(spec.edges), None) if spec.count > 1 else None
     about = spec.show or sorted(graph.question_sources[spec.name])
     payload = None if spec.output_schema is None else meaning_of(spec.output_schema)
-    return digest(spec.kind, about, payload, spec.label, sorted(spec.edges), spec.count, counted_label)
+    return digest(graph.workflow, spec.kind, about, payload, spec.label, sorted(spec.edges), spec.count, counted_label)
+
+
+def approver_of(graph: GraphSpec, node: str) -> str | None:
+    """The wait that shows a person the items of the fan-out `node`, and decides whether it runs."""
+    over = graph.by_name[node].over
+    showing = (each.name for each in graph.nodes if over and each.show == over and each.edges)
+    return next((name for name in showing if node in graph.downstream({name})), None)
 
 
 def corrections_in(generation: Generation) -> int:

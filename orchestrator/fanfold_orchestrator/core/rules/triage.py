@@ -121,6 +121,8 @@ def _act_on_item(unit: UnitOfWork, triage: Triage, visit: Visit, item: Item) -> 
 def _correct(unit: UnitOfWork, visit: Visit, item: Item, data: bytes) -> None:
     if not visit.spec.is_wide:
         raise Refused(causes.TakesNoItem(item.letter or 0, visit.run_id, visit.node))
+    if wait := questions.approver_of(visit.owner.spec, visit.node):
+        raise Refused(causes.ItemWasApproved(visit.run_id, visit.node, wait, visit.spec.over or ""))
     try:
         values.parse(data)
     except ValueError as error:

@@ -21,7 +21,7 @@ def empty_work(visit: Visit, isolated: bool) -> bytes:
     """What all the visit's records start with."""
     return WORK.encode(
         {
-            "workflow": visit.owner.run.workflow,
+            "workflow": visit.owner.spec.workflow,
             "node": visit.node,
             "generation": visit.generation,
             "visit": visit.number,
