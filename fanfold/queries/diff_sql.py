@@ -47,6 +47,8 @@ _KIND = r"""CASE
     WHEN 64 IN (get_byte(a.output, 0), get_byte(b.output, 0))  -- '@': a reference
       OR position('\\u0000'::bytea IN a.output || b.output) > 0 THEN 'unsure'  -- or what jsonb refuses
     WHEN convert_from(a.output, 'UTF8')::jsonb = convert_from(b.output, 'UTF8')::jsonb THEN 'same'
+    WHEN (position('"$fanfold":'::bytea IN a.output) = 0) <> (position('"$fanfold":'::bytea IN b.output) = 0)
+      THEN 'unsure'  -- release 0.1.0 wrote the same value with no marks
     ELSE 'changed' END"""
 
 # A pair is one run's two generations; its children's pairs follow from the steps that started them.

@@ -57,7 +57,8 @@ def schema_of(annotation: Any, mode: Literal["validation", "serialization"]) -> 
 def _not_json(annotation: Any, error: PydanticUserError | PydanticUndefinedAnnotation) -> WorkflowError:
     cause = error.message.split(". ")[0].splitlines()[0]
     return WorkflowError(
-        f"{annotation!r} cannot travel as JSON ({cause}). Use JSON types, a dataclass or a pydantic model."
+        f"{annotation!r} cannot travel as JSON ({cause}). Use JSON types, a dataclass or a pydantic model. "
+        "A numpy array or a pandas object travels, with its type, where the annotation or the field is Any."
     )
 
 

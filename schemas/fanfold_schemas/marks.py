@@ -12,15 +12,24 @@ A mark is an object, and `{}` says that the value is its JSON.
     "with": MARK     what else is needed to make it
     "validate": true only its type's own validators can make it
     "fits": [STAMP]  it has been through the type with that stamp. A second stamp is that of its elements.
+    "also": DETAILS  the value is then amended. A mark that has nothing else is read as its plain JSON would be.
+
+Details are an object too.
+
+    "unset": [..]    the fields of a model that were never set
+    "zone": KEY      the time zone of a datetime or a time, and with "fold", which of two equal times of day it is
+    ".NAME": DETAILS those of a field, a member or an element, and with "keys", those of the list of a dict's keys
 """
 
 import base64
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
 Mark = dict[str, Any]
+Details = dict[str, Any]
 Path = list[str | int]
 
 KEY = "$fanfold"
@@ -30,6 +39,10 @@ DOLLAR = ord("$")
 """JSON without this byte has no mark and no `BASE64`. Hot paths look for it first, which is all but free."""
 BASE64 = "$base64"
 """The one key of the object that is the plain form of bytes which are not UTF-8."""
+DETAILS = "also"
+DETAILS_SIGN = SIGN + b'{"also":'
+UNSET = "unset"
+_BEFORE_VALUE = b'},"value":'
 
 # Whoever sent a mark, it may name a class of these, since making one runs none of the user's code.
 _LIBRARIES = frozenset(
@@ -82,6 +95,36 @@ def unmarked(parsed: Any) -> Any:
 def plain(data: bytes) -> bytes:
     """The plain form of a value's JSON."""
     return to_json(unmarked(from_json(data))) if DOLLAR in data and SIGN in data else data
+
+
+def split_details(data: bytes) -> tuple[bytes, Details]:
+    """`data` less each mark that has only details, and those details."""
+    if data.startswith(DETAILS_SIGN):
+        # No details have a member named "value", so the JSON need not be parsed to find where it begins.
+        details, _, shown = data[len(DETAILS_SIGN) : -1].partition(_BEFORE_VALUE)
+        with suppress(ValueError):  # the mark has more
+            if SIGN not in shown:
+                return shown, from_json(details)
+    parsed, found = _split_details(from_json(data))
+    return to_json(parsed), found
+
+
+def _split_details(parsed: Any) -> tuple[Any, Details]:
+    found: Details = {}
+    if is_marked(parsed):
+        if list(parsed[KEY]) == [DETAILS] and SIGN not in to_json(parsed["value"]):
+            return parsed["value"], parsed[KEY][DETAILS]
+    elif type(parsed) in (list, dict):
+        for step, member in parsed.items() if type(parsed) is dict else enumerate(parsed):
+            parsed[step], each = _split_details(member)
+            if each:
+                found[f".{step}"] = each
+    return parsed, found
+
+
+def without_details(data: bytes) -> bytes:
+    """As release 0.1.0 wrote it, if it has no other marks."""
+    return split_details(data)[0] if DETAILS_SIGN in data else data
 
 
 def detach(data: bytes) -> tuple[bytes, bytes | None]:
@@ -149,8 +192,9 @@ def elements(parsed: Any) -> list[bytes]:
         return [to_json(element) for element in parsed]
     (mark, shown), found = content(parsed), []
     fits = {"fits": inner} if (inner := stamps(parsed[KEY])[1:]) and not mark.get("validate") else {}
+    details = mark[DETAILS] if type(mark.get(DETAILS)) is dict else {}
     for place, element in enumerate(shown):
-        own = mark.get(f".{place}")
+        own = {DETAILS: each} if (each := details.get(f".{place}")) else mark.get(f".{place}")
         own = own | fits if type(own) is dict else fits
         found.append(marked(own, to_json(element)) if own else literal(to_json(element)))
     return found

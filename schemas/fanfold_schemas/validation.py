@@ -1,6 +1,7 @@
 """Checks values against a graph's JSON Schemas."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -78,14 +79,16 @@ class Check:
         return not self.holds_code or (data.startswith(marks.SIGN) and self._has_stamp(values.parse(data)))
 
     def simplest(self, data: bytes) -> bytes:
-        """A value from outside, less its marks if its plain form says as much under this schema."""
+        """A value from outside, with only the details of its marks if its plain form says the rest."""
         if marks.SIGN not in data or not self._leaves_no_doubt:
             return data
         parsed = values.parse(data)
         if marks.is_marked(parsed) and self._says_nothing_new(parsed[marks.KEY]):
             plain = marks.plain(data)
             if marks.SIGN not in plain and not (self._check and self._check.misfit(parsed["value"])):
-                return plain
+                with suppress(LookupError, TypeError, AttributeError):  # a reader will refuse such a mark
+                    details = _details_in(parsed[marks.KEY])
+                    return marks.marked({marks.DETAILS: details}, plain) if details else plain
         return data
 
     @cached_property
@@ -99,7 +102,7 @@ class Check:
         return {part["title"] for part in parts_of(self._schema) if "title" in part}
 
     def _says_nothing_new(self, mark: Any, is_typed: bool = False) -> bool:
-        if type(mark) is not dict or mark.keys() & {"json", "without", "validate"}:
+        if type(mark) is not dict or mark.keys() & {"json", "without", "validate", marks.DETAILS}:
             return False
         module, _, name = str(mark.get("type", "")).rpartition(":")
         if not marks.is_library(module):
@@ -107,6 +110,8 @@ class Check:
             if name.rpartition(".")[2] not in self._titles or type(others) is not dict or others.keys() - _ONLY_UNSET:
                 return False
         elif "fits" in mark:  # its writer had the type, and found that it needs the mark
+            return False
+        if name == "dict" and any(".zone" in part for part in marks.within(mark.get("with"))):
             return False
         is_typed = is_typed or not marks.is_library(module)
         if is_typed and name in ("tuple", "deque"):  # either may be in a `Sequence`, which is read as a list
@@ -147,6 +152,14 @@ class Check:
 
 
 _ONLY_UNSET = frozenset(["json", ".unset"])
+
+
+def _details_in(mark: marks.Mark) -> marks.Details:
+    """For a mark that says nothing else."""
+    others = mark.get("with", {})
+    found = {name: others[f".{name}"]["json"] for name in (marks.UNSET, "zone", "fold") if f".{name}" in others}
+    found |= {name: each for name, part in mark.items() if name[:1] == "." and (each := _details_in(part))}
+    return found | _details_in(mark["of"]) if "of" in mark else found
 
 
 def _is_open(part: Schema) -> bool:

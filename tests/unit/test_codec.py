@@ -344,7 +344,7 @@ def test_an_sdks_answer_arrives():
     choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": "hi"}}
     answer = ChatCompletion.construct(id="c", object="chat.completion", created=1, model="m", choices=[choice], own=1)
     object.__setattr__(answer, "_request_id", "req_1")
-    assert marks.SIGN not in Codec(ChatCompletion).encode(answer)
+    assert marks.SIGN not in marks.without_details(Codec(ChatCompletion).encode(answer))
     assert carried(answer, ChatCompletion) == answer == carried({"reply": answer}, Any)["reply"]
 
 

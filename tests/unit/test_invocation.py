@@ -121,7 +121,7 @@ def test_a_wrong_item_or_output_is_invalid_and_a_dict_may_stand_for_a_model(benc
         return [{"x": 1}, "text", Point(x=math.nan), Point(extra=[{"a": math.inf}]), Point(extra=object())][item]
 
     run = bench(handler)
-    assert run(0) == [{"x": 1, "extra": None}]
+    assert run(0) == [{"$fanfold": {"also": {"unset": ["extra"]}}, "value": {"x": 1, "extra": None}}]
     assert [run(item)[0][0] for item in (1, 2, 3, 4, "one")] == ["invalid"] * 5
     assert "NaN" in run(2)[0][1]
     assert run("one")[0][1].startswith("Invalid: The item does not fit")

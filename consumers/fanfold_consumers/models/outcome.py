@@ -31,7 +31,7 @@ def reviewed(execution: Execution, produced: _Produced, error: BaseException | N
     elif step and node.edges and not isinstance(produced, BaseException):
         output = produced[0]
         is_inline = isinstance(output, bytes) and not values.is_reference(output)
-        if is_inline and not node.has_edge(node.label_in(values.parse(output))):  # type: ignore[arg-type]
+        if is_inline and not node.has_edge(node.label_in(values.parse_plain(output))):  # type: ignore[arg-type]
             step.unfit_output, execution.finishers_block = Invalid("The label is not one of the edges."), True
     return produced
 

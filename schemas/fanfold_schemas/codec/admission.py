@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from fanfold_schemas import marks
+from fanfold_schemas.codec.details import details_of, with_details
 from fanfold_schemas.codec.edits import edited
 from fanfold_schemas.codec.kinds import Unwritable
 from fanfold_schemas.codec.origins import Outside, ValueReader
@@ -24,7 +25,8 @@ def given(codec: Codec, value: Any) -> bytes:
     """For a sender that has the input's type, and so passes the value through it here. Raises `Misfit`."""
     data = sent(value)
     if not codec.traits.code and (marks.SIGN not in data or codec.is_read_from(value, marks.plain(data))):
-        return marks.literal(marks.plain(data))
+        plain = marks.plain(data)
+        return marks.literal(plain) if marks.SIGN in plain else with_details(plain, details_of(value))
     return admitted_input(codec, data, is_ours=True)
 
 

@@ -3,16 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from datetime import datetime, time
 from typing import Any
 
 from pydantic import BaseModel
 
 from fanfold_schemas.codec import kinds
 from fanfold_schemas.codec.classes import Classes, remembered
+from fanfold_schemas.codec.details import amended, details_of
 from fanfold_schemas.codec.forms import built_in_image
-from fanfold_schemas.codec.instances import UNSET
 from fanfold_schemas.codec.kinds import SCALARS, Opaque, Unwritable
-from fanfold_schemas.marks import Mark
+from fanfold_schemas.marks import DETAILS, UNSET, Mark
 
 _ABSENT: Any = object()
 
@@ -21,7 +22,7 @@ ByValidators = Callable[[type, Any], Any]
 
 
 def identical(sent: Any, got: Any) -> bool:
-    """Whether they are equal, and of the same types throughout."""
+    """Whether they are equal, and of the same types throughout. Their `details` may differ."""
     cls: Any = type(sent)
     if cls is not type(got):
         # A field of floats often holds an int, as its default.
@@ -40,6 +41,8 @@ def identical(sent: Any, got: Any) -> bool:
     (content, rest), (other_content, other_rest) = kind.reduce(sent), kind.reduce(got)
     if isinstance(sent, BaseModel):  # as for pydantic, it does not matter which fields were set
         rest, other_rest = ({**(each or {}), UNSET: None} for each in (rest, other_rest))
+    elif isinstance(sent, datetime | time):
+        rest = other_rest = None
     elif cls in (set, frozenset):
         content, other_content = (sorted(each, key=repr) for each in (content, other_content))
     return identical(content, other_content) and identical(rest, other_rest)
@@ -120,7 +123,8 @@ class Describer:
         try:
             form = self.form_of(value)
             if identical(value, self.by_validators(type(value), form)):
-                return {"type": remembered(type(value)), "validate": True, **({} if form == shown else {"json": form})}
+                mark = {"type": remembered(type(value)), "validate": True, **({} if form == shown else {"json": form})}
+                return mark | {DETAILS: details} if (details := details_of(value)) else mark
         except Exception:
             pass  # the first reason is the one to give
         return None
@@ -153,7 +157,7 @@ class Restorer:
         if cls is None:
             return self._content(mark, shown)
         if mark.get("validate"):
-            return self.by_validators(cls, shown)
+            return amended(self.by_validators(cls, shown), mark.get(DETAILS))
         if (kind := kinds.kind_of(cls)) is None:
             raise ValueError(f"Its mark names {mark['type']}, which cannot travel.")
         content = self.value(mark["of"], shown) if "of" in mark else self._content(mark, shown)

@@ -7,7 +7,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import PydanticUndefined
 
-UNSET = "unset"
+from fanfold_schemas.marks import UNSET
+
 _PRIVATE = "private"
 _ATTRIBUTES = "attributes"
 

@@ -8,7 +8,7 @@ import ipaddress
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection
-from datetime import date, time, timedelta
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
@@ -21,7 +21,7 @@ from pydantic import AnyUrl, BaseModel, Secret, SecretBytes, SecretStr
 from pydantic_core import SchemaValidator, to_json, to_jsonable_python
 
 from fanfold_schemas.codec import instances
-from fanfold_schemas.marks import BASE64, bytes_of
+from fanfold_schemas.marks import BASE64, Details, bytes_of
 
 SCALARS = (str, int, float, bool, type(None))
 SECRETS = (SecretStr, SecretBytes, Secret)
@@ -97,6 +97,28 @@ def _reduce_defaultdict(value: defaultdict[Any, Any]) -> tuple[Any, Any]:
     return dict(value), name
 
 
+def zone_of(moment: Any) -> Details:
+    """What the text of a datetime or a time leaves out."""
+    zone = moment.tzinfo
+    found = {"zone": zone.key} if isinstance(zone, ZoneInfo) and zone.key else {}
+    return found | {"fold": 1} if moment.fold else found
+
+
+def in_zone(moment: Any, details: Details | None) -> Any:
+    """The reverse of `zone_of`. The instant stays, even if the zone's rules here are not those of the writer."""
+    if not details:
+        return moment
+    zone = ZoneInfo(details["zone"]) if "zone" in details else moment.tzinfo
+    placed = moment.replace(tzinfo=zone, fold=details.get("fold", 0))
+    return placed if moment.utcoffset() in (None, placed.utcoffset()) else moment.astimezone(zone)
+
+
+def _zoned(text_of: Callable[[Any], Any], make: Callable[[Any, Any], Any]) -> Kind:
+    return Kind(
+        lambda value: (text_of(value), zone_of(value) or None), lambda cls, text, zone: in_zone(make(cls, text), zone)
+    )
+
+
 def _reduce_array(value: Any) -> tuple[Any, Any]:
     return value.tolist(), [value.dtype.str, list(value.shape)]
 
@@ -165,7 +187,7 @@ _EXACT: dict[type, Kind] = {
 _OF_LIBRARIES = {
     ("numpy", "ndarray"): Kind(_reduce_array, _rebuild_array),
     ("numpy", "generic"): Kind(_reduce_array, _rebuild_array),
-    ("pandas", "Timestamp"): _simple(lambda value: value.isoformat()),
+    ("pandas", "Timestamp"): _zoned(lambda value: value.isoformat(), lambda cls, text: cls(text)),
     ("pandas", "Timedelta"): _simple(lambda value: value.isoformat()),
     ("pandas", "Index"): Kind(_reduce_index, _rebuild_index),
     ("pandas", "DataFrame"): Kind(_reduce_frame, _rebuild_frame),
@@ -178,7 +200,8 @@ _BY_BASE: tuple[tuple[Any, Kind], ...] = (
     (BaseModel, Kind(instances.reduce_model, instances.rebuild_model)),
     (Enum, _simple(lambda member: member.value)),
     (SECRETS, _simple(lambda secret: secret.get_secret_value())),
-    ((date, time), _simple(to_jsonable_python, lambda cls, text: cls.fromisoformat(text))),
+    ((datetime, time), _zoned(to_jsonable_python, lambda cls, text: cls.fromisoformat(text))),
+    (date, _simple(to_jsonable_python, lambda cls, text: cls.fromisoformat(text))),
     (_MADE_FROM_TEXT, _simple(str)),
     *((base, _extension_of(base)) for base in (str, int, float, bytes, tuple, list, dict, set, frozenset)),
 )

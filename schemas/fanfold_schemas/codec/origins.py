@@ -11,9 +11,10 @@ from pydantic import PydanticUserError
 from pydantic_core import from_json, to_json
 
 from fanfold_schemas import marks
+from fanfold_schemas.codec.details import amended
 from fanfold_schemas.codec.traits import Traits
 from fanfold_schemas.codec.typed import ANY, Codec, Misfit, codec_of_class, restorer_of
-from fanfold_schemas.marks import BASE64, DOLLAR, SIGN, Mark, bytes_of
+from fanfold_schemas.marks import BASE64, DETAILS_SIGN, DOLLAR, SIGN, Mark, bytes_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +94,8 @@ class ValueReader:
     def _read(self, data: bytes) -> Any:
         try:
             is_marked = DOLLAR in data and SIGN in data
+            if is_marked and DETAILS_SIGN in data and (split := marks.split_details(data))[1]:
+                return amended(self._read(split[0]), split[1])
             is_binary = DOLLAR in data and self.codec.traits.is_loose and BASE64.encode() in data
             if self._takes_marks and (is_marked or is_binary or self._may_be_misread):
                 for value in self._as_sent(from_json(data)):

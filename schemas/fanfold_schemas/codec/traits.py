@@ -233,6 +233,8 @@ class Traits:
         """Whether the user's code may change a value that is read."""
         self.code = sorted({name for node in nodes for name in _code_in(node, definitions)})
         self.is_exact = all(_is_exact(node, definitions) for node in nodes)
+        self.has_details = bool(types & {"datetime", "time"}) or any(map(_may_be_unset, nodes))
+        """Whether a value that is read back equal may still have lost something."""
         self.is_json = types <= _JSON_TYPES
         """Whether it names no type that JSON lacks."""
         self.is_loose = "any" in types or any(map(_allows_extras, nodes))
@@ -241,6 +243,10 @@ class Traits:
         is_converted = any(node["type"] == "function-plain" and is_user_validator(node) for node in nodes)
         self.needs_its_code = self.validates and (self.hides_state or is_converted)
         """Whether its plain JSON gives the value back only by way of the user's code. Its values are always marked."""
+
+
+def _may_be_unset(node: Node) -> bool:
+    return bool(node["type"] == "model-field" and node["schema"]["type"] == "default")
 
 
 def _allows_extras(node: Node) -> bool:

@@ -13,11 +13,12 @@ from fanfold_schemas import marks
 from fanfold_schemas.codec import forms, variants
 from fanfold_schemas.codec.classes import Classes
 from fanfold_schemas.codec.description import Describer, Restorer, identical
+from fanfold_schemas.codec.details import amended, details_of, with_details
 from fanfold_schemas.codec.json_schemas import json_schema
 from fanfold_schemas.codec.kinds import Unwritable
 from fanfold_schemas.codec.traits import Traits
 from fanfold_schemas.fidelity import check_faithful, why_unwritable
-from fanfold_schemas.marks import DOLLAR, SIGN, Mark
+from fanfold_schemas.marks import DETAILS_SIGN, DOLLAR, SIGN, Mark
 from fanfold_schemas.schema_changes import Schema
 from fanfold_schemas.schema_checks import SchemaCheck, stamp_of
 
@@ -152,7 +153,7 @@ class Codec:
         except Exception:
             return self._write_doubtful(value, check=True)
         if (DOLLAR not in data or SIGN not in data) and (is_exact or self.is_read_from(value, data, traits)):
-            return data
+            return with_details(data, details_of(value)) if traits.has_details else data
         return self._write_doubtful(value, check=False)
 
     def is_read_from(self, value: Any, data: bytes, written: Traits | None = None) -> bool:
@@ -165,7 +166,7 @@ class Codec:
     def _write_doubtful(self, value: Any, check: bool) -> bytes:
         data = self._plain(value, check)
         if check and SIGN not in data and self.is_read_from(value, data, self.traits):
-            return data
+            return with_details(data, details_of(value))
         return marks.marked(self._mark(value, data) | ({"fits": self.stamps} if self._is_stamped else {}), data)
 
     def _plain(self, value: Any, check: bool) -> bytes:
@@ -212,10 +213,14 @@ class Codec:
                 return self._read_own(data, by_alias=True, by_name=True)
             if SIGN not in data:
                 return self.read_plain(data, self.traits)
+            if DETAILS_SIGN in data and (split := marks.split_details(data))[1]:
+                return amended(self.decode(split[0]), split[1])
             parsed = from_json(data)
             if not marks.is_marked(parsed) or (parsed[marks.KEY].get("validate") and "type" not in parsed[marks.KEY]):
                 return self.read_plain(marks.plain(data), None)
             return restorer_of(self.traits.classes, is_trusted=True).value(parsed[marks.KEY], parsed["value"])
+        except Misfit:
+            raise
         except Exception as error:
             raise Misfit.of(error) from error
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from fanfold_consumers.effects.functions import EffectFunction, without_tokens
-from fanfold_schemas import values
+from fanfold_schemas import marks, values
 from fanfold_schemas.graph import GraphSpec
 
 
@@ -15,7 +15,7 @@ def of_arguments(function: EffectFunction, arguments: bytes) -> int:
     arguments = without_tokens(arguments)
     with suppress(ValueError):
         arguments = function.encode(function.decode(arguments))
-    return hash(tuple(map(_canonical, values.parse(arguments).values())))
+    return hash(tuple(map(_canonical, values.parse(marks.without_details(arguments)).values())))
 
 
 class ItemLikeness:
@@ -28,14 +28,14 @@ class ItemLikeness:
 
     def of_earlier(self, item: bytes) -> int | None:
         """None if nothing is left to compare."""
-        value = self._stripped(values.parse(item))
+        value = self._stripped(values.parse(marks.without_details(item)))
         if isinstance(value, dict):
             self._shapes.add(frozenset(value))
         return None if value == {} else hash(_canonical(value))
 
     def of_current(self, item: bytes) -> Iterator[int]:
         """An item without a schema may have gained fields, so it is cut down to each shape that an earlier one had."""
-        value = self._stripped(values.parse(item))
+        value = self._stripped(values.parse(marks.without_details(item)))
         if not isinstance(value, dict):
             yield hash(_canonical(value))
             return

@@ -130,12 +130,14 @@ def is_refused(generation: Generation) -> bool:
 
 
 def is_input_of(generation: Generation, value: bytes) -> bool:
-    return values.fingerprint(value) in (generation.input_as_sent, values.fingerprint(generation.input))
+    # It may be sent once as an instance and once as JSON, which is all that release 0.1.0 kept.
+    known = generation.input_as_sent, values.fingerprint(marks.without_details(generation.input))
+    return any(values.fingerprint(each) in known for each in (value, marks.without_details(value)))
 
 
 def keep_same_input(base: Generation, generation: Generation) -> bool:
     """Whether the new generation was sent the input that `base` has. It then takes what the type made of it."""
-    if is_same := is_input_of(base, generation.input):
+    if is_same := values.fingerprint(generation.input) in (base.input_as_sent, values.fingerprint(base.input)):
         generation.input, generation.input_as_sent = base.input, base.input_as_sent
     return is_same
 
