@@ -44,7 +44,7 @@ def queue_for(visit: Visit) -> str | None:
 
 
 def may_begin_items(visit: Visit) -> bool:
-    return visit.state == "open" and not visit.owner.paused and not visit.owner.halt
+    return visit.state == "open" and (visit.is_admission or not (visit.owner.paused or visit.owner.halt))
 
 
 def wanted_queue(visit: Visit) -> str | None:
