@@ -100,6 +100,7 @@ def later(customer: Customer) -> None:
     {CALL}
 """,
 )
+ALSO_LISTED_LATER = (f"    {CALL}\n", MOVES_TO_LATER_NODE[1].replace(CALL, "len('not yet')").replace("pass", CALL))
 
 
 def formerly(node):
@@ -126,6 +127,9 @@ STOPPING = {
     "node and effect renamed": Edit([RENAMES_NODE, *RENAMES_EFFECT], "name"),
     "moved to a later node": Edit([("effects=[mail], ", ""), MOVES_TO_LATER_NODE], "node"),
     "moved and still listed": Edit([MOVES_TO_LATER_NODE], "node"),
+    "moved between two nodes that both list it": Edit(
+        [(f"    {CALL}\n", "    len('no more')\n"), ("len('not yet')", CALL)], "node", (ALSO_LISTED_LATER,)
+    ),
     "moved into children": Edit([AS_CHILDREN], "node"),
     "moved out of children": Edit([AS_CHILDREN[::-1]], "node", (AS_CHILDREN,)),
     "node of children renamed": Edit([('"send"', '"deliver"')], "node", (AS_CHILDREN,)),

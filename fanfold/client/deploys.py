@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from fanfold.client.backend import Backend
 from fanfold.client.effect_plans import PlannedEffects, effects_put_at_stake
 from fanfold.client.operation import Operation
+from fanfold.client.subscriber_plans import subscriber_effects_put_at_stake
 from fanfold.environment import local_user
 from fanfold.presentation.views import CauseView, cause_view
 from fanfold.queries import version_changes
@@ -80,6 +81,9 @@ def deploy_app(
 ) -> DeployReport:
     with database.session() as session:
         report = DeployReport(dry_run, [_plan(session, app, name, settings, default_owner) for name in app.graphs])
+        at_stake = subscriber_effects_put_at_stake(session, app)
+    for plan in report.workflows:
+        plan.effects.extend(at_stake.get(plan.workflow, ()))
     if not dry_run:
         register(app, settings, database, default_owner, by=limits.bounded(local_user() if by is None else by, 200))
     return report

@@ -28,7 +28,7 @@ _ANSWERED = {
     "same": "They are matched with the calls that would repeat them, and are not made again.",
     "new": "They may all be made again, since you have said that the effects are new.",
 }
-_STANDS = "e.state NOT IN ('not_made', 'undone', 'kept')"
+STANDS = "e.state NOT IN ('not_made', 'undone', 'kept')"
 _COUNTS = f"""
     WITH RECURSIVE top AS (SELECT id, generation FROM ns.runs WHERE {{runs}}), below (top, id, owner, seen_in) AS (
         SELECT top.id, r.id, v.node, g.parent_generation FROM top JOIN ns.runs r ON r.parent = top.id
@@ -40,10 +40,10 @@ _COUNTS = f"""
         SELECT top, r.id, owner, seen_in FROM below JOIN ns.runs r ON r.parent = below.id
     ), counted (top, owner, in_child, node, name, seen_in, effects) AS (
         SELECT top.id, e.node, false, e.node, e.name, e.seen_in, count(*)
-        FROM top JOIN ns.effects e ON e.run_id = top.id WHERE {_STANDS} GROUP BY 1, 2, 5, 6
+        FROM top JOIN ns.effects e ON e.run_id = top.id WHERE {STANDS} GROUP BY 1, 2, 5, 6
         UNION ALL
         SELECT b.top, b.owner, true, e.node, e.name, b.seen_in, count(*)
-        FROM below b JOIN ns.effects e ON e.run_id = b.id WHERE {_STANDS} GROUP BY 1, 2, 4, 5, 6
+        FROM below b JOIN ns.effects e ON e.run_id = b.id WHERE {STANDS} GROUP BY 1, 2, 4, 5, 6
     )
     SELECT c.owner, c.in_child, c.node, c.name, g.graph, sum(c.effects)::bigint
     FROM counted c JOIN top ON top.id = c.top
@@ -51,9 +51,6 @@ _COUNTS = f"""
     GROUP BY 1, 2, 3, 4, 5 ORDER BY 1, 3, 4"""
 _OF_RUN = _COUNTS.format(runs="id = %s")
 _OF_WORKFLOW = _COUNTS.format(runs="workflow = %s AND parent IS NULL AND NOT deleting")
-_OF_SUBSCRIBERS = f"""
-    SELECT e.workflow, e.name, count(*) FROM ns.effects e WHERE e.cause = %s AND {_STANDS}
-    GROUP BY 1, 2 ORDER BY 1, 2"""
 
 
 @dataclass(frozen=True)
@@ -80,8 +77,6 @@ def plan_effects(
     for *where, graph_hash, count in session.rows(_OF_RUN, [run.id]):
         place, before = Place._make(where), graph_by_hash(session, graph_hash) or run.current.spec
         counts[_node_of(place), place.name, _outlook(place, before, graph, running)] += count
-    for subscriber, name, count in session.rows(_OF_SUBSCRIBERS, [run.id]):
-        counts[subscriber, name, "compared"] = count
     return [
         PlannedEffects(node, name, count, outlook, _explanation(outlook, identity))
         for (node, name, outlook), count in counts.items()

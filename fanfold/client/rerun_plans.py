@@ -5,6 +5,7 @@ from typing import Unpack
 
 from fanfold.client.effect_plans import PlannedEffects, plan_effects
 from fanfold.client.reruns import RerunOptions, check_rerun
+from fanfold.client.subscriber_plans import plan_subscriber_effects
 from fanfold.queries.usage import Usage, generation_usage, last_paid, total
 from fanfold_foundation.postgres import Session
 from fanfold_orchestrator.core.model import Visit
@@ -73,7 +74,12 @@ def plan_rerun(session: Session, run_id: str, **options: Unpack[RerunOptions]) -
     reused = [node.name for node in checked.graph.nodes if node.name not in decision.reasons]
     asked, usage = checked.asked, total(node.usage for node in planned)
     effects = (
-        [] if asked.shadow else plan_effects(session, checked.run, checked.graph, decision.reasons, asked.identity)
+        []
+        if asked.shadow
+        else [
+            *plan_effects(session, checked.run, checked.graph, decision.reasons, asked.identity),
+            *plan_subscriber_effects(session, checked.run.id, checked.run.parent is not None, checked.graph),
+        ]
     )
     return RerunPlan(run_id, base.number, checked.input is not None, planned, reused, usage, effects)
 

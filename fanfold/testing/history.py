@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from fanfold_consumers.ports.history import Level, Recorded, StoredItem, VisitSource, recorded
+from fanfold_consumers.ports.subjects import SubjectHistory
 from fanfold_consumers.step.execution import step_ref
 from fanfold_orchestrator.core.model import Generation, Item, Letter, Run, Visit
 from fanfold_schemas.effects.places import answer_for
@@ -24,6 +25,7 @@ class MemoryHistory:
     ) -> None:
         self._runs, self._visits, self._letters = runs, visits, letters
         self.rows = rows
+        self.subjects: SubjectHistory | None = None
         self._noticed_at: dict[int, float] = {}
         """By letter. The ledger's times are real ones, and a letter's are those of the simulation's clock."""
 

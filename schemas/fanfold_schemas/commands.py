@@ -61,6 +61,8 @@ class Delivery(_Body):
     """What the ids of its messages are made from."""
     event_id: Text | None = None
     event_at: float | None = None
+    event_step: Text | None = None
+    """For an event about an item: the step that it came from."""
     generation: Count | None = None
     """Of the run that the event is about."""
 

@@ -75,6 +75,23 @@ CREATE TABLE ns.known_subscribers (
 );
 GRANT INSERT, UPDATE ON ns.known_subscribers TO fanfold_worker;
 
+-- The subjects of the events that subscribers have read, so that one which is new can be compared with those that are gone.
+CREATE TABLE ns.subjects (
+    id text COLLATE "C" PRIMARY KEY,
+    subscriber text NOT NULL,        -- its identity
+    tree text COLLATE "C" NOT NULL,  -- the top of the causing run's tree
+    era text COLLATE "C" NOT NULL,   -- of its first event: what the subscriber selected, and when the latest rerun began
+    workflow text NOT NULL,
+    type text NOT NULL,
+    stops jsonb NOT NULL,            -- for each run from the top down: the node's first name, its lap, and the item's key
+    nodes jsonb NOT NULL,            -- for each stop: the node's name in the first event, and that run's graph
+    first_at float8 NOT NULL,
+    replaced_at float8,              -- when it was gone, and a person said that another subject was new
+    may_send boolean NOT NULL DEFAULT false  -- its messages have been found to repeat no other subject's
+);
+CREATE INDEX ON ns.subjects (tree, subscriber, era);
+GRANT INSERT, UPDATE ON ns.subjects TO fanfold_worker;
+
 -- The ids of a delivery's messages are made from its subject. 0.1.0 made them from the delivery's id, which is kept here.
 CREATE TABLE ns.first_senders (subject text COLLATE "C" PRIMARY KEY, sender text NOT NULL);
 
@@ -763,6 +780,22 @@ CREATE FUNCTION ns.is_correction(l ns.letters) RETURNS boolean LANGUAGE sql IMMU
     SELECT l.action IN ('redrive', 'retry', 'input') AND l.closed_by <> 'policy'
 $$;
 
+CREATE FUNCTION ns.has_other_eras(own ns.subjects) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT EXISTS (SELECT FROM ns.subjects s WHERE s.tree = own.tree AND s.subscriber = own.subscriber AND s.era < own.era)
+        OR EXISTS (SELECT FROM ns.subjects s WHERE s.tree = own.tree AND s.subscriber = own.subscriber AND s.era > own.era)
+$$;
+
+-- Whether a subject's effect may have been made for another subject, or by other code in the causing tree of runs.
+CREATE FUNCTION ns.has_kin(own_subject text, app_code text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM ns.subjects s WHERE s.id = own_subject COLLATE "C" AND (
+        ns.has_other_eras(s)
+        OR (SELECT true FROM ns.effects e
+            WHERE coalesce(e.subject, e.root, e.run_id) = s.tree AND e.era < (app_code || '/') COLLATE "C" LIMIT 1)
+        OR (SELECT true FROM ns.effects e  -- '0' follows '/'
+            WHERE coalesce(e.subject, e.root, e.run_id) = s.tree AND e.era > (app_code || '0') COLLATE "C" LIMIT 1)));
+END $$;
+
 -- Whether the effects of a delivery's earlier events may have been deleted.
 CREATE FUNCTION ns.may_be_forgotten(delivery jsonb) RETURNS boolean LANGUAGE sql STABLE AS $$
     SELECT CASE WHEN (delivery ->> 'generation')::int > 1 THEN ns.is_deleted(delivery ->> 'cause') ELSE false END
@@ -838,7 +871,8 @@ BEGIN
                          WHERE coalesce(e.subject, e.root, e.run_id) = f.family AND e.era < f.era LIMIT 1),
                         (SELECT true FROM ns.effects e
                          WHERE coalesce(e.subject, e.root, e.run_id) = f.family AND e.era > f.era LIMIT 1),
-                        ns.may_be_forgotten(f.delivery)) AS has_past,
+                        ns.may_be_forgotten(f.delivery)
+                        OR CASE WHEN f.event_id IS NOT NULL THEN ns.has_kin(f.subject, f.app_code) ELSE false END) AS has_past,
                CASE WHEN f.corrected THEN (
                    SELECT max(l.closed_at) FROM ns.letters l
                    WHERE l.visit = ns.step_visit(f.step_id) AND ns.is_correction(l)
@@ -963,7 +997,8 @@ BEGIN
     WHERE a.holder NOT IN (SELECT holder FROM updated);
 END $$;
 
--- Gives an effect of the step's tree of runs, or of another delivery with its subject, to the step. A built-in node
+-- Gives an effect of the step's tree of runs to the step. A delivery may also take one of another delivery with its
+-- subject, of another of its subscriber's subjects in the causing tree, or of that tree itself. A built-in node
 -- leaves it its node. It does nothing if the effect is no longer at `seen_version`, or if another has the new identity.
 CREATE FUNCTION ns.take_over_effect(
     step text, mode text, effect_id bigint, seen_version int, new_name text, new_key text, new_item_key text,
@@ -973,12 +1008,20 @@ DECLARE
     f record;
     old ns.effects;
     same_run boolean;
+    is_of_kin boolean;
 BEGIN
     SELECT * INTO f FROM ns.effect_fence(step, mode);
     SELECT * INTO old FROM ns.effects e WHERE e.id = effect_id AND e.version = seen_version FOR UPDATE;
-    IF (f.allowed AND (coalesce(old.root, old.run_id) = coalesce(f.root, f.run_id) COLLATE "C"
+    is_of_kin := EXISTS (
+        SELECT FROM ns.subjects own WHERE own.id = f.delivery ->> 'subject' COLLATE "C" AND own.id IS DISTINCT FROM old.subject
+        AND (own.tree = coalesce(old.root, old.run_id) OR (own.tree, own.subscriber) = (
+            SELECT s.tree, s.subscriber FROM ns.subjects s WHERE s.id = old.subject)));
+    IF (f.allowed AND (is_of_kin OR coalesce(old.root, old.run_id) = coalesce(f.root, f.run_id) COLLATE "C"
                        OR old.subject = f.delivery ->> 'subject')) IS NOT TRUE THEN
         RETURN;
+    END IF;
+    IF is_of_kin THEN
+        old.subject := f.delivery ->> 'subject';
     END IF;
     same_run := old.run_id = f.run_id;
     IF f.node LIKE '@%' THEN
@@ -993,7 +1036,8 @@ BEGIN
         lap = f.lap, item_key = new_item_key, batch = new_batch, step_id = step, era = '', asked_at = ns.now(),
         made_in = CASE WHEN same_run THEN e.made_in ELSE 0 END, seen_in = CASE WHEN same_run THEN e.seen_in ELSE 0 END,
         redo_in = CASE WHEN same_run THEN e.redo_in END, event_id = f.delivery ->> 'event_id',
-        event_at = greatest(e.event_at, (f.delivery ->> 'event_at')::float8)
+        event_at = greatest(e.event_at, (f.delivery ->> 'event_at')::float8), subject = old.subject,
+        cause = CASE WHEN is_of_kin THEN f.delivery ->> 'cause' ELSE e.cause END
     WHERE e.id = effect_id;
 EXCEPTION WHEN unique_violation THEN
     NULL;

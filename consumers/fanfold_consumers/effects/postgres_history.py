@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from typing import Any, TypeVar
 
+from fanfold_consumers.effects.postgres_subjects import PostgresSubjects
 from fanfold_consumers.errors import Fenced
 from fanfold_consumers.ports.history import Level, Origin, Recorded, StoredItem, VisitSource
+from fanfold_consumers.ports.subjects import SubjectHistory
 from fanfold_foundation.catalog import graph_by_hash
 from fanfold_foundation.postgres import Database, Session, int_array, qualified
 from fanfold_schemas.effects.columns import SNAPSHOT_COLUMNS, snapshot_of
@@ -82,6 +84,7 @@ _ITEM_AT = "SELECT key, input, output, position FROM ns.items WHERE visit = %s A
 class PostgresHistory:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self.subjects: SubjectHistory | None = PostgresSubjects(database)
 
     def levels(self, step_id: str) -> list[Level]:
         def read(session: Session) -> list[Level]:

@@ -9,8 +9,9 @@ from fanfold_consumers.errors import Held, Invalid
 from fanfold_consumers.ports.sender import StepMessages
 from fanfold_consumers.step.codec import write
 from fanfold_consumers.step.execution import Execution, StepState
+from fanfold_consumers.step.gone_subjects import HandledEvent, Kin
 from fanfold_schemas import limits, marks, values
-from fanfold_schemas.causes.effect_identity import MessagesMayRepeat
+from fanfold_schemas.causes.effect_identity import MessagesMayRepeat, SubjectMayRepeat
 from fanfold_schemas.codec.admission import sent
 from fanfold_schemas.codec.typed import ANY
 from fanfold_schemas.commands import Signal, Trigger, build
@@ -94,7 +95,7 @@ class MessageMethods:
         execution = self._execution
         if (run_id is None, node is None) != (token is not None,) * 2:
             raise Invalid("ctx.signal needs either a run and a node, or a token.")
-        event = _HandledEvent.of(execution).fields
+        event = HandledEvent.of(execution).fields
         # Each event of a wait's own run may be about another question, so it gets an answer of its own.
         is_for_this_event = event is not None and run_id in (None, event["run_id"])
         if event and event["run_id"] == run_id:
@@ -110,6 +111,8 @@ class MessageMethods:
         # A rerun may have a new question for the step to answer. The wait knows the old answer by its key.
         command_id = identity if (generation or 1) == 1 or is_for_this_event else f"{identity}:{generation}"
         _PendingMessages.of(execution).add(command_id, body)
+        if is_for_this_event:
+            _PendingMessages.of(execution).for_this_event.add(command_id)
 
 
 def _key_for(execution: Execution, event: Mapping[str, Any] | None, key: str | None) -> str | None:
@@ -121,13 +124,9 @@ def _key_for(execution: Execution, event: Mapping[str, Any] | None, key: str | N
     return f"signal:{digest(subscriber, occasion, key)}"
 
 
-class _HandledEvent(StepState):
-    fields: Mapping[str, Any] | None = None
-
-
 def note_event(execution: Execution, fields: Mapping[str, Any]) -> None:
     """Tie the step's signals to the question that its event was about, however late the event is delivered."""
-    _HandledEvent.of(execution).fields = fields
+    HandledEvent.of(execution).fields = fields
 
 
 def _scope(execution: Execution, key: str | None, is_own: bool = False) -> tuple[object, ...]:
@@ -172,6 +171,8 @@ class _PendingMessages(StepState):
         self.names = Names(execution.services.settings.namespace)
         self.emitted: list[Record] = []
         self.commands: dict[str, Trigger | Signal] = {}
+        self.for_this_event: set[str] = set()
+        """The commands that each event is meant to send anew."""
         self.counts: Counter[str] = Counter()
         """How many times each value has been emitted, so that equal ones get different ids."""
         execution.finishers += (self._send,)
@@ -189,6 +190,9 @@ class _PendingMessages(StepState):
         execution.check_fence()
         if execution.facts.get("resends") and not execution.replay and (self.emitted or self.commands):
             self._require_consent()
+        if HandledEvent.existing(execution) and (self.emitted or self.commands.keys() - self.for_this_event):
+            with execution.querying():
+                self._require_consent_for_subject()
         messages = StepMessages(execution.ids, execution.handler.consumer, self.emitted, self.commands)
         try:
             execution.services.sender.send(messages, give_up=lambda: execution.fenced)
@@ -200,6 +204,20 @@ class _PendingMessages(StepState):
         """What was sent is not recorded, so a repeat under another id cannot be told from a new message."""
         execution = self.execution
         with execution.querying():
-            levels = execution.services.ledger.history.levels(execution.ids.step_id)
-        if not any(level.answer == "new" for level in levels):
-            raise Held(MessagesMayRepeat(execution.root_run_id, execution.work["node"]))
+            if not self._are_said_to_be_new():
+                raise Held(MessagesMayRepeat(execution.root_run_id, execution.work["node"]))
+
+    def _require_consent_for_subject(self) -> None:
+        """A new subject gives its messages new ids, and it may be an earlier subject that has gone."""
+        kin = Kin.of(self.execution)
+        if not (own := kin.own) or own.may_send or not own.has_kin:
+            return
+        if any(not gone.only_if_alike and gone.first_at < own.first_at for gone in kin.gone):
+            if not self._are_said_to_be_new():
+                raise Held(SubjectMayRepeat(self.execution.root_run_id, self.execution.visible_run_id))
+            kin.note_replaced()
+        kin.history.allow_sending(own.id)
+
+    def _are_said_to_be_new(self) -> bool:
+        levels = self.execution.services.ledger.history.levels(self.execution.ids.step_id)
+        return any(level.answer == "new" for level in levels)

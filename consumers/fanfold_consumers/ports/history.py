@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
+from fanfold_consumers.ports.subjects import SubjectHistory
 from fanfold_schemas.commands import Identity
 from fanfold_schemas.effects.rows import EffectRow
 from fanfold_schemas.graph import GraphSpec
@@ -92,6 +93,9 @@ class StoredItem(NamedTuple):
 
 class EffectHistory(Protocol):
     """Every method blocks."""
+
+    subjects: SubjectHistory | None
+    """None in a simulation, which has no deliveries."""
 
     def levels(self, step_id: str) -> list[Level]:
         """From the step's own run up to the top of its tree."""

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 from fanfold_consumers.app import App
 from fanfold_consumers.concurrency.pools import EventLoop
@@ -12,6 +11,7 @@ from fanfold_consumers.ports.model_log import ModelLog
 from fanfold_consumers.ports.runs import RunDirectory
 from fanfold_consumers.ports.sender import Sender
 from fanfold_consumers.step.code_digests import CodeDigests
+from fanfold_consumers.step.recent import Recent
 from fanfold_consumers.step.resources import Resources
 from fanfold_foundation.settings import Settings
 from fanfold_schemas.values import ValueStore
@@ -32,8 +32,8 @@ class Services:
     deferrals: DeferredCalls | None = None
     """Without it every model call is made at once."""
     code: CodeDigests = field(init=False)
-    surveys: dict[object, Any] = field(init=False, default_factory=dict)
-    """Of the earlier effects of the visits that were served last. `effects.identity` keeps them."""
+    surveys: Recent = field(init=False, default_factory=lambda: Recent(64))
+    """Of the earlier effects of the visits and the subjects that were served last."""
 
     def __post_init__(self) -> None:
         self.code = CodeDigests(self.app)

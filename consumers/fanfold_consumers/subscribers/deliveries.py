@@ -13,7 +13,7 @@ from fanfold_schemas.commands import Command, Delivery, Trigger
 from fanfold_schemas.deliveries import event_facts
 from fanfold_schemas.envelopes import EVENT, Undecodable
 from fanfold_schemas.errors import Refused
-from fanfold_schemas.ids import Ids, check_run_id, complete, digest, new_id, read_ids
+from fanfold_schemas.ids import Ids, check_run_id, complete, digest, new_id, parse_step_id, read_ids
 from fanfold_topics.headers import headers_of
 from fanfold_topics.reader import origin, why_unreadable
 from fanfold_topics.records import MARKS_HEADER, VISIT_HEADER
@@ -30,6 +30,7 @@ class Arrival(NamedTuple):
     """Why it cannot be decoded."""
     facts: Mapping[str, Any] = {}
     """The fields of its `Delivery` that say what its effects belong to."""
+    event: Mapping[str, Any] | None = None
 
 
 def arrival_of(subscription: Subscription, message: Message) -> Arrival | None:
@@ -39,6 +40,7 @@ def arrival_of(subscription: Subscription, message: Message) -> Arrival | None:
     identity: object = f"{origin(message)}@{message.timestamp()[1]}"
     ids = complete(read_ids(headers), str(identity))
     cause, data, error, facts = ids.run_id, message.value() or b"", "", {}
+    about: Mapping[str, Any] | None = None
     detached = next((value for name, value in headers if name == MARKS_HEADER and isinstance(value, bytes)), None)
     try:
         if unreadable := why_unreadable(message):
@@ -49,7 +51,9 @@ def arrival_of(subscription: Subscription, message: Message) -> Arrival | None:
                 return None
             visit = int(dict(headers).get(VISIT_HEADER) or 1)
             cause, data = check_run_id(event["run_id"]), event_input(event, visit, detached)
-            facts = event_facts(subscription.identity, {**event, "visit": visit})
+            about = {**event, "visit": visit}
+            facts = event_facts(subscription.identity, about)
+            facts |= {"event_step": ids.step_id} if parse_step_id(ids.step_id) else {}
             identity = cause, event["id"], event["at"]
         else:
             data = values.NULL if message.value() is None else data
@@ -63,7 +67,8 @@ def arrival_of(subscription: Subscription, message: Message) -> Arrival | None:
     except ValueError as problem:
         error = f"The record does not hold JSON: {problem}"
     facts = facts or {"subject": _delivery_id(subscription.identity, identity)}
-    return Arrival(message, ids._replace(run_id=_delivery_id(subscription.name, identity)), cause, data, error, facts)
+    ids = ids._replace(run_id=_delivery_id(subscription.name, identity))
+    return Arrival(message, ids, cause, data, error, facts, about)
 
 
 def _delivery_id(subscriber: str, record: object) -> str:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
+from functools import partial
 
 from confluent_kafka import KafkaException, Message
 
@@ -11,6 +12,7 @@ from fanfold_consumers.app import Subscription
 from fanfold_consumers.concurrency.turn import Turn
 from fanfold_consumers.connections import Connections
 from fanfold_consumers.subscribers.deliveries import Arrival, arrival_of, command_for
+from fanfold_consumers.subscribers.subjects import with_subjects
 from fanfold_consumers.subscribers.versions import DeliveryVersions
 from fanfold_foundation.blobs import PostgresValues
 from fanfold_foundation.postgres import Session
@@ -119,6 +121,8 @@ class Feed:
                 reader.commit()
 
     def _records(self, arrivals: list[Arrival], reader: Reader) -> list[Record]:
+        if self._subscription.workflow:
+            arrivals = self._query(partial(with_subjects, subscription=self._subscription, arrivals=arrivals))
         rows = ((it.ids.run_id, it.cause, it.facts["subject"], reader.is_replayed(it.message)) for it in arrivals)
         columns = list(map(list, zip(*rows, strict=True)))
         senders = dict(self._query(lambda session: session.rows(_SENDERS, columns)))

@@ -28,6 +28,7 @@ _ROWS = (
     # A subscriber's effects go with the later of its delivery and the run that caused that, which a rerun may need.
     ("effects", f"{_BY_RUN} AND {_IS_GONE.format('cause')}", 10_000),
     ("effects", f"cause = ANY (%(runs)s::text[]) AND {_IS_GONE.format('run_id')}", 10_000),
+    ("subjects", "tree = ANY (%(runs)s::text[])", 20_000),
     ("deferred_waits", _BY_VISIT, 20_000),
     ("deferred_calls", _BY_RUN, 5000),
     ("model_batches", "root = ANY (%(runs)s::text[])", 20_000),

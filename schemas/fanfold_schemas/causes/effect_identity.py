@@ -7,7 +7,7 @@ from typing import Literal
 from fanfold_schemas.causes.effects import describe
 from fanfold_schemas.errors import Cause, Remedy
 
-Change = Literal["name", "node", "item_keys", "item", "key", "lap"]
+Change = Literal["name", "node", "item_keys", "item", "key", "lap", "event", "event_node", "run"]
 """What differs between a call and the earlier effect that it may repeat."""
 
 _HOW: dict[Change, str] = {
@@ -17,6 +17,9 @@ _HOW: dict[Change, str] = {
     "item": "for an item that is gone, or that has changed and so has another key",
     "key": "under another key",
     "lap": "in another lap of the loop",
+    "event": "for an event that the subscriber no longer reads",
+    "event_node": "for an event of {node!r}, a node that is gone",
+    "run": "by the node {node!r} of the run that caused the event",
 }
 
 
@@ -108,6 +111,24 @@ class MessagesMayRepeat(Cause, code="messages_may_repeat"):
 
     def remedies(self) -> Iterator[Remedy]:
         yield Remedy("Send them", "resume", self.run_id, identity="new")
+
+
+@dataclass(frozen=True)
+class SubjectMayRepeat(Cause, code="subject_may_repeat"):
+    """A delivery has messages to send for a new subject, and an earlier subject has gone."""
+
+    run_id: str
+    cause: str
+
+    def __str__(self) -> str:
+        return (
+            "The subscriber has not sent its triggers, signals and records, because they may repeat those of an "
+            f"earlier event of {self.cause!r}, whose node or item is gone or which it no longer reads."
+        )
+
+    def remedies(self) -> Iterator[Remedy]:
+        yield Remedy("Send them", "resume", self.run_id, identity="new")
+        yield Remedy("Do not send them", "cancel", self.run_id)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,23 @@ CREATE TABLE ns.known_subscribers (
 );
 GRANT INSERT, UPDATE ON ns.known_subscribers TO fanfold_worker;
 
+-- The subjects of the events that subscribers have read, so that one which is new can be compared with those that are gone.
+CREATE TABLE ns.subjects (
+    id text COLLATE "C" PRIMARY KEY,
+    subscriber text NOT NULL,        -- its identity
+    tree text COLLATE "C" NOT NULL,  -- the top of the causing run's tree
+    era text COLLATE "C" NOT NULL,   -- of its first event: what the subscriber selected, and when the latest rerun began
+    workflow text NOT NULL,
+    type text NOT NULL,
+    stops jsonb NOT NULL,            -- for each run from the top down: the node's first name, its lap, and the item's key
+    nodes jsonb NOT NULL,            -- for each stop: the node's name in the first event, and that run's graph
+    first_at float8 NOT NULL,
+    replaced_at float8,              -- when it was gone, and a person said that another subject was new
+    may_send boolean NOT NULL DEFAULT false  -- its messages have been found to repeat no other subject's
+);
+CREATE INDEX ON ns.subjects (tree, subscriber, era);
+GRANT INSERT, UPDATE ON ns.subjects TO fanfold_worker;
+
 -- The ids of a delivery's messages are made from its subject. 0.1.0 made them from the delivery's id, which is kept here.
 CREATE TABLE ns.first_senders (subject text COLLATE "C" PRIMARY KEY, sender text NOT NULL);
 
@@ -55,7 +72,7 @@ WITH event AS MATERIALIZED (
     FROM event
 )
 SELECT id, cause, fields ->> 'id' AS event_id, (fields ->> 'at')::float8 AS event_at, fields -> 'at' AS at,
-       (fields ->> 'generation')::int AS generation,
+       (fields ->> 'generation')::int AS generation, workflow AS subscriber, fields, lap,
        left(encode(sha256(convert_to(concat_ws(
            E'\n', workflow, cause, fields ->> 'type', fields ->> 'node', lap, fields ->> 'key'), 'UTF8')), 'hex'), 32) AS subject
 FROM lapped;
@@ -65,6 +82,24 @@ UPDATE ns.runs r SET version = version + 1, delivery = delivery || jsonb_build_o
 FROM delivered d WHERE d.id = r.id;
 UPDATE ns.runs SET version = version + 1, delivery = delivery || jsonb_build_object('subject', id)
 WHERE delivery IS NOT NULL AND delivery ->> 'subject' IS NULL;
+
+WITH RECURSIVE line AS (
+    SELECT d.subject, d.subscriber, d.fields, d.event_at, g.run_id, g.parent_step,
+           jsonb_build_array(jsonb_build_array(d.fields ->> 'node', d.lap, d.fields ->> 'key')) AS stops,
+           jsonb_build_array(jsonb_build_array(d.fields ->> 'node', g.graph)) AS nodes
+    FROM delivered d JOIN ns.generations g ON g.run_id = d.cause COLLATE "C" AND g.number = d.generation
+    UNION ALL
+    SELECT subject, subscriber, fields, event_at, g.run_id, g.parent_step,
+           jsonb_build_array(jsonb_build_array(v.node, v.number, i.key)) || stops,
+           jsonb_build_array(jsonb_build_array(v.node, g.graph)) || nodes
+    FROM line JOIN ns.visits v ON v.id = ns.step_visit(line.parent_step)
+    JOIN ns.items i ON i.visit = v.id AND i.index = ns.step_index(line.parent_step)
+    JOIN ns.generations g ON g.run_id = v.run_id AND g.number = v.generation
+)
+INSERT INTO ns.subjects (id, subscriber, tree, era, workflow, type, stops, nodes, first_at, may_send)
+SELECT DISTINCT ON (subject) subject, subscriber, run_id, '', fields ->> 'workflow', fields ->> 'type', stops, nodes,
+       event_at, true
+FROM line WHERE parent_step IS NULL ORDER BY subject, event_at;
 
 -- Only a delivery that succeeded has sent its messages, and one that is still to do so will use its own id.
 INSERT INTO ns.first_senders
@@ -106,6 +141,22 @@ $$;
 CREATE FUNCTION ns.is_correction(l ns.letters) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
     SELECT l.action IN ('redrive', 'retry', 'input') AND l.closed_by <> 'policy'
 $$;
+
+CREATE FUNCTION ns.has_other_eras(own ns.subjects) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT EXISTS (SELECT FROM ns.subjects s WHERE s.tree = own.tree AND s.subscriber = own.subscriber AND s.era < own.era)
+        OR EXISTS (SELECT FROM ns.subjects s WHERE s.tree = own.tree AND s.subscriber = own.subscriber AND s.era > own.era)
+$$;
+
+-- Whether a subject's effect may have been made for another subject, or by other code in the causing tree of runs.
+CREATE FUNCTION ns.has_kin(own_subject text, app_code text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM ns.subjects s WHERE s.id = own_subject COLLATE "C" AND (
+        ns.has_other_eras(s)
+        OR (SELECT true FROM ns.effects e
+            WHERE coalesce(e.subject, e.root, e.run_id) = s.tree AND e.era < (app_code || '/') COLLATE "C" LIMIT 1)
+        OR (SELECT true FROM ns.effects e  -- '0' follows '/'
+            WHERE coalesce(e.subject, e.root, e.run_id) = s.tree AND e.era > (app_code || '0') COLLATE "C" LIMIT 1)));
+END $$;
 
 -- Whether the effects of a delivery's earlier events may have been deleted.
 CREATE FUNCTION ns.may_be_forgotten(delivery jsonb) RETURNS boolean LANGUAGE sql STABLE AS $$
@@ -166,7 +217,8 @@ BEGIN
                          WHERE coalesce(e.subject, e.root, e.run_id) = f.family AND e.era < f.era LIMIT 1),
                         (SELECT true FROM ns.effects e
                          WHERE coalesce(e.subject, e.root, e.run_id) = f.family AND e.era > f.era LIMIT 1),
-                        ns.may_be_forgotten(f.delivery)) AS has_past,
+                        ns.may_be_forgotten(f.delivery)
+                        OR CASE WHEN f.event_id IS NOT NULL THEN ns.has_kin(f.subject, f.app_code) ELSE false END) AS has_past,
                CASE WHEN f.corrected THEN (
                    SELECT max(l.closed_at) FROM ns.letters l
                    WHERE l.visit = ns.step_visit(f.step_id) AND ns.is_correction(l)
@@ -243,7 +295,8 @@ BEGIN
     FROM asked a WHERE a.request NOT IN (SELECT request FROM updated);
 END $$;
 
--- Gives an effect of the step's tree of runs, or of another delivery with its subject, to the step. A built-in node
+-- Gives an effect of the step's tree of runs to the step. A delivery may also take one of another delivery with its
+-- subject, of another of its subscriber's subjects in the causing tree, or of that tree itself. A built-in node
 -- leaves it its node. It does nothing if the effect is no longer at `seen_version`, or if another has the new identity.
 CREATE FUNCTION ns.take_over_effect(
     step text, mode text, effect_id bigint, seen_version int, new_name text, new_key text, new_item_key text,
@@ -253,12 +306,20 @@ DECLARE
     f record;
     old ns.effects;
     same_run boolean;
+    is_of_kin boolean;
 BEGIN
     SELECT * INTO f FROM ns.effect_fence(step, mode);
     SELECT * INTO old FROM ns.effects e WHERE e.id = effect_id AND e.version = seen_version FOR UPDATE;
-    IF (f.allowed AND (coalesce(old.root, old.run_id) = coalesce(f.root, f.run_id) COLLATE "C"
+    is_of_kin := EXISTS (
+        SELECT FROM ns.subjects own WHERE own.id = f.delivery ->> 'subject' COLLATE "C" AND own.id IS DISTINCT FROM old.subject
+        AND (own.tree = coalesce(old.root, old.run_id) OR (own.tree, own.subscriber) = (
+            SELECT s.tree, s.subscriber FROM ns.subjects s WHERE s.id = old.subject)));
+    IF (f.allowed AND (is_of_kin OR coalesce(old.root, old.run_id) = coalesce(f.root, f.run_id) COLLATE "C"
                        OR old.subject = f.delivery ->> 'subject')) IS NOT TRUE THEN
         RETURN;
+    END IF;
+    IF is_of_kin THEN
+        old.subject := f.delivery ->> 'subject';
     END IF;
     same_run := old.run_id = f.run_id;
     IF f.node LIKE '@%' THEN
@@ -273,7 +334,8 @@ BEGIN
         lap = f.lap, item_key = new_item_key, batch = new_batch, step_id = step, era = '', asked_at = ns.now(),
         made_in = CASE WHEN same_run THEN e.made_in ELSE 0 END, seen_in = CASE WHEN same_run THEN e.seen_in ELSE 0 END,
         redo_in = CASE WHEN same_run THEN e.redo_in END, event_id = f.delivery ->> 'event_id',
-        event_at = greatest(e.event_at, (f.delivery ->> 'event_at')::float8)
+        event_at = greatest(e.event_at, (f.delivery ->> 'event_at')::float8), subject = old.subject,
+        cause = CASE WHEN is_of_kin THEN f.delivery ->> 'cause' ELSE e.cause END
     WHERE e.id = effect_id;
 EXCEPTION WHEN unique_violation THEN
     NULL;

@@ -136,7 +136,8 @@ BEGIN
                          WHERE coalesce(e.subject, e.root, e.run_id) = f.family AND e.era < f.era LIMIT 1),
                         (SELECT true FROM ns.effects e
                          WHERE coalesce(e.subject, e.root, e.run_id) = f.family AND e.era > f.era LIMIT 1),
-                        ns.may_be_forgotten(f.delivery)) AS has_past,
+                        ns.may_be_forgotten(f.delivery)
+                        OR CASE WHEN f.event_id IS NOT NULL THEN ns.has_kin(f.subject, f.app_code) ELSE false END) AS has_past,
                CASE WHEN f.corrected THEN (
                    SELECT max(l.closed_at) FROM ns.letters l
                    WHERE l.visit = ns.step_visit(f.step_id) AND ns.is_correction(l)

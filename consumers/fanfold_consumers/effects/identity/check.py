@@ -1,6 +1,5 @@
 """Whether a call may go ahead as a new effect, is an earlier one, or must wait for a person to say which."""
 
-import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -8,6 +7,7 @@ from functools import partial
 
 from fanfold_consumers.effects.calls import EffectCall, StepEffects
 from fanfold_consumers.effects.identity import likeness
+from fanfold_consumers.effects.identity.kin import verdict_among_kin
 from fanfold_consumers.effects.identity.survey import Survey
 from fanfold_consumers.effects.identity.suspects import Suspects, Vantage
 from fanfold_consumers.effects.identity.suspicion import Asker, Judge
@@ -20,9 +20,6 @@ from fanfold_schemas.causes.effect_identity import EarlierEventsUnknown, MayBeRe
 from fanfold_schemas.commands import Identity
 from fanfold_schemas.effects.rows import EffectRow, is_for_one_event
 from fanfold_schemas.errors import Cause
-
-_SURVEYS_KEPT = 64
-_surveys_lock = threading.Lock()
 
 
 class IdentityCheck(StepState):
@@ -55,9 +52,13 @@ class IdentityCheck(StepState):
                 del self._suspects[call.request.name]
                 mine.set_exception(error)
         suspects = await runner.bridge.result(gathered, self.execution.check_fence)
-        if not suspects and not self._levels[0].may_be_forgotten:
-            return None
-        return await runner.query(lambda: self._judged(call, claim, suspects))
+        found = None
+        if suspects or self._levels[0].may_be_forgotten:
+            found = await runner.query(lambda: self._judged(call, claim, suspects))
+        if found or claim.event is None or is_for_one_event(call.request.key, claim.event.id):
+            return found
+        vantage = Vantage(self._services, call.effect.function, self._levels[0])
+        return await runner.query(lambda: verdict_among_kin(call, vantage, self.answer()))
 
     def _judged(self, call: EffectCall, claim: LedgerAnswer, suspects: list[Suspects]) -> EffectRow | Cause | None:
         request, asked = call.request, self._step.asked
@@ -150,13 +151,8 @@ class IdentityCheck(StepState):
             yield from (each for each in found if not (execution.replay and each.suspicion.change in ("item", "lap")))
 
     def _survey(self, vantage: Vantage, judge: Judge, asker: Asker, is_of_own_run: bool) -> Survey:
-        surveys, level = self._services.surveys, vantage.level
-        with _surveys_lock:
-            place = level.visit, level.skipped, asker
-            surveys[place] = survey = surveys.pop(place, None) or Survey(vantage, judge, is_of_own_run)
-            if len(surveys) > _SURVEYS_KEPT:
-                del surveys[next(iter(surveys))]
-        return survey
+        place = vantage.level.visit, vantage.level.skipped, asker
+        return self._services.surveys.get(place, lambda: Survey(vantage, judge, is_of_own_run))
 
     def _of_own_items(self, survey: Survey, judge: Judge, claim: LedgerAnswer) -> Iterator[Suspects]:
         level, groups = self._levels[0], defaultdict[tuple[Origin, bool, bool], list[Recorded]](list)

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from fanfold_consumers.effects.identity.siblings import Chain, Siblings
 from fanfold_consumers.effects.identity.suspects import Suspects, Vantage
 from fanfold_consumers.effects.identity.suspicion import Judge, Suspicion
 from fanfold_consumers.ports.history import Origin, Recorded, StoredItem
+from fanfold_consumers.step.siblings import Chain, Siblings
 
 _FAMILIES_KEPT = 1024
 
@@ -57,7 +57,8 @@ class Survey:
 
     @cached_property
     def _chain(self) -> Chain:
-        return Chain(self._vantage.level, self._vantage.services.ledger.history, self._vantage.services.values)
+        services, _, level = self._vantage
+        return Chain(level.graph, level.visit, services.ledger.history, services.values)
 
     def _is_own_matter(self, origin: Origin) -> bool:
         """Each step reads afresh what its items made in its own run."""
@@ -66,14 +67,17 @@ class Survey:
     def _gather(self, recorded: Iterable[Recorded]) -> Groups:
         judge, groups = self._judge, defaultdict[Origin, list[Recorded]](list)
         wanted: dict[tuple[Origin, bool], Origin | None] = {}
+        has_made_it = False
         for each in recorded:
             origin, is_of_batch = each.origin, each.item_key is None
             if (origin, is_of_batch) not in wanted:
                 self.keys_are_proven |= judge.proves_the_keys(origin)
+                has_made_it |= judge.was_made_here_before(origin)
                 self._any_seen |= judge.shares_items(origin) and judge.is_seen(origin)
                 wanted[origin, is_of_batch] = origin if self._may_matter(origin, is_of_batch) else None
             if shared := wanted[origin, is_of_batch]:
                 groups[shared].append(each._replace(origin=shared))  # so that they hold one copy of it
+        judge.is_first_call = not has_made_it
         return groups
 
     def _may_matter(self, origin: Origin, is_of_batch: bool) -> bool:

@@ -43,6 +43,8 @@ class Judge:
         specs = (graph.by_name.get(level.node) for graph in (level.graph, deployed) if graph)
         self._formerly = {name for spec in specs if spec for name in spec.formerly}
         self._body = code.effects[asker.workflow, asker.name]
+        self.is_first_call = False
+        """Whether the call's node is known not to have made its effect in any earlier generation."""
 
     def is_related(self, origin: Origin) -> bool:
         """Whether it has the call's name, or may have been renamed to that."""
@@ -80,6 +82,9 @@ class Judge:
     def proves_the_keys(self, origin: Origin) -> bool:
         """Whether today's handler has found this earlier effect under its key, and so has not changed its keys."""
         return origin.is_adopted and self._place_of(origin) == self._place and not self._is_edited(origin)
+
+    def was_made_here_before(self, origin: Origin) -> bool:
+        return self._place_of(origin) == self._place and (origin.is_adopted or not self.is_seen(origin))
 
     def of_own_item(self, origin: Origin, is_corrected: bool) -> Suspicion | None:
         """The step has not asked for it so far. `is_corrected` if a person has redriven or resolved the item since."""
@@ -135,6 +140,9 @@ class Judge:
         is_skipped = origin.owner in self._level.skipped
         if not (is_skipped or self._is_edited(origin)):
             return None
+        # A node that has listed an effect may never have called it. What it has since taken over does not show that.
+        may_have_taken_over = self._level.answer == "same" or origin.owner in self._formerly
+        is_new = is_new or (not is_skipped and (self.is_first_call or may_have_taken_over))
         is_likely = is_new and not self.is_seen(origin) and (is_skipped or bool(origin.handler_code))
         declared = "same" if origin.owner in self._formerly and not self.is_seen(origin) else None
         return Suspicion("node", origin.is_kept or not is_likely, declared=declared)

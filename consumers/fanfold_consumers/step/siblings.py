@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fanfold_consumers.ports.history import EffectHistory, Level, StoredItem
+from fanfold_consumers.ports.history import EffectHistory, StoredItem
 from fanfold_schemas import values
+from fanfold_schemas.graph import GraphSpec
 from fanfold_schemas.keys import ContentKeys, field_key
 from fanfold_schemas.values import ValueStore
 
@@ -27,11 +28,11 @@ class Siblings(NamedTuple):
 
 
 class Chain:
-    """The fan-outs that lead to a level's node."""
+    """The fan-outs that lead to a visit's node."""
 
-    def __init__(self, level: Level, history: EffectHistory, store: ValueStore) -> None:
-        self._graph, self._history, self._store = level.graph, history, store
-        self._sources = [history.source(level.visit)]
+    def __init__(self, graph: GraphSpec, visit: int, history: EffectHistory, store: ValueStore) -> None:
+        self._graph, self._history, self._store = graph, history, store
+        self._sources = [history.source(visit)]
         """From the node itself back to the first."""
         while upstream := self._sources[-1].upstream:
             self._sources.append(history.source(upstream))
