@@ -100,7 +100,8 @@ def _plan(session: Session, app: App, workflow: str, settings: Settings, default
         *version_changes.consumer_changes(session, policies),
     ]
     stranded = list(map(cause_view, stranded_runs(session, graph)))
-    effects = effects_put_at_stake(session, previous, graph) if previous else []
+    reads_events = declared.subscription and declared.subscription.workflow  # its effects are counted by subject
+    effects = effects_put_at_stake(session, previous, graph) if previous and not reads_events else []
     return WorkflowDeploy(workflow, graph.version, previous.version if previous else None, changes, stranded, effects)
 
 

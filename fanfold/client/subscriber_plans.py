@@ -12,14 +12,14 @@ from fanfold_schemas.effects.places import key_sources
 from fanfold_schemas.graph import GraphSpec
 from fanfold_schemas.subjects import first_name
 
-_ASKS = "A delivery blocks and asks before it makes one that may be a repeat."
+_ASKS = "A call that may repeat one blocks and asks."
 _IN_WORDS: dict[Outlook, str] = {
     "compared": "They are not made again. One whose arguments or item have changed is updated, or its delivery asks.",
     "rekeyed": f"The items of their events get other keys. {_ASKS}",
-    "unlisted": f"Their events' node is gone, or the subscriber no longer reads those events. {_ASKS}",
+    "unlisted": f"The subscriber no longer lists them or reads their events, or the events' node is gone. {_ASKS}",
 }
 _SELECTIONS = """
-    SELECT k.identity, s.name, s.workflow, s.types, s.node
+    SELECT k.identity, s.name, s.workflow, s.types, s.node, k.effects, s.consumer
     FROM ns.subscriptions s JOIN ns.known_subscribers k USING (name)"""
 _COUNTS = f"""
     SELECT s.subscriber, e.name, s.workflow, s.type, s.nodes, count(*)
@@ -28,12 +28,14 @@ _COUNTS = f"""
 
 
 class _Reads(NamedTuple):
-    """Which events a subscriber reads."""
+    """Which events a subscriber reads, and which effects it lists."""
 
     name: str
     workflow: str | None
     types: list[str]
     node: str | None
+    effects: list[str]
+    consumer: str
 
 
 class _Group(NamedTuple):
@@ -51,20 +53,21 @@ def plan_subscriber_effects(session: Session, run_id: str, is_child: bool, graph
     """For a rerun on `graph`."""
     selections, counts = _selections(session), Counter[tuple[str, str, Outlook]]()
     for group in _groups(session, "e.cause = %s" if is_child else "s.tree = %s", [run_id]):
-        if reads := selections.get(group.subscriber):
-            own = group._replace(nodes=group.nodes[-1:]) if is_child else group
-            counts[reads.name, group.name, _outlook(own, graph, reads)] += group.effects
+        reads = selections.get(group.subscriber)
+        own = group._replace(nodes=group.nodes[-1:]) if is_child else group
+        counts[reads.name if reads else group.subscriber, group.name, _outlook(own, graph, reads)] += group.effects
     return [PlannedEffects(node, name, count, how, _IN_WORDS[how]) for (node, name, how), count in counts.items()]
 
 
 def subscriber_effects_put_at_stake(session: Session, app: App) -> dict[str, list[PlannedEffects]]:
     """By the subscriber's workflow if the app has it, and otherwise by that of the causing runs."""
     before = _selections(session)
-    after = before | {
-        each.identity: _Reads(each.name, each.workflow, sorted(each.types), each.node)
-        for each in app.subscriptions.values()
-    }
-    reselected = [identity for identity, reads in before.items() if reads[1:] != after[identity][1:]]
+    deployed = {consumer.name for declared in app.declarations.values() for consumer in declared.consumers}
+    after = {identity: reads for identity, reads in before.items() if reads.consumer not in deployed}
+    for each in app.subscriptions.values():
+        effects = sorted(app.graphs[each.name].nodes[0].effects)
+        after[each.identity] = _Reads(each.name, each.workflow, sorted(each.types), each.node, effects, each.consumer)
+    reselected = [identity for identity, reads in before.items() if reads != after.get(identity)]
     reshaped = [
         name for name, graph in app.graphs.items() if before and _is_reshaped(current_graph(session, name), graph)
     ]
@@ -74,12 +77,10 @@ def subscriber_effects_put_at_stake(session: Session, app: App) -> dict[str, lis
     for group in _groups(session, which, [reselected, reshaped]) if reselected or reshaped else ():
         top = group.nodes[0][1].workflow
         previous, reads = current_graph(session, top), after.get(group.subscriber)
-        if previous and reads and _outlook(group, previous, before.get(group.subscriber, reads)) == "compared":
-            outlook = _outlook(group, app.graphs.get(top, previous), reads)
-            if outlook != "compared":
-                counts[reads.name if reads.name in app.graphs else top, reads.name, group.name, outlook] += (
-                    group.effects
-                )
+        if previous and _outlook(group, previous, before.get(group.subscriber)) == "compared":
+            name = (reads or before[group.subscriber]).name
+            if (outlook := _outlook(group, app.graphs.get(top, previous), reads)) != "compared":
+                counts[name if name in app.graphs else top, name, group.name, outlook] += group.effects
     found: dict[str, list[PlannedEffects]] = {}
     for (workflow, node, name, outlook), count in counts.items():
         found.setdefault(workflow, []).append(PlannedEffects(node, name, count, outlook, _IN_WORDS[outlook]))
@@ -87,8 +88,10 @@ def subscriber_effects_put_at_stake(session: Session, app: App) -> dict[str, lis
 
 
 def _selections(session: Session) -> dict[str, _Reads]:
-    rows = session.rows(_SELECTIONS)
-    return {identity: _Reads(name, of, sorted(types), node) for identity, name, of, types, node in rows}
+    return {
+        identity: _Reads(name, workflow, sorted(types), node, sorted(effects), consumer)
+        for identity, name, workflow, types, node, effects, consumer in session.rows(_SELECTIONS)
+    }
 
 
 def _groups(session: Session, which: str, params: Sequence[object]) -> Iterator[_Group]:
@@ -108,7 +111,9 @@ def _is_reshaped(previous: GraphSpec | None, graph: GraphSpec) -> bool:
     return previous is not None and shape(previous) != shape(graph)
 
 
-def _outlook(group: _Group, graph: GraphSpec, reads: _Reads) -> Outlook:
+def _outlook(group: _Group, graph: GraphSpec, reads: _Reads | None) -> Outlook:
+    if reads is None or group.name not in reads.effects:
+        return "unlisted"
     outlook: Outlook = "compared"
     now = ""
     for depth, (node, before) in enumerate(group.nodes, 1):

@@ -53,6 +53,9 @@ def mails_by_key(event: Event) -> None:
     mail(event.run_id, event.payload["id"], key=event.payload["id"])
 
 
+def ignores(event: Event) -> None: ...
+
+
 def triggers(event: Event, ctx: Context) -> None:
     ctx.trigger("payments", event.run_id)
 
@@ -100,6 +103,14 @@ def app(edited):
     case("reselected", mails, "node.succeeded" if edited else "run.succeeded").task(**do)(whole)
     moved = case("moved", edited and mails, "run.succeeded")
     moved.task(**do)(whole) if edited else moved.task(**do, effects=[mail])(whole_and_mail)
+    back = case("moved_back", not edited and mails, "run.succeeded")
+    back.task(**do, effects=[mail])(whole_and_mail) if edited else back.task(**do)(whole)
+    case("handed_on", None).task(**do)(whole)
+    readers.subscribe(events("handed_on", "run.succeeded"), name="giver", effects=[] if edited else [mail])(
+        ignores if edited else mails
+    )
+    if edited:
+        readers.subscribe(events("handed_on", "node.succeeded"), name="handed_on", effects=[mail])(mails)
     children("children", node, key="id", **declared)
     children("children_rekeyed", "do", **keyed)
     return [*flows, readers]
@@ -147,7 +158,7 @@ def edited(servers, tmp_path_factory):
         Cluster(settings, tmp_path_factory.mktemp("edits")) as cluster,
     ):
         cluster.orchestrator()
-        edited, client, names = Edited(cluster), cluster.client, [*EVENTS, "moved"]
+        edited, client, names = Edited(cluster), cluster.client, [*EVENTS, "moved", "moved_back", "handed_on"]
         first = cluster.worker(*app(False))
         for name in names:
             client.trigger(name, ORDERS, run_id=name)
@@ -188,12 +199,24 @@ def test_what_is_declared_or_really_new_needs_no_answer(edited, name, count, mad
         ("chained", 4, 1, "an item that is gone"),
         ("reselected", 2, 1, "no longer reads"),
         ("moved", 1, 1, "by the node 'do' of the run"),
+        ("handed_on", 1, 1, "by the subscriber 'readers.giver'"),
     ],
 )
 def test_a_new_subject_asks_if_an_earlier_one_has_gone_and_can_take_over_its_effects(edited, name, count, asking, why):
     assert [why in edited.client.get(run).why for run in edited.blocked(name, count)] == [True] * asking
     edited.answer(name, count, "same")
     assert len(done[name]) == len(set(done[name])) == EVENTS.get(name, 1)
+
+
+def test_an_effect_that_moves_from_a_subscriber_to_a_node_stops_a_rerun(edited):
+    client = edited.client
+    generation = client.rerun("moved_back")
+    until(lambda: client.get("moved_back").status == "blocked")
+    assert "by the subscriber 'readers.moved_back'" in client.get("moved_back").why
+    client.resume("moved_back", identity="same")
+    assert client.wait("moved_back", generation=generation, timeout=60).status == "succeeded"
+    edited.rerun("moved_back")
+    assert done["moved_back"] == ["all"]
 
 
 def test_messages_for_a_new_subject_wait_for_a_persons_word_once(edited):
@@ -217,6 +240,8 @@ def test_dry_runs_say_which_subscribers_effects_are_at_stake(edited):
         ("readers.rekeyed", 2, "rekeyed"),
         ("readers.children_rekeyed", 2, "rekeyed"),
         ("do", 1, "unlisted"),
+        ("readers.moved_back", 1, "unlisted"),
+        ("readers.giver", 1, "unlisted"),
     }
     of_deploy = [each for workflow in edited.at_stake.workflows for each in workflow.effects]
     of_reruns = [each for plan in edited.plans.values() for each in plan if each.outlook != "compared"]

@@ -76,6 +76,7 @@ def test_todays_code_finishes_what_0_1_0_began(servers, tmp_path):
         client = cluster.client
         check_readings(client, fixture["readings"])
         check_explanations(client)
+        assert "billing.invoice" in {each.node for each in client.plan_rerun("order-billed").effects}
         assert {wait.node for wait in client.waits()} - {wait.node for wait in client.waits(timers=False)} == {"delay"}
 
         cluster.spawn("orchestrator")

@@ -43,6 +43,10 @@ _OF_SUBJECTS = (
 _OF_TREE = f"""
     SELECT id, asked_at, node FROM ns.effects
     WHERE coalesce(subject, root, run_id) = %s AND node = ANY (%s::text[]) AND {_STANDING}"""
+_OF_FORMER_MAKERS = f"""
+    SELECT e.id, asked_at, e.workflow, key, event_id FROM ns.former_makers(%s, %s) maker
+    JOIN ns.subjects s ON s.tree = %s AND s.subscriber = maker
+    JOIN ns.effects e ON e.subject = s.id WHERE {_STANDING}"""
 
 
 def lineages(session: Session, events: Sequence[EventPlace]) -> list[Lineage | None]:
@@ -92,7 +96,13 @@ class PostgresSubjects:
         return self._query(read)
 
     def effects_of(self, subjects: Sequence[str], name: str) -> list[KinEffect]:
-        rows = self._query(lambda session: session.rows(_OF_SUBJECTS, [list(subjects), name]))
+        return self._lasting(_OF_SUBJECTS, [list(subjects), name])
+
+    def of_former_makers(self, tree: str, name: str) -> list[KinEffect]:
+        return self._lasting(_OF_FORMER_MAKERS, [tree, name, tree, name])
+
+    def _lasting(self, sql: str, params: Sequence[object]) -> list[KinEffect]:
+        rows = self._query(lambda session: session.rows(sql, params))
         return [KinEffect._make(row[:3]) for row in rows if not is_for_one_event(*row[3:])]
 
     def dropped_effects(self, top: Waypoint, name: str) -> list[KinEffect]:

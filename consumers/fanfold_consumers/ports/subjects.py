@@ -56,7 +56,7 @@ class KinEffect(NamedTuple):
     id: int
     asked_at: float
     owner: str
-    """Its subject, or else its node."""
+    """The subject, node or subscriber that it belongs to."""
 
 
 class SubjectHistory(Protocol):
@@ -74,6 +74,9 @@ class SubjectHistory(Protocol):
 
     def dropped_effects(self, top: Waypoint, name: str) -> list[KinEffect]:
         """Those that the tree's own nodes made, and no longer list in the deployed graph."""
+
+    def of_former_makers(self, tree: str, name: str) -> list[KinEffect]:
+        """Those that subscribers made for the tree's events, if they are gone or no longer list them."""
 
     def mark_replaced(self, subjects: Sequence[str]) -> None: ...
 

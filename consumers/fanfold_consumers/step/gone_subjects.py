@@ -39,6 +39,10 @@ class Memo:
             found: T = self._known[key]
             return found
 
+    def peek(self, key: object) -> Any:
+        """None unless it is known. It does not block."""
+        return self._known.get(key)
+
 
 @dataclass
 class Gone:

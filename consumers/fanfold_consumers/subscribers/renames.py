@@ -14,8 +14,9 @@ _KNOWN = """
     SELECT k.name, k.identity, k.topic, k.effects, k.replaced, s.consumer, coalesce(s.first_offsets, '{}')
     FROM ns.known_subscribers k LEFT JOIN ns.subscriptions s USING (name) ORDER BY k.name"""
 _REMEMBER = """
-    INSERT INTO ns.known_subscribers (name, identity, topic, effects) VALUES (%s, %s, %s, %s::text[])
-    ON CONFLICT (name) DO UPDATE SET topic = excluded.topic, effects = excluded.effects, replaced = false"""
+    INSERT INTO ns.known_subscribers AS k (name, identity, topic, effects) VALUES (%s, %s, %s, %s::text[])
+    ON CONFLICT (name) DO UPDATE SET topic = excluded.topic, effects = excluded.effects, replaced = false,
+        earlier_effects = ARRAY(SELECT DISTINCT unnest(k.effects || k.earlier_effects))"""
 _REPLACE = """
     WITH gone AS (UPDATE ns.known_subscribers SET replaced = true WHERE identity = %s AND name <> %s RETURNING name)
     DELETE FROM ns.subscriptions WHERE name IN (SELECT name FROM gone)"""

@@ -7,7 +7,7 @@ from typing import Literal
 from fanfold_schemas.causes.effects import describe
 from fanfold_schemas.errors import Cause, Remedy
 
-Change = Literal["name", "node", "item_keys", "item", "key", "lap", "event", "event_node", "run"]
+Change = Literal["name", "node", "item_keys", "item", "key", "lap", "event", "event_node", "run", "subscriber"]
 """What differs between a call and the earlier effect that it may repeat."""
 
 _HOW: dict[Change, str] = {
@@ -20,6 +20,7 @@ _HOW: dict[Change, str] = {
     "event": "for an event that the subscriber no longer reads",
     "event_node": "for an event of {node!r}, a node that is gone",
     "run": "by the node {node!r} of the run that caused the event",
+    "subscriber": "by the subscriber {node!r}, which is gone or no longer lists it",
 }
 
 

@@ -24,7 +24,8 @@ CREATE TABLE ns.known_subscribers (
     identity text NOT NULL,  -- the name under which its effects are recorded: its first
     topic text NOT NULL,
     effects text[] NOT NULL,
-    replaced boolean NOT NULL DEFAULT false  -- by a subscriber with the same identity
+    replaced boolean NOT NULL DEFAULT false,  -- by a subscriber with the same identity
+    earlier_effects text[] NOT NULL DEFAULT '{}'  -- those that it listed in any earlier version
 );
 GRANT INSERT, UPDATE ON ns.known_subscribers TO fanfold_worker;
 
@@ -147,11 +148,21 @@ CREATE FUNCTION ns.has_other_eras(own ns.subjects) RETURNS boolean LANGUAGE sql 
         OR EXISTS (SELECT FROM ns.subjects s WHERE s.tree = own.tree AND s.subscriber = own.subscriber AND s.era > own.era)
 $$;
 
+-- The identities of the subscribers that have read a tree's events, and have stopped listing this effect or are gone.
+CREATE FUNCTION ns.former_makers(top text, effect text) RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY SELECT DISTINCT k.identity FROM ns.known_subscribers k
+    WHERE effect = ANY (k.effects || k.earlier_effects)
+      AND NOT EXISTS (SELECT FROM ns.known_subscribers live JOIN ns.subscriptions USING (name)
+                      WHERE live.identity = k.identity AND effect = ANY (live.effects))
+      AND (SELECT true FROM ns.subjects s WHERE s.tree = top COLLATE "C" AND s.subscriber = k.identity LIMIT 1);
+END $$;
+
 -- Whether a subject's effect may have been made for another subject, or by other code in the causing tree of runs.
-CREATE FUNCTION ns.has_kin(own_subject text, app_code text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION ns.has_kin(own_subject text, effect text, app_code text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM ns.subjects s WHERE s.id = own_subject COLLATE "C" AND (
-        ns.has_other_eras(s)
+        ns.has_other_eras(s) OR EXISTS (SELECT FROM ns.former_makers(s.tree, effect))
         OR (SELECT true FROM ns.effects e
             WHERE coalesce(e.subject, e.root, e.run_id) = s.tree AND e.era < (app_code || '/') COLLATE "C" LIMIT 1)
         OR (SELECT true FROM ns.effects e  -- '0' follows '/'
@@ -218,7 +229,9 @@ BEGIN
                         (SELECT true FROM ns.effects e
                          WHERE coalesce(e.subject, e.root, e.run_id) = f.family AND e.era > f.era LIMIT 1),
                         ns.may_be_forgotten(f.delivery)
-                        OR CASE WHEN f.event_id IS NOT NULL THEN ns.has_kin(f.subject, f.app_code) ELSE false END) AS has_past,
+                        OR CASE WHEN f.event_id IS NOT NULL THEN ns.has_kin(f.subject, f.name, f.app_code)
+                                WHEN f.rerun_at IS NOT NULL THEN EXISTS (SELECT FROM ns.former_makers(f.family, f.name))
+                                ELSE false END) AS has_past,
                CASE WHEN f.corrected THEN (
                    SELECT max(l.closed_at) FROM ns.letters l
                    WHERE l.visit = ns.step_visit(f.step_id) AND ns.is_correction(l)
@@ -295,9 +308,9 @@ BEGIN
     FROM asked a WHERE a.request NOT IN (SELECT request FROM updated);
 END $$;
 
--- Gives an effect of the step's tree of runs to the step. A delivery may also take one of another delivery with its
--- subject, of another of its subscriber's subjects in the causing tree, or of that tree itself. A built-in node
--- leaves it its node. It does nothing if the effect is no longer at `seen_version`, or if another has the new identity.
+-- Gives an effect of the step's tree of runs, or of another delivery with its subject, to the step. Here the deliveries
+-- of a tree's events count as part of it. A built-in node leaves the effect its node. It does nothing if the effect is
+-- no longer at `seen_version`, or if another has the new identity.
 CREATE FUNCTION ns.take_over_effect(
     step text, mode text, effect_id bigint, seen_version int, new_name text, new_key text, new_item_key text,
     new_batch int4multirange
@@ -310,10 +323,10 @@ DECLARE
 BEGIN
     SELECT * INTO f FROM ns.effect_fence(step, mode);
     SELECT * INTO old FROM ns.effects e WHERE e.id = effect_id AND e.version = seen_version FOR UPDATE;
-    is_of_kin := EXISTS (
-        SELECT FROM ns.subjects own WHERE own.id = f.delivery ->> 'subject' COLLATE "C" AND own.id IS DISTINCT FROM old.subject
-        AND (own.tree = coalesce(old.root, old.run_id) OR (own.tree, own.subscriber) = (
-            SELECT s.tree, s.subscriber FROM ns.subjects s WHERE s.id = old.subject)));
+    is_of_kin := old.subject IS DISTINCT FROM f.delivery ->> 'subject' AND
+        coalesce((SELECT tree FROM ns.subjects WHERE id = old.subject), old.root, old.run_id) =
+        coalesce((SELECT tree FROM ns.subjects WHERE id = f.delivery ->> 'subject' COLLATE "C"), f.root, f.run_id)
+        COLLATE "C" AND (old.subject IS NOT NULL OR old.run_id <> f.run_id);
     IF (f.allowed AND (is_of_kin OR coalesce(old.root, old.run_id) = coalesce(f.root, f.run_id) COLLATE "C"
                        OR old.subject = f.delivery ->> 'subject')) IS NOT TRUE THEN
         RETURN;

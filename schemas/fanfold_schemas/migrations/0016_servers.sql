@@ -137,7 +137,9 @@ BEGIN
                         (SELECT true FROM ns.effects e
                          WHERE coalesce(e.subject, e.root, e.run_id) = f.family AND e.era > f.era LIMIT 1),
                         ns.may_be_forgotten(f.delivery)
-                        OR CASE WHEN f.event_id IS NOT NULL THEN ns.has_kin(f.subject, f.app_code) ELSE false END) AS has_past,
+                        OR CASE WHEN f.event_id IS NOT NULL THEN ns.has_kin(f.subject, f.name, f.app_code)
+                                WHEN f.rerun_at IS NOT NULL THEN EXISTS (SELECT FROM ns.former_makers(f.family, f.name))
+                                ELSE false END) AS has_past,
                CASE WHEN f.corrected THEN (
                    SELECT max(l.closed_at) FROM ns.letters l
                    WHERE l.visit = ns.step_visit(f.step_id) AND ns.is_correction(l)

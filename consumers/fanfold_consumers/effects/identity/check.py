@@ -15,6 +15,7 @@ from fanfold_consumers.effects.runner import EffectRunner
 from fanfold_consumers.ports.history import Level, Origin, Recorded, StoredItem, recorded
 from fanfold_consumers.ports.ledger import LedgerAnswer
 from fanfold_consumers.step.execution import Execution, StepState, step_ref
+from fanfold_consumers.step.gone_subjects import Memo
 from fanfold_schemas import values
 from fanfold_schemas.causes.effect_identity import EarlierEventsUnknown, MayBeRepeat
 from fanfold_schemas.commands import Identity
@@ -55,10 +56,19 @@ class IdentityCheck(StepState):
         found = None
         if suspects or self._levels[0].may_be_forgotten:
             found = await runner.query(lambda: self._judged(call, claim, suspects))
-        if found or claim.event is None or is_for_one_event(call.request.key, claim.event.id):
+        is_alone = self._history.subjects is None or is_for_one_event(call.request.key, claim.event and claim.event.id)
+        if found or is_alone or not (claim.event or await self._may_have_moved(runner, call)):
             return found
         vantage = Vantage(self._services, call.effect.function, self._levels[0])
-        return await runner.query(lambda: verdict_among_kin(call, vantage, self.answer()))
+        return await runner.query(lambda: verdict_among_kin(call, vantage, runner.caller.era, self.answer()))
+
+    async def _may_have_moved(self, runner: EffectRunner, call: EffectCall) -> bool:
+        """From a subscriber. A rerun may have a million new items, so the steps of a visit share the answer."""
+        subjects, name = self._history.subjects, call.request.name
+        assert subjects
+        memo = self._services.surveys.get((self._levels[-1].visit, name), Memo)
+        ask = partial(subjects.of_former_makers, self.execution.root_run_id, name)
+        return memo.peek("moved") is not False and await runner.query(lambda: memo.get("moved", lambda: bool(ask())))
 
     def _judged(self, call: EffectCall, claim: LedgerAnswer, suspects: list[Suspects]) -> EffectRow | Cause | None:
         request, asked = call.request, self._step.asked

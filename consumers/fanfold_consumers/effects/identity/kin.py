@@ -1,6 +1,6 @@
-"""Whether a subscriber's call repeats an effect of a subject that has gone, or of a node of the causing run."""
+"""Whether a call repeats an effect of a subject that has gone, or one that has moved to or from a subscriber."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from fanfold_consumers.effects.calls import EffectCall, StepEffects
@@ -9,15 +9,17 @@ from fanfold_consumers.effects.identity.suspicion import Suspicion
 from fanfold_consumers.ports.history import Origin, Recorded
 from fanfold_consumers.ports.subjects import KinEffect
 from fanfold_consumers.step.gone_subjects import WORTH_SHARING, Gone, Kin, Memo
-from fanfold_schemas.causes.effect_identity import MayBeRepeat
+from fanfold_schemas.causes.effect_identity import Change, MayBeRepeat
 from fanfold_schemas.commands import Identity
 from fanfold_schemas.effects.rows import EffectRow
 
 
-def verdict_among_kin(call: EffectCall, vantage: Vantage, answer: Identity | None) -> EffectRow | MayBeRepeat | None:
+def verdict_among_kin(
+    call: EffectCall, vantage: Vantage, era: str, answer: Identity | None
+) -> EffectRow | MayBeRepeat | None:
     """The earlier effect that the call is, or why a person must say. None if it is a new one. It blocks."""
     kin, request, asked = Kin.of(call.execution), call.request, StepEffects.of(call.execution).asked
-    suspects = sorted(_suspects(kin, vantage, request.name), key=lambda each: each.suspicion.only_if_alike)
+    suspects = sorted(_suspects(kin, vantage, era, request.name), key=lambda each: each.suspicion.only_if_alike)
     likely = [each for each in suspects if not each.suspicion.only_if_alike]
     alike = [(each, row) for each in suspects for row in each.with_arguments(request.arguments, asked)]
     # A key of its own names an effect whatever has become of its item, as it does in a run.
@@ -26,8 +28,8 @@ def verdict_among_kin(call: EffectCall, vantage: Vantage, answer: Identity | Non
     if answer == "new":
         kin.note_replaced()
         return None
-    if answer == "same" and kin.lineage:
-        items = _items([(each.lap, each.key) for each in kin.lineage.path])
+    if answer == "same":
+        items = _items([(each.lap, each.key) for each in kin.lineage.path] if kin.lineage else [])
         rows = [row for _, row in alike]
         for each in likely:
             rows = rows or (each.with_key(request.key, asked) if request.key else each.of_item(items, bytes, asked))
@@ -46,16 +48,17 @@ def _items(stops: Sequence[tuple[int, str]]) -> str:
     return repr([stop for stop in stops if stop != (1, "")])
 
 
-def _suspects(kin: Kin, vantage: Vantage, name: str) -> Iterator[Suspects]:
+def _suspects(kin: Kin, vantage: Vantage, era: str, name: str) -> Iterator[Suspects]:
+    execution, lineage = kin.execution, kin.lineage
     for gone in kin.gone:
         yield from gone.memo.get(name, partial(_of_subjects, kin, vantage, name, gone))
-    if lineage := kin.lineage:
-        top, surveys = lineage.path[0], vantage.services.surveys
-        memo = surveys.get(key := (top.run_id, lineage.rerun_at, kin.execution.handler.workflow, name, "nodes"), Memo)
-        effects = memo.get("effects", lambda: kin.history.dropped_effects(top, name))
-        if len(effects) < WORTH_SHARING:
-            surveys.forget(key)
-        yield from memo.get("suspects", lambda: _of_nodes(vantage, effects))
+    tree = lineage.path[0].run_id if lineage else execution.root_run_id
+    place = tree, lineage.rerun_at if lineage else era, execution.handler.workflow, name
+    if lineage:
+        yield from _moved(vantage, place, "run", partial(kin.history.dropped_effects, lineage.path[0], name))
+    subscription = vantage.services.app.subscriptions.get(execution.handler.workflow)
+    if not (subscription and subscription.is_new):
+        yield from _moved(vantage, place, "subscriber", partial(kin.history.of_former_makers, tree, name))
 
 
 def _of_subjects(kin: Kin, vantage: Vantage, name: str, gone: Gone) -> list[Suspects]:
@@ -66,9 +69,13 @@ def _of_subjects(kin: Kin, vantage: Vantage, name: str, gone: Gone) -> list[Susp
     return _as_suspects(vantage, Suspicion(gone.change, gone.only_if_alike), nodes, effects, items)
 
 
-def _of_nodes(vantage: Vantage, effects: list[KinEffect]) -> list[Suspects]:
-    node = effects[0].owner if effects else ""
-    return _as_suspects(vantage, Suspicion("run"), node, effects, [""] * len(effects))
+def _moved(vantage: Vantage, place: object, change: Change, read: Callable[[], list[KinEffect]]) -> list[Suspects]:
+    memo = vantage.services.surveys.get((place, change), Memo)
+    effects = memo.get("effects", read)
+    if len(effects) < WORTH_SHARING:
+        vantage.services.surveys.forget((place, change))
+    maker = effects[0].owner if effects else ""
+    return memo.get("suspects", lambda: _as_suspects(vantage, Suspicion(change), maker, effects, [""] * len(effects)))
 
 
 def _as_suspects(
