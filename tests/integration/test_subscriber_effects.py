@@ -163,8 +163,10 @@ def test_effects_outlive_their_delivery_for_as_long_as_its_cause_is_kept(desk):
     desk.delete(desk.start("july", amount=5))
     desk.delete(desk.rerun("july", 1))
     assert (done["july"], len(desk.rows("july"))) == (["invoice 5"], 1)
+    subjects = "SELECT 1 FROM ns.subjects WHERE tree = 'july'"
+    assert desk.cluster.sql(subjects)
     desk.delete("july")
-    assert desk.rows("july") == []
+    assert (desk.rows("july"), desk.cluster.sql(subjects)) == ([], [])
 
 
 def test_a_reruns_event_waits_if_all_record_of_the_earlier_one_has_been_deleted(desk):
