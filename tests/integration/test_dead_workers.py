@@ -6,24 +6,31 @@ import time
 from harness import until
 
 from fanfold import Workflow
+from fanfold_foundation.fault_log import FaultLog
 from fanfold_orchestrator.recovery import lost_steps, sweeper
+from fanfold_orchestrator.recovery.lanes import JobContext, PeriodicJob
 from fanfold_orchestrator.recovery.outages import Outages
+from fanfold_orchestrator.recovery.progress import Progress
+from fanfold_orchestrator.recovery.unclaimed_steps import UnclaimedSteps
 
 
 def test_a_sweep_that_waits_gives_no_worker_more_time(cluster, monkeypatch):
     monkeypatch.setattr(sweeper, "_IDLE_SECONDS", 0.02)
     monkeypatch.setattr(sweeper, "_SILENCE_SECONDS", 1)
-    monkeypatch.setattr(sweeper, "periodic_jobs", lambda *_: [sweeper.PeriodicJob(3600, lambda _: ["a finding"])])
-    stopping = threading.Event()
-    watched = sweeper.Sweeper(cluster.settings, cluster.database, cluster.producer, stopping)
+    stopping, faults = threading.Event(), FaultLog(cluster.database)
+    watched = sweeper.Sweeper(
+        cluster.settings, JobContext(cluster.database, faults, stopping), {}, Progress(60, faults)
+    )
+    watched._others.append(PeriodicJob("finding something", 3600, lambda _: ["a finding"]))
+    monkeypatch.setattr(watched.quarantine, "holds", lambda message: False)
     watched.start()
     cluster.callback(watched.join)
     cluster.callback(stopping.set)
-    watched.found.get(timeout=30)
-    began = watched._swept_at
+    _, applied = watched.found.get(timeout=30)
+    began = watched._outlook.now
     until(lambda: time.time() > began + 1.2)  # as when the loop cannot publish
-    watched.found.task_done()
-    now = until(lambda: watched._swept_at > began and watched._swept_at)
+    applied.set()
+    now = until(lambda: watched._outlook.now > began and watched._outlook.now)
     assert watched._outages.spans[-1][1] > now, "deadlines stand still"
     assert watched._outages.lease_cutoff(now + 2.5) == now + 2.5
 
@@ -49,7 +56,9 @@ def test_results_that_nobody_is_reading_hold_back_only_their_own_steps(cluster, 
     until(lambda: cluster.records(cluster.names.results))
     cluster.sql("UPDATE ns.workers SET stopped = true")
 
-    finder, found = lost_steps.LostStepFinder(cluster.admin, cluster.names, Outages(4)), set()
+    faults, found = FaultLog(cluster.database), set()
+    unclaimed = UnclaimedSteps(cluster.admin, cluster.names, faults)
+    finder = lost_steps.LostStepFinder(cluster.settings, cluster.admin, Outages(4), unclaimed, faults)
     with cluster.database.session() as session:
         until(lambda: found.update(finder.find(session, time.time(), False)) or (found and finder._checkpoint.answered))
     assert [(loss.step.item, loss.worker_died) for loss in found] == [(1, True)]
