@@ -36,8 +36,9 @@ from fanfold.environment import is_local, names_servers, owned_locally, set_up, 
 from fanfold.presentation.commands import as_command, command
 from fanfold.presentation.formats import duration_text
 from fanfold.presentation.messages import cause_text, error_text
-from fanfold.presentation.views import CauseView
+from fanfold.presentation.views import CauseView, remedies_of
 from fanfold.queries import runs
+from fanfold.queries.diagnosis import why_text
 from fanfold.queries.runs import RunView
 from fanfold.queries.usage import usage_text
 from fanfold.queries.versions import find_version
@@ -46,6 +47,7 @@ from fanfold.workflow.loader import load_workflow
 from fanfold_foundation.postgres import Session
 from fanfold_foundation.settings import Settings, load_settings
 from fanfold_schemas.budgets import budget_of
+from fanfold_schemas.causes.deferrals import BatchesLeft, BatchesUntended
 from fanfold_schemas.causes.models import NoCallRecorded
 from fanfold_schemas.causes.versions import NoWorkerForVersion
 from fanfold_schemas.contracts import obstacle, unservable_nodes
@@ -56,6 +58,8 @@ from fanfold_schemas.sentences import counted
 from fanfold_schemas.statuses import ENDED
 
 _REDRAW_SECONDS = 0.25
+_LENDING_SECONDS = 10
+_LONGEST_CANCEL_SECONDS = 15 * 60
 
 
 def run(
@@ -103,7 +107,7 @@ def run(
                 say(f"{'Continuing' if existing else 'Started'} the run {run_id} of {workflow}.")
                 try:
                     view = _follow(client, stack, app, run_id, existing)
-                    _see_batches_out(client, stack, view)
+                    view = _see_batches_out(client, stack, view, settings.worker_timeout)
                 except KeyboardInterrupt:
                     if is_local(settings):
                         _pause_interrupted(settings, run_id)
@@ -172,16 +176,29 @@ def _follow(client: Client, stack: ServiceStack, app: str, run_id: str, existing
     return _watch(client, stack, app, run_id, None)
 
 
-def _see_batches_out(client: Client, stack: ServiceStack, view: RunView) -> None:
+def _see_batches_out(client: Client, stack: ServiceStack, view: RunView, worker_timeout: float) -> RunView:
     """It takes a worker to cancel the batches of a run that has ended, and to keep the answers that they have."""
-    is_told = False
-    while view.status in ENDED and any(batch.ended_at is None for batch in view.batches):
-        if not is_told:
-            say("Waiting for the provider to cancel the run's batches.")
-        is_told = True
+    if not _open_batches(latest := view):
+        return view
+    say("Waiting for the provider to cancel the run's batches.")
+    began = tended_at = time.monotonic()
+    while _open_batches(latest):
+        now = time.monotonic()
+        if not any(cause.code == BatchesLeft.code for cause in latest.causes):
+            tended_at = now
+        # A step that is woken for its credentials may first have to wait for a dead worker's partitions.
+        if now - tended_at > worker_timeout + _LENDING_SECONDS or now - began > _LONGEST_CANCEL_SECONDS:
+            say(f"Not waiting any longer for: {', '.join(_open_batches(latest))}.")
+            break
         time.sleep(_REDRAW_SECONDS)
         stack.check()
-        view = client.get(view.id)
+        latest = client.get(view.id)
+    return latest if latest.generation == view.generation else client.get(view.id, view.generation)
+
+
+def _open_batches(view: RunView) -> list[str]:
+    """Those of a run that has ended, by the provider's names for them."""
+    return [each.provider_id or each.id for each in view.batches if each.ended_at is None and view.status in ENDED]
 
 
 def _watch(client: Client, stack: ServiceStack, app: str, run_id: str, generation: int | None) -> RunView:
@@ -191,7 +208,7 @@ def _watch(client: Client, stack: ServiceStack, app: str, run_id: str, generatio
             stack.check()
             with suppress(NotFound, Unavailable):
                 view = _as_it_is(client, run_id, generation)
-                show(_with_app_named(app, view))
+                show(_with_app_named(app, _without_call_for_credentials(view)))
                 _stop_if_unserved(client.backend, view, app)
 
         return run_sync(_with_redraws(completion.wait(client.backend, run_id, generation=generation), redraw))
@@ -211,6 +228,12 @@ def _is_beyond(backend: Backend, cause: CauseView, session: Session) -> bool:
         return True
     theirs, ours = (find_version(session, workflow, each) for each in (version, own))
     return node in unservable_nodes(theirs, ours) or obstacle(theirs, ours, node) is not None
+
+
+def _without_call_for_credentials(view: RunView) -> RunView:
+    """This command's own worker gets them from the step that is woken for them, so the user need do nothing."""
+    causes = [cause for cause in view.causes if cause.code != BatchesUntended.code]
+    return replace(view, causes=causes, why=why_text(causes), remedies=remedies_of(causes))
 
 
 def _with_app_named(app: str, view: RunView) -> RunView:
@@ -236,9 +259,10 @@ def _with_redraws(operation: Operation[RunView], redraw: Callable[[], None]) -> 
 
 
 def _say_summary(view: RunView, seconds: float) -> None:
-    say(f"Succeeded in {duration_text(seconds)}{f': {usage_text(view.usage)}' if view.usage.calls else ''}.")
+    usage = view.total_usage
+    say(f"Succeeded in {duration_text(seconds)}{f': {usage_text(usage)}' if usage.calls else ''}.")
     for cause in view.causes:
-        if cause.code == NoCallRecorded.code:
+        if cause.code in (NoCallRecorded.code, BatchesLeft.code):
             say(cause.message)
     if view.open_letters:
         say(f"{counted(view.open_letters, 'dead letter')} left open. See: {command('dlq', 'list', run=view.id)}")

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from fanfold.queries.visits import VisitView
 from fanfold_foundation.postgres import Session
-from fanfold_schemas.causes.deferrals import AwaitsBatches, BatchesDelayed, BatchesUntended
+from fanfold_schemas.causes.deferrals import AwaitsBatches, BatchesDelayed, BatchesLeft, BatchesUntended
 from fanfold_schemas.errors import Cause
 
 _SHOWN = 100
@@ -62,7 +62,11 @@ def batch_causes(session: Session, root: str, visits: list[VisitView], batches: 
     queues = session.rows(sql, [root])
     notes += [(url, note) for url, note, _ in queues]
     yield from list(dict.fromkeys(BatchesDelayed(_host(url), note) for url, note in notes if note))[:3]
-    yield from dict.fromkeys(BatchesUntended(_host(url)) for url, _, due in queues if due < now - _UNTENDED_SECONDS)
+    untended = [url for url, _, due in queues if due < now - _UNTENDED_SECONDS]
+    ending = untended and session.value("SELECT status FROM ns.runs WHERE id = %s AND ended_at IS NOT NULL", [root])
+    yield from dict.fromkeys(
+        BatchesLeft(url, ending == "cancelled") if ending else BatchesUntended(_host(url)) for url in untended
+    )
 
 
 def _host(url: str) -> str:

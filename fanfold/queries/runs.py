@@ -12,7 +12,7 @@ from fanfold.queries.diagnosis import diagnose, why_text
 from fanfold.queries.filters import Moment, Where, epoch, one_of, page_size
 from fanfold.queries.generations import find_generation, run_not_found, stored_input, stored_output
 from fanfold.queries.stored_values import load_value
-from fanfold.queries.usage import Usage, generation_usage, run_usage, total
+from fanfold.queries.usage import Usage, generation_usage, run_usage, total, unread_usage
 from fanfold.queries.visits import VisitView, visits_of
 from fanfold_foundation.postgres import Session
 from fanfold_schemas.causes.models import NoCallRecorded
@@ -199,8 +199,12 @@ def get(session: Session, run_id: str, generation: int | None = None) -> RunView
     batches = batches_of(session, top := run["root"] or run_id)
     causes += map(cause_view, batch_causes(session, top, visits, batches))
     usage = in_all = run_usage(session, run_id, run["parent"] is not None)
+    has_unread = run["ended_at"] is not None and any(batch.ended_at is None for batch in batches)
+    if has_unread:
+        usage = in_all = total([in_all, unread_usage(session, run_id)])
     if generation is not None and len(generations) > 1 and in_all.calls:
-        usage = total(generation_usage(session, run_id, found.number).values())
+        unread = [unread_usage(session, run_id, found.number)] if has_unread else []
+        usage = total([*generation_usage(session, run_id, found.number).values(), *unread])
     has_budget = run["budget_dollars"] is not None or run["budget_tokens"] is not None
     if has_budget and found.status in ("succeeded", "failed") and not in_all.calls:
         causes.append(cause_view(NoCallRecorded()))

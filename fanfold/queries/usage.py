@@ -80,6 +80,13 @@ SUMS = """sum(calls), sum(cached_calls), sum(input_tokens), sum(output_tokens), 
 
 _DESCENDANTS = """WITH RECURSIVE tree AS (SELECT id FROM ns.runs WHERE id = ANY(%s)
                                           UNION ALL SELECT r.id FROM ns.runs r JOIN tree ON r.parent = tree.id)"""
+_GENERATIONS = """WITH RECURSIVE tree AS (
+    SELECT %s::text COLLATE "C" AS id, %s::int AS number, '' AS path
+    UNION ALL
+    SELECT g.run_id, g.number, tree.path || v.node || '.'
+    FROM tree JOIN ns.runs r ON r.parent = tree.id
+    JOIN ns.generations g ON g.run_id = r.id AND g.parent_generation = tree.number
+    JOIN ns.visits v ON v.id = ns.step_visit(g.parent_step))"""
 
 
 def usage_of(sums: Sequence[Any]) -> Usage:
@@ -105,15 +112,20 @@ def run_usage(session: Session, run_id: str, is_child: bool) -> Usage:
     return usage_of(session.rows(f"SELECT {SUMS} FROM ns.model_tree_totals WHERE root = %s", [run_id])[0])
 
 
+def unread_usage(session: Session, run_id: str, generation: int | None = None) -> Usage:
+    """The calls of a run and its children that are still in batches, which may or may not be billed."""
+    count = "SELECT count(*) FROM tree JOIN ns.deferred_calls c ON c.run_id = tree.id WHERE batch IS NOT NULL"
+    if generation is None:
+        calls = session.value(f"{_DESCENDANTS} {count}", [[run_id]])
+    else:
+        sql = f"{_GENERATIONS} {count} AND (facts::json ->> 'generation')::int = tree.number"
+        calls = session.value(sql, [run_id, generation])
+    return usage_of([calls, 0, 0, 0, 0, calls, calls])
+
+
 def generation_usage(session: Session, run_id: str, number: int) -> dict[str, Usage]:
     """The usage of one generation, by node. A child's node is written `NODE.CHILD_NODE`."""
-    sql = f"""WITH RECURSIVE tree AS (
-                  SELECT %s::text COLLATE "C" AS id, %s::int AS number, '' AS path
-                  UNION ALL
-                  SELECT g.run_id, g.number, tree.path || v.node || '.'
-                  FROM tree JOIN ns.runs r ON r.parent = tree.id
-                  JOIN ns.generations g ON g.run_id = r.id AND g.parent_generation = tree.number
-                  JOIN ns.visits v ON v.id = ns.step_visit(g.parent_step))
+    sql = f"""{_GENERATIONS}
               SELECT path || node COLLATE "C", {SUMS}
               FROM tree JOIN ns.model_totals t ON t.run_id = tree.id AND t.generation = tree.number GROUP BY 1"""
     return {row[0]: usage_of(row[1:]) for row in session.rows(sql, [run_id, number])}

@@ -1469,6 +1469,7 @@ CREATE TABLE ns.deferred_waits (
     status int,                         -- of a failure
     response bytea,
     is_due boolean NOT NULL,            -- the orchestrator has yet to wake the item for its outcome
+    is_guest boolean NOT NULL DEFAULT false, -- the step does not defer, and waits only because another has
     PRIMARY KEY (visit, index, cache_key)
 );
 CREATE INDEX ON ns.deferred_waits (call) WHERE outcome IS NULL;

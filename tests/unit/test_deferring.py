@@ -16,6 +16,8 @@ from fanfold_consumers.models.deferral.openai_batches import OpenAIBatches
 from fanfold_consumers.models.providers.endpoints import DeclaredEndpoints
 from fanfold_consumers.models.providers.requests import target_of
 from fanfold_consumers.ports.budgets import Amount, Forecast
+from fanfold_consumers.ports.deferrals import call_ids
+from fanfold_consumers.ports.model_log import CallLookup
 from fanfold_schemas.commands import decode_plain
 from fanfold_schemas.deferring import UNHURRIED, combined_patience
 from fanfold_schemas.errors import Refused
@@ -56,6 +58,14 @@ def test_a_trigger_in_json_defers():
 @pytest.mark.parametrize(("node", "run", "both"), [(None, None, 0), (0, 5, 0), (None, 5, 5), (9, 0, 9), (9, 5, 5)])
 def test_the_shorter_wait_holds_unless_the_node_says_no(node, run, both):
     assert combined_patience(node, run) == both
+
+
+def test_a_rerun_waits_for_the_call_of_any_earlier_generation_unless_it_is_fresh():
+    def ids(generation, fresh=False):
+        return call_ids(CallLookup("run", "item", "key", generation, fresh, False, None))
+
+    assert {ids(1)[0], ids(2, fresh=True)[0]} <= set(ids(3))
+    assert set(ids(3, fresh=True)).isdisjoint(ids(3))
 
 
 def test_only_requests_of_one_account_share_a_batch():

@@ -225,7 +225,7 @@ class MeteredCall:
             facts["truncated"] = True
 
     async def _reuse(self, answer: RecordedAnswer) -> None:
-        if self.wait:  # the step is only taking up where it parked
+        if self.wait or "lends" in self.execution.facts:  # the step is only getting back to where it parked
             return self._note_use(answer.key, answer.id, cached=False, truncated=False)
         facts = self._facts(answer.model, answer.content_type)
         facts["source"], facts["status"] = answer.id, 200 if self.request.url else None

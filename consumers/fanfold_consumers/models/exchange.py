@@ -12,7 +12,7 @@ from pydantic_core import from_json, to_json
 from fanfold_consumers.models import hand_backs
 from fanfold_consumers.models.billing import charge_for, is_truncated
 from fanfold_consumers.models.calls import NOTHING, UNKNOWN, MeteredCall
-from fanfold_consumers.models.deferral.step import Lender, StepDeferral
+from fanfold_consumers.models.deferral.step import Lender, StepDeferral, offer_credentials
 from fanfold_consumers.models.network.upstream import NEVER_SENT, Upstream, fill
 from fanfold_consumers.models.patience import Patience
 from fanfold_consumers.models.providers.answers import reported_error, stop_reasons, unfinished_job
@@ -45,7 +45,7 @@ class Exchange:
             if failure := step.failures.get(call.request.digest):
                 raise failure
             step.excuse = None
-        if not (step.patience or step.is_retry or call.execution.replay):
+        if not (step.patience or step.is_retry or call.execution.replay or call.execution.work["generation"] > 1):
             return await self._respond(send, stream, None)
         deferral = StepDeferral.of(call.execution)
         with deferral.watching(call):
@@ -56,6 +56,7 @@ class Exchange:
     ) -> httpx2.Response:
         call, step = self._call, self._call.step
         try:
+            await offer_credentials(call, self._parsed, self._access)
             if answer := await call.recall():
                 return self._response(200, [(b"content-type", answer.content_type.encode())], answer.response)
             if deferral and (failed := await deferral.defer(call, self._parsed, self._access)):

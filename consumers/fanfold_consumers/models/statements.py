@@ -71,7 +71,8 @@ SETTLE = f"""
 _ANSWER = "c.key, c.id, c.model, c.content_type, c.response"
 
 # A replay gets the answer that its step succeeded on, whatever a later generation made of it. A live generation
-# prefers the answers that it may already have used to those of a later shadow.
+# prefers the answers that it may already have used to those of a later shadow. Nor does an earlier shadow's answer
+# displace one that the run itself got.
 LOOK_UP = f"""
     SELECT q.place, hit.* FROM ROWS FROM (
         json_to_recordset(%s::json) AS (run text, key text, wanted text, generation int, fresh boolean, replay boolean)
@@ -79,7 +80,9 @@ LOOK_UP = f"""
         SELECT {_ANSWER} FROM ns.model_calls c
         WHERE c.run_id = q.run AND c.cache_key = q.wanted AND (c.generation = q.generation OR NOT q.fresh)
           AND CASE WHEN q.replay THEN c.generation <= q.generation ELSE NOT c.rejected END
-        ORDER BY c.key = q.key DESC, c.rejected, c.generation <= q.generation DESC, c.id DESC LIMIT 1
+        ORDER BY c.key = q.key DESC, c.rejected, c.generation <= q.generation DESC,
+                 (SELECT shadow FROM ns.generations WHERE run_id = c.run_id AND number = c.generation
+                  AND number <> q.generation) IS TRUE, c.id DESC LIMIT 1
     ) hit"""
 
 TAKE_POOLED = f"""

@@ -1,13 +1,13 @@
 """Where a step leaves the model calls that it defers, and finds out what became of them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from fanfold_consumers.concurrency.bridge import Bridge
 from fanfold_consumers.ports.model_log import CallFacts, CallLookup
 from fanfold_consumers.ports.quotas import RequestSize
 from fanfold_schemas.errors import Cause
-from fanfold_schemas.ids import StepRef
+from fanfold_schemas.ids import StepRef, digest
 
 WaitOutcome = Literal["answered", "failed", "overdue"]
 
@@ -29,6 +29,12 @@ class Credentials(NamedTuple):
     lease_seconds: float
     access: Any
     """A `BatchAccess`, which needs httpx2."""
+
+
+def call_ids(lookup: CallLookup) -> list[str]:
+    """The id that a call has when it is deferred, and then those of any other calls whose answers would serve it."""
+    generations = [lookup.generation] if lookup.is_fresh else range(lookup.generation)
+    return [digest(lookup.run_id, lookup.cache_key, generation) for generation in generations]
 
 
 class ParkedCall(NamedTuple):
@@ -53,11 +59,16 @@ class Parking(NamedTuple):
     calls: Sequence[ParkedCall]
     asked: Collection[str]
     """The cache keys of all the calls that the step made, answered or not."""
+    is_guest: bool
+    """It does not defer. It waits for what others have submitted, and has nothing submitted or hurried for itself."""
 
 
 class DeferredCalls(Protocol):
     async def waits(self, bridge: Bridge, step: StepRef) -> dict[str, Wait]:
         """Of the step's item, by cache key."""
+
+    async def held_call(self, bridge: Bridge, lookup: CallLookup) -> str | None:
+        """The id of a deferred call that is getting, or has just got, the answer which `lookup` did not find."""
 
     def park(self, parking: Parking) -> Cause | None:
         """Blocks. Returns why the run must stop instead, if it must."""
@@ -67,3 +78,6 @@ class DeferredCalls(Protocol):
 
     def lend(self, queue: str, credentials: Credentials) -> None:
         """Have this process tend the queue, and any other of the same account."""
+
+    async def offer(self, bridge: Bridge, url: str, credentials: Callable[[], Credentials]) -> None:
+        """Lend the credentials of a request to `url`, if a queue of any run needs those."""

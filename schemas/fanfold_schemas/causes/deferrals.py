@@ -53,6 +53,26 @@ class BatchesUntended(Cause, code="batches_untended"):
 
 
 @dataclass(frozen=True)
+class BatchesLeft(Cause, code="batches_left"):
+    """The run has ended, and no worker is seeing its batches out."""
+
+    url: str
+    was_cancelled: bool
+    """A worker then runs one of its steps as far as the call."""
+
+    def __str__(self) -> str:
+        return (
+            "The run has batches that are neither cancelled nor read, so its cost is incomplete. No worker has their "
+            f"credentials. The next request of any run to {self.url} with the same credentials will supply them. "
+            "Until then the provider may go on with the batches and bill them, unless you cancel them in its console."
+        )
+
+    def remedies(self) -> Iterator[Remedy]:
+        if self.was_cancelled:
+            yield Remedy("If the code still makes the call, start a worker", "worker", Blank("APP"))
+
+
+@dataclass(frozen=True)
 class CannotDefer(Cause, code="cannot_defer"):
     run_id: str
     node: str

@@ -83,6 +83,7 @@ CREATE TABLE ns.deferred_waits (
     status int,
     response bytea,
     is_due boolean NOT NULL,
+    is_guest boolean NOT NULL DEFAULT false,
     PRIMARY KEY (visit, index, cache_key)
 );
 CREATE INDEX ON ns.deferred_waits (call) WHERE outcome IS NULL;

@@ -111,6 +111,85 @@ def test_a_rerun_takes_over_the_batch_of_the_generation_that_it_replaces(case):
     assert case.provider.sizes == [4]
 
 
+def restart_worker(cluster, meanwhile):
+    cluster.running_worker.stop()
+    meanwhile()
+    cluster.running_worker = cluster.worker(*make_workflows())
+
+
+def rerun_until_parked(case, **options):
+    generation = case.client.rerun(case.run, **options)
+    until(lambda: case.client.get(case.run, generation).node("ask").deferred == 4, 30)
+    return generation
+
+
+@pytest.mark.parametrize("shadow", [False, True])
+def test_a_generation_that_does_not_defer_waits_for_what_a_batch_holds(case, shadow):
+    case.provider.seconds = None
+    case.start(flow="plain", defer=True).running_job()
+    if not shadow:
+        case.client.pause(case.run)
+    generation = rerun_until_parked(case, shadow=shadow)
+    case.provider.seconds = 0
+    case.end(generation=generation)
+    view = case.end()
+    assert (case.outputs(), case.provider.sizes, case.provider.direct) == (replies("abcd"), [4], [])
+    assert view.total_usage.cost == pytest.approx(2 * FULL_PRICE["openai"])
+
+
+def test_a_rerun_that_does_not_defer_submits_no_batch_for_what_is_left(case):
+    case.provider.seconds = None
+    job = case.start(flow="plain", defer=True).running_job()
+    case.client.pause(case.run)
+    generation = rerun_until_parked(case)
+    case.provider.finish(job, "expired", answered=3)
+    case.end(generation=generation)
+    assert (case.outputs(), case.provider.sizes, case.provider.direct) == (replies("abcd"), [4], job.prompts[3:])
+
+
+def test_a_shadows_second_answer_does_not_displace_the_one_that_was_delivered(case):
+    answers = iter(["delivered", "the shadow's"])
+    case.provider.answer = lambda prompt: next(answers)
+    case.start("a", "plain", defer=True).end()
+    case.end(generation=case.client.rerun(case.run, shadow=True, fresh=True))
+    case.end(generation=case.client.rerun(case.run))
+    assert (case.outputs(), case.provider.direct) == (["delivered"], ["a"])
+
+
+def test_a_batch_is_cancelled_and_read_after_its_prompt_has_been_edited(case):
+    async def handler(text):
+        return await case.ask(f"{await case.ask(text)} {prompt}")
+
+    case.handler, provider, prompt = handler, case.provider, "old"
+    provider.seconds = None
+    provider.finish(case.start().running_job())
+    until(lambda: [batch.state for batch in case.client.get(case.run).batches] == ["completed", "running"], 30)
+    prompt = "new"
+    restart_worker(case.cluster, lambda: case.client.cancel(case.run, undo=False))
+    until(lambda: case.client.get(case.run).batches[1].state == "cancelled", 30)
+    usage = case.end("cancelled").usage
+    assert (usage.calls, usage.cached_calls, usage.unpriced_calls, provider.direct) == (6, 0, 0, [])
+
+
+def test_an_unread_batch_makes_the_cost_unknown_until_any_run_brings_its_credentials(case):
+    async def skip(text):
+        return text
+
+    case.provider.seconds = None
+    left, _ = case.start().run, case.running_job()
+    restart_worker(case.cluster, lambda: setattr(case, "handler", skip))
+    usage = case.end().usage
+    assert (usage.cost, usage.unpriced_calls) == (None, 4)
+    case.end(generation=case.client.rerun(left))
+    assert [case.client.get(left, number).usage.unpriced_calls for number in (1, 2)] == [4, 0]
+
+    case.handler = case.ask
+    case.start("z", "plain").end()
+    until(lambda: case.client.get(left).batches[0].state == "cancelled", 30)
+    usage = case.client.get(left).usage
+    assert (usage.calls, usage.unpriced_calls, usage.cost) == (2, 0, pytest.approx(FULL_PRICE["openai"]))
+
+
 def test_expired_credentials_are_renewed_by_one_step_and_wrong_ones_block(case, monkeypatch):
     provider, runs = case.provider, []
     provider.seconds, provider.account_of = None, lambda key: "one account"
@@ -262,3 +341,17 @@ def test_one_command_runs_an_isolated_handler_and_stays_to_cancel_its_batch(clus
         cluster.orchestrator()
         cluster.client.rerun("job")
         assert "started without --defer" in cluster.cli("run", APART, "--id", "job", "--defer").stderr
+
+
+def test_one_command_ends_and_says_what_is_left_when_no_request_brings_the_credentials(cluster):
+    with BatchServer(seconds=None) as provider:
+        cluster.env |= {"OPENAI_BASE_URL": provider.url, "OPENAI_API_KEY": KEY}
+        command = cluster.spawn("run", APART, "--id", "job", "--input", '["a", "b"]', "--defer")
+        until(lambda: provider.jobs, 180)
+        command.terminate()
+        command.wait(60)
+        cluster.env["SKIP_THE_MODEL"] = "1"
+        done = cluster.cli("run", APART, "--id", "job")
+        assert (done.returncode, json.loads(done.stdout)) == (0, {"ask": ["a", "b"]})
+        assert all(words in done.stderr for words in (provider.jobs[0].id, "cost unknown", "cost is incomplete"))
+        assert "fanfold worker" not in done.stderr

@@ -2,5 +2,6 @@
 
 A step parks its requests (`step`, `parking`) and lends its credentials (`access`) to its process's `tender`. That takes
 a `turn` at each queue in which it submits batches (`submission`), follows them, and records their answers
-(`collection`). The orchestrator wakes the steps whose calls have an outcome.
+(`collection`). The orchestrator wakes the steps whose calls have an outcome. Any other request with the same
+credentials can lend them too (`offers`).
 """

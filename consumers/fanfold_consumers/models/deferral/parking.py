@@ -1,16 +1,18 @@
 """The `DeferredCalls` of a worker. The steps that park at about the same time share a transaction."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
 from fanfold_consumers.concurrency.bridge import Bridge
 from fanfold_consumers.concurrency.group_commit import GroupCommit
-from fanfold_consumers.models.deferral.tables import transaction
+from fanfold_consumers.models.deferral.offers import Offers
+from fanfold_consumers.models.deferral.tables import GOES, transaction
 from fanfold_consumers.models.deferral.tender import Tender
 from fanfold_consumers.models.postgres_log import look_up_all
-from fanfold_consumers.ports.deferrals import Credentials, ParkedCall, Parking, Wait
+from fanfold_consumers.ports.deferrals import Credentials, ParkedCall, Parking, Wait, call_ids
+from fanfold_consumers.ports.model_log import CallLookup
 from fanfold_foundation.postgres import Database, Session, int_array
 from fanfold_schemas.causes import decode_cause
 from fanfold_schemas.causes.deferrals import RequestChanged
@@ -25,6 +27,7 @@ _FORGET = """
     DELETE FROM ns.deferred_waits w USING unnest(%s::bigint[], %s::int[], %s::int[]) s (visit, index, attempt)
     WHERE w.visit = s.visit AND w.index = s.index AND w.attempt <= s.attempt"""
 _QUEUES_OF_CALLS = "SELECT id, queue FROM ns.deferred_calls WHERE id = ANY (%s::text[])"
+_HELD = f"SELECT id FROM ns.deferred_calls c WHERE id = ANY (%s::text[]) AND (batch IS NOT NULL OR {GOES})"
 _HALTS = "SELECT id, halt, halted_at, changed_at FROM ns.batch_queues WHERE id = ANY (%s::text[])"
 _RESUMED_AT = """
     SELECT max(greatest(created_at, released_at)) FROM ns.generations WHERE run_id = ANY (ARRAY[%s, %s]::text[])"""
@@ -48,12 +51,13 @@ _ADD_CALLS = """
         unnest(%b::bytea[]))"""
 _ADD_WAITS = """
     INSERT INTO ns.deferred_waits AS w (
-        visit, index, cache_key, attempt, call, queue, run_id, root, outcome, is_due, parked_at)
+        visit, index, cache_key, attempt, call, queue, run_id, root, outcome, is_guest, is_due, parked_at)
     SELECT *, outcome IS NOT NULL, ns.now() FROM json_to_recordset(%s::json) AS (
         visit bigint, index int, cache_key text, attempt int, call text, queue text, run_id text, root text,
-        outcome text)
-    ON CONFLICT (visit, index, cache_key) DO UPDATE SET (attempt, queue, outcome, is_due, parked_at) = (
-        excluded.attempt, excluded.queue, excluded.outcome, excluded.is_due, excluded.parked_at)
+        outcome text, is_guest boolean)
+    ON CONFLICT (visit, index, cache_key) DO UPDATE SET (attempt, call, queue, outcome, is_guest, is_due, parked_at) = (
+        excluded.attempt, excluded.call, excluded.queue, excluded.outcome, excluded.is_guest, excluded.is_due,
+        excluded.parked_at)
     WHERE excluded.attempt >= w.attempt"""
 _DROP_WAIT = "DELETE FROM ns.deferred_waits WHERE (visit, index, cache_key) = (%s, %s, %s)"
 
@@ -77,10 +81,15 @@ class PostgresDeferredCalls:
         self._reads = GroupCommit(database, _read)
         self._parkings = GroupCommit(database, _park)
         self._failures = GroupCommit(database, _forget)
+        self._held = GroupCommit(database, _held_calls)
         self._tender = Tender(database)
+        self._offers = Offers(database, self._tender)
 
     async def waits(self, bridge: Bridge, step: StepRef) -> dict[str, Wait]:
         return {key: stored.wait for key, stored in (await bridge.submit(self._reads, step)).items()}
+
+    async def held_call(self, bridge: Bridge, lookup: CallLookup) -> str | None:
+        return await bridge.submit(self._held, lookup)
 
     def park(self, parking: Parking) -> Cause | None:
         halt, queues = self._parkings.call(parking)
@@ -93,6 +102,21 @@ class PostgresDeferredCalls:
 
     def lend(self, queue: str, credentials: Credentials) -> None:
         self._tender.borrow(queue, credentials)
+
+    async def offer(self, bridge: Bridge, url: str, credentials: Callable[[], Credentials]) -> None:
+        await self._offers.make(bridge, url, credentials)
+
+
+def _held_calls(session: Session, lookups: list[CallLookup]) -> list[str | None]:
+    candidates = list(map(call_ids, lookups))
+    with transaction(session):
+        held = {call for (call,) in session.rows(_HELD, [[call for ids in candidates for call in ids]])}
+        # In this order, since a call leaves its batch at the moment when its answer is recorded.
+        answers = look_up_all(session, lookups)
+    return [
+        ids[0] if answer else next(filter(held.__contains__, ids), None)
+        for ids, answer in zip(candidates, answers, strict=True)
+    ]
 
 
 def _stored_waits(session: Session, steps: list[StepRef]) -> list[dict[str, _StoredWait]]:
@@ -158,7 +182,9 @@ class _ParkingGroup:
         outcome = stored.wait.outcome if stored else None
         if call.id in self._answered or outcome == "answered":  # an answer that is not found has been discarded
             outcome = "answered" if call.id in self._answered else None
-        if outcome is None:
+        if outcome is None and parking.is_guest:
+            outcome = None if call.id in self._queue_of else "overdue"
+        elif outcome is None:
             about = {"account": call.credentials.account, "url": facts["url"], "model": facts["model"]}
             self._queues[queue] = {"id": queue, "root": facts["root"], "patience": parking.patience, **about}
             if call.id not in self._queue_of:
@@ -167,7 +193,7 @@ class _ParkingGroup:
         if attempt >= self._waits.get((visit, index, key), {}).get("attempt", 0):
             self._waits[visit, index, key] = {
                 "visit": visit, "index": index, "cache_key": key, "attempt": attempt, "call": call.id, "queue": queue,
-                "run_id": facts["run_id"], "root": facts["root"], "outcome": outcome,
+                "run_id": facts["run_id"], "root": facts["root"], "outcome": outcome, "is_guest": parking.is_guest,
             }  # fmt: skip
 
     def save(self) -> None:

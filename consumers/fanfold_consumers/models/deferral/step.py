@@ -15,7 +15,7 @@ from fanfold_consumers.models.deferral.provider import LINE_OVERHEAD
 from fanfold_consumers.models.prices import TokenUsage
 from fanfold_consumers.models.providers.requests import ModelRequest, json_object
 from fanfold_consumers.models.step_calls import StepCalls
-from fanfold_consumers.ports.deferrals import Credentials, ParkedCall, Parking, Wait
+from fanfold_consumers.ports.deferrals import Credentials, ParkedCall, Parking, Wait, call_ids
 from fanfold_consumers.step.execution import Execution, StepState, current_idempotency_key
 from fanfold_schemas.causes.deferrals import CallDeferred, CannotDefer
 from fanfold_schemas.causes.models import PriceUnknown
@@ -65,9 +65,11 @@ class StepDeferral(StepState):
                 execution.services.deferrals.lend(wait.queue, _credentials(execution, lender(endpoint)))
             execution.parked_by = Stopped("It has lent its credentials.")
             raise execution.parked_by
+        if (wait and wait.outcome == "overdue") or call.request.is_free or not call.may_be_held:
+            return None
+        held = await _held_call(call) if endpoint else None
         # One that is parked is seen through even if its node no longer defers, since a batch may hold it.
-        is_deferred = wait.outcome != "overdue" and (step.patience or not wait.outcome) if wait else step.patience
-        if not is_deferred or call.request.is_free or not call.may_be_held:
+        if not (step.patience or held or (wait and not wait.outcome)):
             return None
         fields = json_object(call.request.body)
         if (reason := _obstacle(call, parsed, fields)) or not endpoint:
@@ -76,7 +78,7 @@ class StepDeferral(StepState):
         await _require_price(call)
         if step.interrupt:
             raise step.interrupt
-        self._parked[call], self._stirred_at = _parked_call(call, fields, lender(endpoint)), time.monotonic()
+        self._parked[call], self._stirred_at = _parked_call(call, held, fields, lender(endpoint)), time.monotonic()
         try:
             await self._await_lull(call)
         except BaseException:
@@ -106,8 +108,11 @@ class StepDeferral(StepState):
             return
         with execution.querying():
             if isinstance(error, Deferred):
+                # With defer=False a node has its batches cancelled, but a shadow must leave the run alone.
+                is_guest = not step.patience and (execution.handler.defer != 0 or "shadow" in execution.facts)
+                parking = Parking(execution.step, step.patience, [*self._parked.values()], step.asked, is_guest)
                 try:
-                    halt = deferrals.park(Parking(execution.step, step.patience, [*self._parked.values()], step.asked))
+                    halt = deferrals.park(parking)
                 except Unavailable:
                     raise Returned("The worker is stopping.") from None
                 if halt:
@@ -117,6 +122,23 @@ class StepDeferral(StepState):
                 if not execution.handler.cache and step.answers:
                     place = execution.ids.run_id, execution.work["node"]
                     execution.services.model_log.reject(*place, [answer.ref for answer in step.answers])
+
+
+async def offer_credentials(call: MeteredCall, parsed: ModelRequest, lender: Lender) -> None:
+    """Every request does, whether or not it is deferred, or even sent."""
+    execution, deferrals = call.execution, call.execution.services.deferrals
+    if deferrals and (endpoint := endpoint_of(parsed.target.url.path)):
+        with execution.clock_stopped():
+            await deferrals.offer(call.bridge, call.request.url, lambda: _credentials(execution, lender(endpoint)))
+
+
+async def _held_call(call: MeteredCall) -> str | None:
+    """Another generation may have deferred the same request."""
+    execution, deferrals = call.execution, call.execution.services.deferrals
+    if not (deferrals and call.cache_key and execution.work["generation"] > 1) or execution.handler.batch:
+        return None
+    with execution.clock_stopped():
+        return await deferrals.held_call(call.bridge, call.lookup())
 
 
 def _obstacle(call: MeteredCall, parsed: ModelRequest, fields: dict[str, object]) -> str | None:
@@ -152,13 +174,13 @@ def _credentials(execution: Execution, access: BatchAccess) -> Credentials:
     return Credentials(access.account, execution.services.settings.worker_timeout, access)
 
 
-def _parked_call(call: MeteredCall, fields: dict[str, object], access: BatchAccess) -> ParkedCall:
+def _parked_call(call: MeteredCall, held: str | None, fields: dict[str, object], access: BatchAccess) -> ParkedCall:
     request, lookup, texts = call.request, call.lookup(), fields.get("input")
     assert request.size
     # Each text of a request for embeddings counts, while a list of numbers is one text's tokens.
     has_many = access.target.writes_nothing and isinstance(texts, list) and texts and not isinstance(texts[0], int)
     return ParkedCall(
-        digest(lookup.run_id, lookup.cache_key, lookup.generation if lookup.is_fresh else 0),
+        held or call_ids(lookup)[0],
         digest(call.execution.root_run_id, access.account, request.model, call.step.patience),
         lookup,
         call.facts_for_later(),

@@ -12,6 +12,7 @@ from fanfold_consumers.models.budget_keeper import locked_accounts
 from fanfold_consumers.models.deferral.funding import Funding, estimator_of, forecast, fund
 from fanfold_consumers.models.deferral.provider import LINE_OVERHEAD, Declined, Garbled, Provider, RemoteBatch
 from fanfold_consumers.models.deferral.queue import Batch, Queue, settle
+from fanfold_consumers.models.deferral.tables import GOES
 from fanfold_consumers.models.network.upstream import NEVER_SENT
 from fanfold_consumers.models.prices import BATCH_TERMS
 from fanfold_consumers.models.statements import LIMITS
@@ -42,21 +43,20 @@ _IS_BUSY = """
     SELECT EXISTS (SELECT FROM ns.visits
                    WHERE run_id = %(root)s AND state = 'open' AND (running > 0 OR queue IS NOT NULL))
         OR EXISTS (SELECT FROM ns.deferred_waits WHERE root = %(root)s AND is_due)"""
-# Null if no step waits for the call any more, and false if all that do are paused or blocked.
-_GOES = """(
-    SELECT bool_or(NOT g.paused AND g.halt IS NULL) FROM ns.deferred_waits w
-    JOIN ns.visits v ON v.id = w.visit AND v.state || '' = 'open'
-    JOIN ns.generations g ON g.run_id = v.run_id AND g.number = v.generation
-    WHERE w.call = c.id AND w.outcome IS NULL)"""
 _CANDIDATES = f"""
     SELECT * FROM (
         SELECT id, parked_at, inputs, octet_length(request), input_tokens, max_output_tokens, is_open_ended,
-               {_GOES} AS goes
+               {GOES} AS goes
         FROM {_PENDING} ORDER BY parked_at OFFSET 0
     ) c WHERE goes IS NOT false LIMIT %(most)s"""
 _DROP = f"""
-    WITH dropped AS (DELETE FROM ns.deferred_calls c WHERE id = ANY (%s::text[]) AND {_GOES} IS NULL RETURNING id)
-    DELETE FROM ns.deferred_waits WHERE call = ANY (ARRAY(SELECT id FROM dropped)) AND outcome IS NULL"""
+    WITH dropped AS (DELETE FROM ns.deferred_calls c WHERE id = ANY (%s::text[]) AND {GOES} IS NULL RETURNING id),
+    guests AS (
+        UPDATE ns.deferred_waits SET outcome = 'overdue', is_due = true
+        WHERE call = ANY (ARRAY(SELECT id FROM dropped)) AND outcome IS NULL AND is_guest
+    )
+    DELETE FROM ns.deferred_waits
+    WHERE call = ANY (ARRAY(SELECT id FROM dropped)) AND outcome IS NULL AND NOT is_guest"""
 _OPEN_BATCH = """
     WITH opened AS (
         INSERT INTO ns.model_batches (id, queue, root, state, requests, parked_at, created_at)
@@ -125,7 +125,7 @@ class Submitter:
         return lull > LULL_SECONDS and not queue.lease.read(_IS_BUSY, self._names)[0][0]
 
     def _choose(self) -> tuple[list[_Candidate], bool]:
-        """The calls for the next batch, and whether any were dropped because no step waits for them."""
+        """The calls for the next batch, and whether any were dropped because no step defers them any more."""
         lease = self._queue.lease
         candidates = [_Candidate(*row) for row in lease.read(_CANDIDATES, self._names)]
         if unwanted := [each.id for each in candidates if each.goes is None]:

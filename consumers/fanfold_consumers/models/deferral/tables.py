@@ -13,6 +13,13 @@ _LOCK = """
     SELECT pg_advisory_xact_lock('ns.batch_queues'::regclass::oid::int, lock)
     FROM (SELECT DISTINCT hashtext(root) AS lock FROM unnest(%s::text[]) root ORDER BY 1) locks"""
 
+GOES = """(
+    SELECT bool_or(NOT g.paused AND g.halt IS NULL) FROM ns.deferred_waits w
+    JOIN ns.visits v ON v.id = w.visit AND v.state || '' = 'open'
+    JOIN ns.generations g ON g.run_id = v.run_id AND g.number = v.generation
+    WHERE w.call = c.id AND w.outcome IS NULL AND NOT w.is_guest)"""
+"""Whether to submit the call `c`. Null if no step that defers waits for it, and false if all are paused or blocked."""
+
 
 @contextmanager
 def transaction(session: Session, roots: Collection[str] = ()) -> Iterator[None]:

@@ -46,9 +46,10 @@ class Tender:
         self._stirred = threading.Event()
         self._serving = False
 
-    def borrow(self, queue: str, credentials: Credentials) -> None:
+    def borrow(self, queue: str, credentials: Credentials, replaces: bool = True) -> None:
         with self._lock:
-            self._loans[queue] = _LentCredentials(credentials, time.monotonic())
+            if replaces or queue not in self._loans:
+                self._loans[queue] = _LentCredentials(credentials, time.monotonic())
             if not self._serving:
                 start_thread("batch tender", self._serve)
                 self._serving = True
