@@ -70,8 +70,10 @@ class ServiceProcess:
             if self.stopping:
                 self.stop()
             unread = b""
+            poller = select.poll()  # `select.select` refuses a descriptor above 1,023
+            poller.register(pipe, select.POLLIN)
             while True:
-                is_readable = select.select([pipe], [], [], _TICK)[0]
+                is_readable = poller.poll(_TICK * 1000)
                 watch(life)
                 if not is_readable:
                     if process.poll() is not None:  # a handler's fork may hold the pipe open
