@@ -6,7 +6,7 @@ LIBRARIES := .venv-libraries
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test unit stub diagrams browser soak fuzz test-deployment test-libraries test-real-model test-budget test-deferred test-faults chaos demo bench clean
+.PHONY: test test-slow unit stub diagrams browser soak fuzz test-deployment test-libraries test-real-model test-budget test-deferred test-faults chaos demo bench clean
 
 test: $(INSTALLED) browser
 	$(BIN)/ruff check .
@@ -14,7 +14,10 @@ test: $(INSTALLED) browser
 	$(BIN)/mypy
 	$(BIN)/mypy --cache-dir .mypy_cache/behind-stub fanfold/client/clients.py
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 4 --dist worksteal -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -n 3 -m slow
 
 # The rules, with no servers.
 unit: $(INSTALLED)

@@ -26,6 +26,7 @@ def servers():
 def settings(servers):
     with namespace_on(servers) as settings:
         yield settings
+    gc.collect()  # a Kafka client keeps its threads and sockets until it is collected
 
 
 @pytest.fixture

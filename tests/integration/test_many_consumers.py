@@ -65,6 +65,7 @@ def test_all_are_served_in_turn_and_each_keeps_its_own_offsets(cluster, monkeypa
 
 
 @pytest.mark.parametrize("how", ["replay", "paused", "unannounced", "while stopped"])
+@pytest.mark.slow
 def test_moving_one_dormant_groups_offsets_replays_that_one(cluster, monkeypatch, how):
     calls = Counter()
     flows, client = workflows(2, calls), cluster.client

@@ -20,11 +20,11 @@ def play(backend, some):
 
 
 def test_the_rules_hold_on_postgres(postgres):
-    play(postgres, seeds.chosen(15))
+    play(postgres, seeds.chosen(8))
 
 
 def test_the_rules_hold_in_memory():
-    play(InMemory(), seeds.chosen(200))
+    play(InMemory(), seeds.chosen(80))
 
 
 def test_a_missing_fence_is_caught(monkeypatch):

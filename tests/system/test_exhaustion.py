@@ -14,7 +14,13 @@ def start(cluster, workflow):
 
 
 @pytest.mark.parametrize(
-    ("workflow", "what"), [("shared", "memory"), ("shared", "files"), ("shared", "threads"), ("apart", "memory")]
+    ("workflow", "what"),
+    [
+        ("shared", "memory"),
+        pytest.param("shared", "files", marks=pytest.mark.slow),
+        pytest.param("shared", "threads", marks=pytest.mark.slow),
+        pytest.param("apart", "memory", marks=pytest.mark.slow),
+    ],
 )
 def test_a_leak_fails_no_item(cluster, workflow, what):
     start(cluster, workflow)

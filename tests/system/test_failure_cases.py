@@ -256,6 +256,7 @@ def test_nothing_times_out_while_it_is_queued(cluster):
 # Effects and running again
 
 
+@pytest.mark.slow
 def test_discarding_one_letter_undoes_none_of_10000_effects(cluster):
     flow, writes = workflow(), []
     write = undoable(writes)
@@ -400,6 +401,7 @@ def tag(number: int) -> str:
 """
 
 
+@pytest.mark.slow
 def test_commands_run_side_by_side_unless_they_give_one_workflow_different_code(cluster, tmp_path):
     for tag, name in {"a": "one", "b": "two", "c": "one"}.items():
         (tmp_path / f"{tag}.py").write_text(TAGGER.format(workflow=name, tag=tag))

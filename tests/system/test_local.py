@@ -116,6 +116,7 @@ def test_start_is_silent_and_changes_nothing_when_the_servers_are_up(servers):
 
 
 @pytest.mark.parametrize("end", [lambda server: server.stop(), kill], ids=["stop", "kill"])
+@pytest.mark.slow
 def test_data_and_addresses_survive(servers, end):
     endpoints = servers.endpoints()
     topic = write_record(endpoints.kafka)
@@ -242,6 +243,7 @@ def test_a_failed_download_is_explained_and_tried_again(tmp_path, monkeypatch):
             programs.kafka_jars(java, print)
 
 
+@pytest.mark.slow
 def test_a_start_after_a_killed_start_succeeds(tmp_path):
     servers = LocalServers(tmp_path)
     with subprocess.Popen([sys.executable, "-c", START], env={**os.environ, "FANFOLD_HOME": str(tmp_path)}) as first:

@@ -44,6 +44,7 @@ def test_kill_9_of_the_orchestrator_and_of_a_worker_in_the_middle_of_10000_items
     assert cluster.sql("SELECT sum(calls) AS n FROM ns.loads") == [{"n": 0}]
 
 
+@pytest.mark.slow
 def test_a_frozen_orchestrator_is_replaced_and_does_no_harm_when_it_wakes(cluster):
     frozen = cluster.spawn("orchestrator")
     cluster.spawn("worker", SQUARES)
@@ -160,6 +161,7 @@ WORKERS_OWN = {
     "group_positions",
     "known_subscribers",
     "schedules",
+    "subjects",
     "subscriptions",
     "workers",
     "versions",

@@ -68,6 +68,7 @@ def test_run_takes_several_processes_and_shows_what_handlers_log(cluster):
     assert "Must be >= 1" in cluster.cli("worker", APP, "--processes", 0).stderr
 
 
+@pytest.mark.slow
 def test_a_held_gil_is_no_death_but_a_frozen_or_stuck_worker_is(cluster):
     health = with_health_check(cluster)
     cluster.env["FANFOLD_WORKER_TIMEOUT"] = "1.5"
@@ -89,6 +90,7 @@ def test_a_held_gil_is_no_death_but_a_frozen_or_stuck_worker_is(cluster):
 
 
 @pytest.mark.parametrize("ending", ["stop", "kill the supervisor", "kill the worker", "signal itself"])
+@pytest.mark.slow
 def test_no_process_outlives_its_worker(cluster, ending):
     cluster.orchestrator()
     supervisor = cluster.spawn("worker", f"{APP}:unruly")
