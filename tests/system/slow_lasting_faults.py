@@ -184,6 +184,19 @@ def test_a_message_that_always_takes_too_long_becomes_a_letter(impatient):
     assert (letter.run_id, letter.reason, "statement timeout" in letter.error) == ("slow", "unprocessable", True)
 
 
+def test_a_timeout_of_every_transaction_is_waited_out(impatient, caplog):
+    client = impatient.serve(flow := squares([]))
+    assert client.run(flow, [1], timeout=30) == {"square": [1]}
+    impatient.sql(SLOW_FOR.format("UPDATE ON ns.marks", "true"))
+    impatient.produce(impatient.names.triggers, b'{"workflow": "squares", "run_id": "delayed", "input": [3]}')
+    until(lambda: "Looking for the cause" in caplog.text)
+    waits = caplog.text.count("Waiting for Postgres")
+    until(lambda: caplog.text.count("Waiting for Postgres") >= waits + 3)  # for the message, and twice for nothing
+    impatient.sql("DROP TRIGGER dawdle ON ns.marks")
+    until(lambda: client.run_counts() == {"succeeded": 2})
+    assert client.letters() == []
+
+
 def test_a_run_whose_dispatch_always_takes_too_long_is_blocked_alone(impatient):
     client = impatient.serve(flow := squares([]))
     impatient.sql(SLOW_FOR.format("INSERT ON ns.items", "NEW.input = '13'"))

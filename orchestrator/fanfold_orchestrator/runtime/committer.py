@@ -9,7 +9,14 @@ from typing import TypeVar
 import psycopg
 
 from fanfold_foundation import telemetry
-from fanfold_foundation.failures import OVERRUNS_IN_A_ROW, Backoff, PostgresTries, describe, is_about_the_set_up
+from fanfold_foundation.failures import (
+    OVERRUNS_IN_A_ROW,
+    Backoff,
+    PostgresTries,
+    describe,
+    is_about_the_set_up,
+    is_overrun,
+)
 from fanfold_foundation.postgres import Database, Session
 from fanfold_orchestrator.core.messages import CommandMessage, Fault, Message, Received, RefusalMessage, Unusable
 from fanfold_orchestrator.core.registry import Pacing
@@ -101,12 +108,12 @@ class Committer:
             if not (suspects := list(self._last_runs.items())):
                 raise
             if len(suspects) == 1:
-                self._commit([Fault(*suspects[0], _describe(error))], dispatching=False)
+                self._set_aside(Fault(*suspects[0], _describe(error)))
                 return
             for half in (suspects[::2], suspects[1::2]):
                 self._dispatch_among({run_id for run_id, _ in half})
 
-    def query(self, action: Callable[[Session], T]) -> T:
+    def query(self, action: Callable[[Session], T], is_last_resort: bool = False) -> T:
         """Do `action` in a transaction of its own, through any outage."""
 
         def once() -> T:
@@ -114,7 +121,18 @@ class Committer:
             with store.marked(store.registry_reader.now()):
                 return action(store.session)
 
-        return self._patiently(once)
+        return self._patiently(once, is_last_resort=is_last_resort)
+
+    def _waited_out(self, error: BaseException | None) -> bool:
+        """If even an empty transaction takes too long, no message is to blame. Returns True once that is over."""
+        if not is_overrun(error.__cause__ if isinstance(error, Faulted) else error):
+            return False
+        try:
+            self.query(lambda session: None)
+        except psycopg.Error:
+            self.query(lambda session: None, is_last_resort=True)
+            return True
+        return False
 
     def apply(self, messages: Sequence[Message]) -> None:
         """As `handle`, but it dispatches nothing."""
@@ -129,23 +147,30 @@ class Committer:
                 self.apply(messages[: len(messages) // 2])
                 self.apply(messages[len(messages) // 2 :])
                 return
+            if self._waited_out(error):
+                self.apply(messages)
+                return
             if isinstance(error, Faulted) and error.stored:
                 self._halt(error)
             if isinstance(message := messages[0], Received):
                 text = f"The orchestrator could not apply this message: {_describe(error)}"
-                self._commit([Unusable(message.ids, message.origin, message.record, "unprocessable", text)], False)
+                self._set_aside(Unusable(message.ids, message.origin, message.record, "unprocessable", text))
             else:
                 self._quarantine.add(message.run_id, _describe(error))
 
     def _halt(self, fault: Faulted) -> None:
-        self._commit([Fault(fault.run_id, fault.generation, _describe(fault))], dispatching=False)
+        self._set_aside(Fault(fault.run_id, fault.generation, _describe(fault)))
+
+    def _set_aside(self, message: Fault | Unusable) -> None:
+        self._patiently(lambda: self._commit_once([message], False, None), is_last_resort=True)
 
     def _commit(self, messages: Sequence[Message], dispatching: bool, only: set[str] | None = None) -> bool:
         # What takes too long is split at once. Only what cannot be split is tried again as it is.
         can_split = len(messages) > 1 or (dispatching and bool(messages))
         return self._patiently(lambda: self._commit_once(messages, dispatching, only), OVERRUNS_IN_A_ROW * can_split)
 
-    def _patiently(self, attempt: Callable[[], T], overruns: int = 0) -> T:
+    def _patiently(self, attempt: Callable[[], T], overruns: int = 0, is_last_resort: bool = False) -> T:
+        """With `is_last_resort` there is nothing left to split or set aside, so a timeout is waited out too."""
         patience, races = PostgresTries(self._stopping, overruns), 0
         while True:
             try:
@@ -157,7 +182,8 @@ class Committer:
                     continue
                 if self._store and self._store.session.connection.closed:
                     self.close()
-                pause = patience.pause_after(error or raised, regardless=is_about_the_set_up(error))
+                regardless = is_about_the_set_up(error) or (is_last_resort and is_overrun(error))
+                pause = patience.pause_after(error or raised, regardless=regardless)
                 if pause is None:
                     raise
                 self._pace.error = _describe(raised)
