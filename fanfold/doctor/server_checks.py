@@ -8,8 +8,9 @@ from fanfold.queries.servers import RECENT_SECONDS, obstacle_to_writes, offsets_
 from fanfold_foundation.postgres import Session
 from fanfold_foundation.settings import Settings
 from fanfold_orchestrator.recovery.restores import find_restore
+from fanfold_orchestrator.store.doubts import lost_runs
 from fanfold_orchestrator.store.restores import restores
-from fanfold_schemas.causes.servers import DatabaseReadOnly, OffsetsLost
+from fanfold_schemas.causes.servers import DatabaseReadOnly, OffsetsLost, RunsLost
 from fanfold_schemas.durations import spoken
 from fanfold_topics.admin import Admin
 from fanfold_topics.config import ignored_properties
@@ -35,6 +36,9 @@ def check_database(session: Session, admin: Admin | None) -> Iterator[CheckResul
     for restore in restores(session):
         if restore.recovered_at and (age := max(0, time.time() - restore.recovered_at)) < RECENT_SECONDS:
             yield good("restore", f"Postgres was recovered {spoken(age)} ago. {restore.summary}")
+            if restore.takes_in and (lost := lost_runs(session)):
+                advice = "Send their triggers again under the same ids. What they may have done is then held in doubt."
+                yield warning("restore", RunsLost(len(lost), tuple(lost[:10])), advice)
 
 
 def check_offsets(session: Session, admin: Admin | None) -> Iterator[CheckResult]:

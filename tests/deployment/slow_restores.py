@@ -10,6 +10,9 @@ from harness import until
 from restored_shop import OWN, Shop, is_recovered, recover
 
 from fanfold import END, Consumer, Event, Workflow
+from fanfold.doctor.checks import examine
+from fanfold_topics.admin import consumer_topics
+from fanfold_topics.names import ORCHESTRATOR
 
 
 @pytest.fixture
@@ -228,6 +231,30 @@ def test_every_live_run_is_in_doubt_if_the_work_topic_is_gone(cluster, shop):
     assert recover(cluster).has_gaps
     cluster.orchestrator()
     cluster.worker(flow)
+    assert shop.settle(cluster, "lost") == {"new"}
+    assert_nothing_repeated(shop)
+
+
+def test_a_run_whose_trigger_is_gone_is_named_and_is_in_doubt_when_it_is_sent_again(cluster, shop):
+    child, parent = Workflow("child", input=str, **OWN), Workflow("parent", input=list[str], **OWN)
+    child.task(name="pay", effects=shop.effects)(lambda input: shop.serve(input))
+    parent.task(name="names")(lambda input: input)
+    parent.fanout("each", over="names", run=child)
+    services, topics = serve(cluster, parent), {cluster.names.triggers, cluster.names.work("child")}
+    backups.back_up(cluster)
+    cluster.client.run(parent, ["new"], run_id="lost", timeout=60)
+    go_back(cluster, services)
+    for deletion in cluster.admin.client.delete_topics(list(topics)).values():
+        deletion.result()
+    until(lambda: topics.isdisjoint(cluster.admin.partition_counts()))
+    cluster.admin.provision(consumer_topics(cluster.settings, ORCHESTRATOR))
+
+    assert recover(cluster).has_gaps
+    serve(cluster, parent)
+    until(lambda: is_recovered(cluster))
+    [lost] = [each.cause for each in examine(cluster.settings) if each.cause and each.cause.code == "runs_lost"]
+    assert lost.fields["examples"] == ("lost",)
+    cluster.client.trigger(parent, ["new"], run_id="lost")
     assert shop.settle(cluster, "lost") == {"new"}
     assert_nothing_repeated(shop)
 

@@ -42,6 +42,9 @@ _RUNNING = """
     LATERAL (SELECT key FROM ns.all_items WHERE visit = v.id AND state = 'running') i
     WHERE v.calls > 0"""
 _MAY_HAVE_MOVED = f"ended_at IS NULL OR id IN (SELECT run_id FROM ns.letters WHERE created_at > {_NOTICED_AT})"
+_UNSTARTED = """
+    SELECT run_id FROM ns.doubted_runs d WHERE EXISTS (SELECT FROM ns.lost_steps WHERE family = d.run_id)
+    AND NOT EXISTS (SELECT FROM ns.runs WHERE id = d.run_id) AND NOT ns.is_deleted(d.run_id)"""
 _NAME_SUBJECTS = """
     UPDATE ns.lost_steps s SET family = r.delivery ->> 'subject' FROM ns.runs r
     WHERE r.id = s.run_id AND s.family = s.run_id AND r.delivery ->> 'subject' IS NOT NULL"""
@@ -66,6 +69,13 @@ def doubt_whole(session: Session, run_ids: Collection[str] | None) -> None:
     """Without `run_ids`, every run that has not ended, or for which a command such as a rerun has been set aside."""
     runs = "SELECT id, generation FROM ns.runs WHERE " + ("id = ANY (%s::text[])" if run_ids else _MAY_HAVE_MOVED)
     session.execute(_DOUBT.format(whole="true", runs=runs), [list(run_ids)] if run_ids else None)
+    if not run_ids:  # also those whose triggers are gone, since their senders may start them again
+        session.execute(f"UPDATE ns.doubted_runs SET whole = true WHERE run_id IN ({_UNSTARTED})")
+
+
+def lost_runs(session: Session) -> list[str]:
+    """Those that had work sent after the backup, and that no trigger has started again."""
+    return [run_id for (run_id,) in session.rows(f"{_UNSTARTED} ORDER BY 1")]
 
 
 def name_subjects(session: Session) -> None:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from fanfold_schemas.causes.effects import describe, settle_doubt
 from fanfold_schemas.durations import spoken
 from fanfold_schemas.errors import Blank, Cause, Remedy
+from fanfold_schemas.sentences import counted
 
 
 @dataclass(frozen=True)
@@ -87,3 +88,13 @@ class OffsetsLost(Cause, code="offsets_lost"):
             f"Kafka has forgotten the offsets of {', '.join(self.groups[:3])}{others}. "
             f"Reading {went} from the positions that Postgres has, and nothing is replayed."
         )
+
+
+@dataclass(frozen=True)
+class RunsLost(Cause, code="runs_lost"):
+    count: int
+    examples: tuple[str, ...]
+
+    def __str__(self) -> str:
+        named = ", ".join([*self.examples, *["..."] * (self.count > len(self.examples))])
+        return f"The restore lost {counted(self.count, 'run')} that no trigger in Kafka could start again: {named}."
