@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from fanfold.presentation.views import CauseView, cause_view
 from fanfold.queries.faults import faults_of_run
 from fanfold.queries.generations import StoredGeneration
+from fanfold.queries.servers import obstacle_to_writes
 from fanfold.queries.slow_nodes import slow_nodes
 from fanfold.queries.unserved import failures_beyond_current_code
 from fanfold.queries.visits import VisitView
@@ -63,7 +64,11 @@ def diagnose(
         return [cause_view(restore.cause), *causes]
     if status in ("running", "compensating"):
         has_children = any(visit.kind == "children" and visit.running for visit in visits)
-        causes += map(cause_view, slow_nodes(session, generation, has_children))
+        slow = list(slow_nodes(session, generation, has_children))
+        # No worker can show that it lives while Postgres takes no writes.
+        if slow and (obstacle := obstacle_to_writes(session)):
+            causes.append(cause_view(obstacle))
+        causes += map(cause_view, slow)
     return causes
 
 

@@ -208,7 +208,8 @@ def get(session: Session, run_id: str, generation: int | None = None) -> RunView
     has_budget = run["budget_dollars"] is not None or run["budget_tokens"] is not None
     if has_budget and found.status in ("succeeded", "failed") and not in_all.calls:
         causes.append(cause_view(NoCallRecorded()))
-    remedies = remedies_of(causes)
+    this_view = "get", {"run_id": run_id}
+    remedies = [each for each in remedies_of(causes) if (each.operation, each.arguments) != this_view]
     run.update(status=found.status, reason=found.reason, generation=found.number, ended_at=ended_at)
     return RunView(
         **run,

@@ -44,6 +44,7 @@ def test_an_event_that_kafka_refuses_is_set_aside_and_no_other_record_waits_for_
     until(lambda: shown_faults(cluster) == {"record_refused"})
     assert "run.succeeded" not in events(cluster, "echo", "large")
     assert topic in client.get("large").why and "max.message.bytes" in client.get("large").why
+    assert "get" not in [each.operation for each in client.get("large").remedies], "that is the view in hand"
     assert [topic in message for message in faults_found(cluster)] == [True]
     assert 'cause="record_refused"' in scrape(cluster.database)
 

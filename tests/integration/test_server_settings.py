@@ -8,7 +8,7 @@ import pytest
 from alert_rules import firing
 from harness import Cluster, namespace_on, until
 
-from fanfold import Workflow
+from fanfold import Client, Workflow
 from fanfold.doctor.checks import examine
 from fanfold.monitoring.metrics import kafka_metrics
 from fanfold.monitoring.prometheus import scrape
@@ -42,6 +42,17 @@ def test_no_connection_stays_on_a_read_only_postgres(cluster, own_login, tmp_pat
         tries = iter(range(4))
         database.patiently(lambda session: session.execute(write), give_up=lambda: next(tries, None) is None)
         until(lambda: f'fanfold_database_unwritable{{fanfold_namespace="{role}"}} 0' in scrape(database))
+
+
+def test_a_run_that_stands_still_names_a_read_only_postgres_first(cluster, own_login):
+    flow = Workflow("idle", owner="team", respond_within="1h")
+    flow.task(name="only")(lambda: None)
+    cluster.orchestrator()
+    run = cluster.client.trigger(flow)
+    cluster.sql(f"ALTER ROLE {own_login.namespace} SET default_transaction_read_only = on")
+    until(lambda: cluster.client.get(run).causes)
+    with Client(own_login) as client:
+        assert client.get(run).causes[0].code == "database_read_only"
 
 
 def test_properties_that_cannot_work_are_left_out_and_named(servers, tmp_path):
