@@ -11,6 +11,7 @@ import pytest
 from harness import until
 
 from fanfold import Retry, Workflow, effect
+from fanfold.doctor.checks import examine
 from fanfold_consumers.worker import liveness, watchdog
 from fanfold_consumers.worker.service import Recycle
 
@@ -144,3 +145,25 @@ def test_an_effect_in_a_thread_pool_is_recorded_and_one_in_a_bare_thread_is_refu
 
     cluster.serve(flow).run(flow, timeout=60)
     assert sorted(map(str, made)) == ["1", "2", "refused"]
+
+
+def test_a_handler_that_blocks_the_loop_is_named_to_the_doctor_and_to_the_runs_that_wait(cluster, monkeypatch):
+    monkeypatch.setattr(watchdog, "REPORTED_SECONDS", 0.1)
+    flow, blocking, released = Workflow("hog", input=bool, **OWNED), threading.Event(), threading.Event()
+
+    @flow.task()
+    async def step(input: bool) -> None:
+        if input:
+            blocking.set()
+            released.wait(60)
+
+    client = cluster.serve(flow)
+    cluster.callback(released.set)
+    client.trigger(flow, True, run_id="hog")
+    assert blocking.wait(60)
+    client.trigger(flow, False, run_id="bystander")
+    until(lambda: "hog.step of the run 'hog' blocks the event loop" in client.get("bystander").why)
+    assert "event_loop_blocked" in [each.cause.code for each in examine(cluster.settings) if each.cause]
+    released.set()
+    assert client.wait("bystander", timeout=60).status == "succeeded"
+    until(lambda: not cluster.sql("SELECT 1 FROM ns.faults WHERE expires_at > ns.now()"))

@@ -142,7 +142,7 @@ class Worker:
         self._scheduler = scheduler = stack.enter_context(
             closing(Scheduler(invoker, processes, self._results, released))
         )
-        self._watchdog = Watchdog(scheduler, invoker)
+        self._watchdog = Watchdog(scheduler, invoker, faults)
         self._heartbeat = Heartbeat(services, database, scheduler, released, offers, self._restores)
         courier = Courier(settings, self._producer, faults)
         connections = Connections(settings, database, courier, faults, Admin(settings, timeout=2), self._stopping)

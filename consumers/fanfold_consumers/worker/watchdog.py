@@ -13,11 +13,17 @@ from fanfold_consumers.worker import liveness, subprocesses
 from fanfold_consumers.worker.exhaustion import present_shortage
 from fanfold_consumers.worker.scheduler import ScheduledCall, Scheduler
 from fanfold_consumers.worker.stalls import Stalls, needs_loop
+from fanfold_foundation.fault_log import FaultLog, FaultSet, FaultSite
+from fanfold_schemas.causes.health import EventLoopBlocked
+from fanfold_schemas.errors import Cause
 
 ABANDONED_THREADS = 32
 """More than this many, still alive well after they were interrupted, recycle the process."""
 GRACE_SECONDS = 3.0
 """How long a handler that has timed out may go on before it counts as impossible to stop."""
+REPORTED_SECONDS = 5.0
+"""An event loop that has been blocked for this long is a fault, which the doctor and the runs that wait name."""
+_REPORTED_RUNS = 20
 
 
 @dataclass
@@ -35,7 +41,8 @@ class _Abandoned:
 
 
 class Watchdog:
-    def __init__(self, scheduler: Scheduler, invoker: Invoker) -> None:
+    def __init__(self, scheduler: Scheduler, invoker: Invoker, faults: FaultLog) -> None:
+        self._faults, self._worker_id = FaultSet(faults), invoker.services.worker_id
         self._scheduler = scheduler
         self._event_loop = invoker.event_loop
         self._resources = invoker.resources.made
@@ -51,6 +58,7 @@ class Watchdog:
         now, scheduler = time.monotonic(), self._scheduler
         running = list(scheduler.running)
         self._stalls.look(now, running)
+        self._faults.update(self._blocked_loop(running))
         for call in running:
             if (execution := call.execution) and execution.is_overdue(now) and not self._stalls.holds_up(call):
                 scheduler.time_out(call, GRACE_SECONDS)
@@ -69,6 +77,14 @@ class Watchdog:
         if shortage := self._shortage(now):
             return f"it has run out of {shortage}. Look for a leak in its handlers, or lower its consumers' slots."
         return None
+
+    def _blocked_loop(self, running: list[ScheduledCall]) -> dict[FaultSite, Cause]:
+        blocker = self._stalls.blocker
+        if blocker is None or self._stalls.blocked_for < REPORTED_SECONDS:
+            return {}
+        cause = EventLoopBlocked(self._worker_id, blocker.handler.workflow, blocker.handler.node, blocker.ids.run_id)
+        waiting = sorted({call.ids.run_id for call in running if needs_loop(call)})[:_REPORTED_RUNS]
+        return {FaultSite(f"event loop {self._worker_id}", run_id=run_id): cause for run_id in ("", *waiting)}
 
     def _is_loop_lost(self, running: list[ScheduledCall], lingering: list[_Abandoned]) -> bool:
         stalls = self._stalls

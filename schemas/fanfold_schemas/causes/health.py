@@ -104,3 +104,17 @@ class ProcessExhausted(Cause, code="process_exhausted"):
 
     def __str__(self) -> str:
         return f"The process that ran it had run out of {self.shortage}."
+
+
+@dataclass(frozen=True)
+class EventLoopBlocked(Cause, code="event_loop_blocked"):
+    worker: str
+    workflow: str
+    node: str
+    run_id: str
+
+    def __str__(self) -> str:
+        return (
+            f"The handler {self.workflow}.{self.node} of the run {self.run_id!r} blocks the event loop of the worker "
+            f"{self.worker}, so its other `async def` handlers wait. Make that handler a plain `def`."
+        )
