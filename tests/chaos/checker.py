@@ -9,6 +9,7 @@ from fanfold_schemas.envelopes import EVENT, LETTER, RESULT, WORK
 from fanfold_schemas.ids import parse_step_id, read_ids
 from fanfold_schemas.routing import VERSION_HEADER
 from fanfold_topics.names import ORCHESTRATOR
+from fanfold_topics.records import REPLAY
 
 _CONSUMERS = (*SLOTS, "intake", "delivery")
 _ENDINGS = ("run.succeeded", "run.failed", "run.cancelled")
@@ -41,7 +42,8 @@ class Topics:
         for consumer in _CONSUMERS:
             for record in cluster.records(names.work(consumer)):
                 work, run_id = WORK.decode(record.value()), read_ids(record.headers()).run_id
-                self.versions[run_id].add(dict(record.headers())[VERSION_HEADER])
+                if REPLAY not in record.headers():  # a worker that stops passes its replays on, with no version
+                    self.versions[run_id].add(dict(record.headers())[VERSION_HEADER])
                 for step in work["steps"]:
                     self.steps[run_id, work["node"], step["key"]].add(parse_step_id(step["step_id"]))
         for record in cluster.records(names.results):
