@@ -1,10 +1,13 @@
 """A lasting fault stops only what it touches, is shown, and loses nothing. `make test-faults` has the slower cases."""
 
+import contextlib
 import json
 import os
 import threading
 
+import broken_topics
 import confluent_kafka
+import pytest
 from broken_topics import OWNED, bystander, faults_found, limit_records, shown_faults
 from harness import until
 
@@ -12,6 +15,12 @@ from fanfold import Workflow
 from fanfold.monitoring.prometheus import scrape
 from fanfold_schemas import validation
 from fanfold_schemas.envelopes import EVENT
+from fanfold_schemas.errors import Unavailable
+from fanfold_topics.admin import Topic
+from fanfold_topics.positions import SavedPositions
+from fanfold_topics.producer import Producer
+from fanfold_topics.reader import Reader
+from fanfold_topics.records import Record
 
 
 def noise(size):
@@ -168,3 +177,23 @@ def test_a_job_that_keeps_failing_stops_no_other(cluster):
     assert ["firing schedules" in message for message in faults_found(cluster)] == [True]
     cluster.sql("ALTER TABLE ns.hidden RENAME TO schedules")
     until(lambda: not shown_faults(cluster))
+
+
+def test_a_topic_that_is_made_again_before_its_reader_notices_is_read_from_its_start(cluster):
+    topic, group = f"{cluster.settings.namespace}.orders", cluster.names.group("orders")
+
+    def reader():
+        saved = SavedPositions(group, cluster.admin, cluster.database.patiently)
+        return contextlib.closing(Reader(cluster.settings, group, [topic], saved=saved))
+
+    cluster.admin.provision([Topic(topic, 1, None)])
+    with reader() as first:
+        cluster.produce(topic, b"old")
+        until(lambda: first.read(10, 0.1))
+        broken_topics.delete(cluster, topic)()
+        first.recommit()  # an offset of the old topic, which would skip a record of the new
+        with pytest.raises(Unavailable):
+            until(lambda: first.read(10, 0.1) and False, timeout=20)
+    Producer(cluster.settings).deliver([Record(topic, None, b"new", [], 0)], timeout=30)
+    with reader() as second:
+        assert [message.value() for message in until(lambda: second.read(10, 0.1), timeout=20)] == [b"new"]

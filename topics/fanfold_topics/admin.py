@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from confluent_kafka import IsolationLevel, KafkaError, KafkaException, Message, TopicCollection, TopicPartition
 from confluent_kafka.admin import AdminClient, ClusterMetadata, NewTopic, OffsetSpec  # type: ignore[attr-defined]
@@ -95,12 +96,16 @@ class Admin:
         with self.asking():
             return len(self.client.list_topics(timeout=self.timeout).brokers)
 
+    def describe(self, topics: Collection[str]) -> Mapping[str, Future[Any]]:
+        """It does not wait for the answers."""
+        return self.client.describe_topics(TopicCollection(list(topics)), request_timeout=self.timeout)
+
     def topic_ids(self, topics: Collection[str]) -> dict[str, str]:
         """A topic that is made again has another. Leaves out those that Kafka does not describe."""
         if not topics:
             return {}
         with self.asking():
-            answers = self.client.describe_topics(TopicCollection(list(topics)), request_timeout=self.timeout)
+            answers = self.describe(topics)
             return {name: str(answer.result().topic_id) for name, answer in answers.items() if not answer.exception()}
 
     def provision(self, topics: Iterable[Topic]) -> dict[str, int]:

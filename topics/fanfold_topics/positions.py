@@ -6,6 +6,7 @@ so only a partition that has none is started from the copy.
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -75,10 +76,11 @@ class SavedPositions:
         self._group, self._admin, self._query, self._beginnings = group, admin, query, beginnings
         self._topic_ids: dict[str, str] = {}
         self._unsaved: dict[Place, tuple[str, int]] = {}
+        self._descriptions: Mapping[str, Future[Any]] = {}
 
     def begin(self, places: Collection[Place], missing: Collection[Place]) -> dict[Place, int]:
         """For a new assignment: where to start those of its places for which Kafka has no offset."""
-        self._topic_ids, saved = {}, {}
+        self._topic_ids, self._descriptions, saved = {}, {}, {}
         with suppress(Unavailable):
             self._topic_ids = self._admin.topic_ids({topic for topic, _ in places})
         if missing:
@@ -92,6 +94,17 @@ class SavedPositions:
             self._query(lambda session: session.execute(_NOTE_LOSS, [self._group, *map(list, zip(*lost, strict=True))]))
         starts = {**self._beginnings, **saved}
         return {place: starts[place] for place in missing if place in starts}
+
+    def remade_topics(self) -> list[str]:
+        """Those that have been deleted and made again since `begin`. It never waits, so it answers one call late."""
+        answers = self._descriptions
+        if not self._topic_ids or not all(answer.done() for answer in answers.values()):
+            return []
+        now = {name: str(answer.result().topic_id) for name, answer in answers.items() if not answer.exception()}
+        remade = [name for name, topic_id in now.items() if topic_id != self._topic_ids[name]]
+        self._topic_ids |= now
+        self._descriptions = self._admin.describe(self._topic_ids)
+        return remade
 
     def note(self, positions: Mapping[Place, int]) -> None:
         for place, position in positions.items():

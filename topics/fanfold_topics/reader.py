@@ -89,6 +89,8 @@ class Reader:
         if self._saved and (now := time.monotonic()) > self._save_at:
             self._save_at = now + _SAVE_SECONDS
             self._saved.save()
+            for topic in self._saved.remade_topics():
+                self._give_up(topic)
         first = self._client.poll(timeout)
         if first is None:
             return []
@@ -117,11 +119,22 @@ class Reader:
             log.warning("Kafka: %s", error.str())
             return False
         topic = message.topic() or self._topics[-1]
+        self._refuse(topic, error)
+        return False
+
+    def _refuse(self, topic: str, error: KafkaError) -> None:
         cause = obstacle(topic, "read", error)
         if self._on_refusal is None:
             raise Unavailable(cause) from KafkaException(error)
         self._on_refusal(topic, cause)
-        return False
+
+    def _give_up(self, topic: str) -> None:
+        """The client may never notice that a topic was made again. A new reader must read that from its start."""
+        beginnings = {(each.topic, each.partition): 0 for each in self._assigned if each.topic == topic}
+        self._assigned = [each for each in self._assigned if each.topic != topic]
+        self._lost_at |= dict.fromkeys(beginnings, time.time())
+        self.committed |= beginnings  # closing commits them
+        self._refuse(topic, KafkaError(KafkaError.UNKNOWN_TOPIC_OR_PART))
 
     def _step_over(self, place: Place, first: int) -> bool:
         """Whether the batch is new. Nothing tells where it ends, so each of its offsets is tried in turn."""
