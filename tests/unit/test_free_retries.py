@@ -1,13 +1,15 @@
-"""A step that is lost or handed back again and again slows down, and at last waits for a person."""
+"""A step that is lost or handed back goes first. If that goes on it slows down, and at last waits for a person."""
 
 import pytest
 
-from fanfold import Workflow
+from fanfold import Consumer, Workflow
 from fanfold.testing import simulate
 from fanfold.testing.driver import SimulationDriver
 from fanfold_consumers.errors import Returned
 from fanfold_orchestrator.core.messages import StepLost
+from fanfold_orchestrator.core.rules import windows
 from fanfold_orchestrator.core.rules.free_retries import MOST_IN_A_ROW
+from fanfold_orchestrator.engine import dispatcher
 from fanfold_schemas.ids import parse_step_id
 
 GROWING = [2, 4, 8, 16, *[30] * (MOST_IN_A_ROW - 8)]
@@ -60,3 +62,26 @@ def test_a_step_that_is_always_lost_is_sent_again_at_once_only_three_times(hande
     pauses_until_blocked(run)
     assert (run.status, round(run.elapsed)) == ("blocked", sum(GROWING))
     assert ("worker died" if worker_died else "skipped, deleted or never sent") in run.reason
+
+
+def test_lost_steps_do_not_wait_in_line_again(monkeypatch):
+    flow, begun = Workflow("crowd", input=list[int], owner="team", respond_within="1h"), []
+    shared, receive = Consumer("shared", owner="team", respond_within="1h"), SimulationDriver._receive
+
+    def each(number: int, ctx) -> None:
+        begun.append((ctx.node, ctx.attempt))
+
+    def lose_first_results(driver, record):
+        driver.now += 0.001
+        if not record.topic.endswith(".results") or len(begun) > 3:
+            return receive(driver, record)
+        headers = dict(record.headers)
+        return driver._inbox.append(StepLost(headers["run_id"], parse_step_id(headers["step_id"]), worker_died=True))
+
+    for name in "abcde":
+        flow.fanout(name=name, over="input", consumer=shared)(each)
+    monkeypatch.setattr(dispatcher, "_TURNS_AT_A_TIME", 1)
+    monkeypatch.setattr(windows, "_size", lambda *_: 1 if begun else 3)  # a smaller worker is left
+    monkeypatch.setattr(SimulationDriver, "_receive", lose_first_results)
+    assert simulate(flow, list(range(6))).status == "succeeded"
+    assert begun[:8] == [*[("a", 1)] * 3, *[("a", 2)] * 3, ("b", 1), ("c", 1)]

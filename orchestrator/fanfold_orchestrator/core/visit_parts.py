@@ -110,7 +110,7 @@ class QueueEntry:
 
     priority: int
     turn: float
-    """When it was last served."""
+    """When it was last served, or `queues.FIRST_TURN` while it has lost steps to send."""
     queue: str | None = None
     """None while it has nothing to dispatch."""
     bulk_action: BulkAction | None = None

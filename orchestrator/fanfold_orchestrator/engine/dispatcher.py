@@ -191,13 +191,14 @@ class _Refill:
             ready += make_items(self._store, unit, visit, count)
             unit.more_to_do |= len(ready) < wanted and queues.can_make_items(visit)
         calls = dispatch.form_calls(visit, ready, limit)
+        may_have_lost_more = visit.counts.ready > len(ready) and any(item.reason == "lost" for item in ready)
         if queue == queues.NO_WORKER_NEEDED:
             dispatch.start_children(unit, visit, [call[0] for call in calls])
         elif calls:
             dispatch.send_work(unit, visit, calls, self._windows[visit.consumer])
         self._items_left[queue] -= sum(map(len, calls))
         unit.more_to_do |= self._items_left[queue] <= 0
-        visit.dispatch.turn = unit.now
+        visit.dispatch.turn = queues.FIRST_TURN if may_have_lost_more else unit.now
         unit.touch_visit(visit)
         return len(calls)
 

@@ -2,7 +2,7 @@
 
 A suspicion first becomes a checkpoint, which notes the end offsets of the orchestrator's topics. It is reported only
 once the orchestrator has read up to them, so a result or a signal that was on time always wins. When that is slow,
-the unread results are looked through instead, so that one dead process does not put off the recovery from another.
+or a worker has died, the unread results are looked through instead, so that nothing puts off the recovery.
 """
 
 from collections import defaultdict
@@ -34,7 +34,6 @@ class _Checkpoint:
     suspects: set[StepLost]
     held_back: dict[str, TransactionOpen]
     """The runs that have records beyond those ends, which cannot be read yet."""
-    looked_ahead_at: float
     answered: set[StepLost] = field(default_factory=set)
     """Those whose results were seen among the unread ones."""
     unread: int = -1
@@ -51,6 +50,7 @@ class LostStepFinder:
         self._topics = names.signals, names.commands, names.results  # no trigger can overtake a timer
         self._held_back, self._shown = HeldBackRuns(settings), FaultSet(faults)
         self._checkpoint: _Checkpoint | None = None
+        self._look_ahead_at = 0.0
 
     @property
     def pending(self) -> bool:
@@ -68,17 +68,20 @@ class LostStepFinder:
                 return []
             ends, held = readable_ends(self._admin, self._topics)
             held_back = self._held_back.find(ends, held, catalog.token_secret(session) if held else b"")
-            self._checkpoint = _Checkpoint(now, ends, suspects, held_back, now)
+            self._checkpoint = _Checkpoint(now, ends, suspects, held_back)
         checkpoint = self._checkpoint
-        if not self._is_reached(checkpoint, now):
-            return [one for one in self._look_ahead(session, checkpoint, now) if one.run_id not in checkpoint.held_back]
+        is_reached, is_slow = self._is_reached(checkpoint, now), now >= checkpoint.at + _SLOW_CHECKPOINT_SECONDS
+        found: list[StepLost | TimerDue] = []
+        # A slow checkpoint that has been reached knows nothing of the workers that have died meanwhile.
+        if is_slow or (not is_reached and any(one.worker_died for one in checkpoint.suspects)):
+            found += self._look_ahead(session, checkpoint, now)
+        if not is_reached:
+            return [one for one in found if one.run_id not in checkpoint.held_back]
         self._checkpoint = None
         still = self._unattended(session, now).keys() if checkpoint.suspects else ()
-        found: list[StepLost | TimerDue] = [
-            *checkpoint.suspects.intersection(still),
-            *sweeps.due_timers(session, "waiting", checkpoint.at, self._outages.spans),
-            *sweeps.due_timers(session, "running", checkpoint.at, self._outages.spans),
-        ]
+        found += checkpoint.suspects.intersection(still)
+        found += sweeps.due_timers(session, "waiting", checkpoint.at, self._outages.spans)
+        found += sweeps.due_timers(session, "running", checkpoint.at, self._outages.spans)
         waiting = {one.run_id for one in found} & checkpoint.held_back.keys()
         self._shown.update({FaultSite("timers", run_id=run_id): checkpoint.held_back[run_id] for run_id in waiting})
         return [one for one in found if one.run_id not in waiting]
@@ -94,9 +97,9 @@ class LostStepFinder:
         return not unread
 
     def _look_ahead(self, session: Session, checkpoint: _Checkpoint, now: float) -> set[StepLost]:
-        if now < checkpoint.looked_ahead_at + _SLOW_CHECKPOINT_SECONDS:
+        if now < self._look_ahead_at:
             return set()
-        checkpoint.looked_ahead_at = now
+        self._look_ahead_at = now + _SLOW_CHECKPOINT_SECONDS
         suspects = (checkpoint.suspects | self._suspects(session, now)) - checkpoint.answered
         if not suspects or (lost := unanswered(self._admin, self._names, suspects)) is None:
             return set()

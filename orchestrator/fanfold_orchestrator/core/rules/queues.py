@@ -9,6 +9,9 @@ NO_WORKER_NEEDED = ""
 
 CHILDREN_AT_A_TIME = 256
 
+FIRST_TURN = 0.0
+"""Ahead of every visit of the same priority. A step that was lost has waited in line once already."""
+
 
 def queue_name(visit: Visit) -> str:
     generation = visit.owner

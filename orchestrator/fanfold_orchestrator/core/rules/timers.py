@@ -2,7 +2,7 @@
 
 from fanfold_orchestrator.core.messages import StepLost, TimerDue
 from fanfold_orchestrator.core.model import Item, Visit
-from fanfold_orchestrator.core.rules import admissions, free_retries, items, waits
+from fanfold_orchestrator.core.rules import admissions, free_retries, items, queues, waits
 from fanfold_orchestrator.core.unit_of_work import UnitOfWork
 from fanfold_schemas.durations import spoken
 
@@ -30,6 +30,7 @@ def apply_loss(unit: UnitOfWork, loss: StepLost) -> None:
         item.losses += loss.worker_died
         _give_up_step(item)
         items.note_failure(unit, visit, item, "lost", "Its worker died." if loss.worker_died else vanished)
+        visit.dispatch.turn = queues.FIRST_TURN
         free_retries.retry(unit, visit, item)
 
 
