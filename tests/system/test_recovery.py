@@ -65,7 +65,7 @@ def test_a_frozen_orchestrator_is_replaced_and_does_no_harm_when_it_wakes(cluste
 
 
 @pytest.mark.slow
-def test_results_are_applied_while_the_group_still_waits_for_a_dead_orchestrator(cluster):
+def test_results_and_commands_are_applied_while_the_group_still_waits_for_a_dead_orchestrator(cluster):
     dead = cluster.spawn("orchestrator", env=cluster.env | {"FANFOLD_KAFKA_SESSION_TIMEOUT_MS": "280000"})
     flow, gate = Workflow("gated", input=list[int], owner="team", respond_within="1h"), threading.Event()
 
@@ -79,8 +79,12 @@ def test_results_are_applied_while_the_group_still_waits_for_a_dead_orchestrator
     group, places = cluster.names.group("orchestrator"), cluster.admin.places([cluster.names.results])
     run = cluster.client.trigger(flow, list(range(6)))
     offsets = until(lambda: cluster.admin.committed(group, places))
+    cluster.client.pause(run)
+    until(lambda: cluster.admin.committed(group, cluster.admin.places([cluster.names.commands])))
     cluster.kill(dead)
     cluster.orchestrator()
+    cluster.orchestrator()
+    cluster.client.resume(run)
     gate.set()
     assert cluster.client.wait(run, timeout=60).status == "succeeded"
     assert cluster.client.output(run, "each") == list(range(6))

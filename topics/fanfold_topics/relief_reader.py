@@ -1,4 +1,4 @@
-"""Goes on reading a topic while a group's rebalance waits for a dead member, which stops every other member too."""
+"""Goes on reading topics while a group's rebalance waits for a dead member, which stops every other member too."""
 
 import math
 import time
@@ -38,8 +38,8 @@ class ReliefReader:
         if not self._places or time.monotonic() < self._due_at:
             return []
         if self._client is None:
-            # Where the group has lost its offset, only its own reader knows what is new.
-            required = {"group.id": self._group, "enable.auto.commit": False, "auto.offset.reset": "latest"}
+            # Where the group has no offset, only its own reader knows what comes next, and no record may overtake that.
+            required = {"group.id": self._group, "enable.auto.commit": False, "auto.offset.reset": "error"}
             self._client = make_client(Consumer, self._settings, UNGROUPED, required)
         if not self._is_reading:
             self._client.assign([TopicPartition(*place) for place in self._places])

@@ -73,6 +73,8 @@ class Orchestrator:
         self._gate: RestoreGate | None = None
         self._closed_topics: dict[str, Cause] = {}
         self._results: list[Place] = []
+        self._repeatable: list[Place] = []
+        """What moves the runs that are under way. New ones wait for a rebalance to end."""
         self._running = self._backlog = False
         self._incidents = IncidentLog()
         self.ready = threading.Event()
@@ -139,7 +141,7 @@ class Orchestrator:
                     saved=saved,
                     watch=TopicWatch(admin),
                     on_refusal=on_refusal,
-                    repeatable=self._results,
+                    repeatable=self._repeatable,
                     gives_way=names.triggers,  # so that a flood of runs does not outgrow the windows and the cache
                 )
                 reader.mark = gate.marks.mark
@@ -161,8 +163,10 @@ class Orchestrator:
 
     def _register(self, database: Database) -> None:
         settings = self._settings
-        partitions = Admin(settings).provision(consumer_topics(settings, ORCHESTRATOR))[self._names.results]
-        self._results = [(self._names.results, number) for number in range(partitions)]
+        names, counts = self._names, Admin(settings).provision(consumer_topics(settings, ORCHESTRATOR))
+        topics, partitions = (names.results, names.commands, names.signals), counts[names.results]
+        self._repeatable = [(topic, number) for topic in topics for number in range(counts[topic])]
+        self._results = self._repeatable[:partitions]
         owner, respond_within = settings.owner or "", settings.respond_within or 0
         database.patiently(
             lambda session: register_orchestrator(session, owner, respond_within, partitions), self._stopping.is_set
