@@ -58,3 +58,17 @@ def note(path: str) -> list[str]:
         time.sleep(600)
     print("noted")
     return sorted(f"{name}={value}" for name, value in os.environ.items() if name.endswith("DATABASE_URL"))
+
+
+meeting = Workflow("meeting", input=list[str], **OWNED)
+
+
+@meeting.fanout(over="input")
+def meet(guest_list: str) -> int:
+    """With a guest list, it waits for another call to sign it."""
+    if guest_list:
+        with open(guest_list, "a") as file:
+            file.write("x")
+        while os.path.getsize(guest_list) < 2:
+            time.sleep(0.02)
+    return os.getpid()

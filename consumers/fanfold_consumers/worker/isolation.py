@@ -6,6 +6,7 @@ its `_ChildClock` again and again, and then with the Result.
 
 import json
 import logging
+import math
 import os
 import signal
 import subprocess
@@ -46,6 +47,8 @@ POOL_SIZE = max(4, os.cpu_count() or 1)
 _TICK = 0.05
 _FENCE_SECONDS = 0.2
 """How long a fenced child has to report that it is in the middle of an effect, before it is killed."""
+_SLOW_SECONDS = 1.0
+"""About what a process takes to start. Steps that wait behind a quicker call are done sooner without another."""
 _OTHER_CODE = b"other code"
 """A child's answer if the app that it has just loaded does not fit the version that its worker serves."""
 _SPENT = b"spent"
@@ -83,8 +86,8 @@ class ProcessPool:
         self._graphs = services.app.graphs
         self._settings = services.settings
         # Handlers that ask for isolation are bounded by their consumers' slots. Steps that are isolated only
-        # because they may have crashed a worker need a bound of their own.
-        self._suspects = threading.Semaphore(POOL_SIZE)
+        # because they may have crashed a worker need a bound of their own, which slow calls widen.
+        self._suspects, self._further_places = threading.Semaphore(1), threading.Semaphore(POOL_SIZE - 1)
         self._idle: list[_ChildProcess] = []
         self._alive: set[_ChildProcess] = set()
         # A child dies with the thread that started it, so that thread must last.
@@ -147,8 +150,12 @@ class ProcessPool:
 
     def _follow(self, child: _ChildProcess, invocation: Invocation, execution: Execution) -> bytes | None:
         """Mirror the child's clock for the watchdog. Returns its result, or None when it is to be killed."""
-        connection, fenced_at, protected = child.connection, 0.0, False
+        connection, fenced_at, protected, slow_at = child.connection, 0.0, False, None
         while True:
+            if slow_at and time.monotonic() > slow_at:
+                slow_at = math.inf
+                if not execution.handler.isolate and self._further_places.acquire(blocking=False):
+                    self._suspects.release()
             if connection.poll(_TICK):
                 message = connection.recv_bytes()
                 if RESULT.holds(message) or message == _OTHER_CODE:
@@ -157,7 +164,8 @@ class ProcessPool:
                 if message == _SPENT:
                     child.is_spent = True
                     continue
-                deadline, protected, execution.calls_in_flight, printed = json.loads(message)
+                deadline, protected, is_in_flight, printed = json.loads(message)
+                execution.calls_in_flight, slow_at = int(is_in_flight), slow_at or time.monotonic() + _SLOW_SECONDS
                 if printed is not None:
                     execution.printed = bytearray(printed.encode())
                 invocation.start_clock(execution)  # for the result's times; the child knows the real deadline
