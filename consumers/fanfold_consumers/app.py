@@ -155,4 +155,4 @@ class App:
     code: str = ""
     """A digest of its own modules, if a refresh can skip any of its items."""
     source: str = ""
-    """In a worker's process: a digest of those modules' files alone, so all the workers of one checkout share it."""
+    """In a worker's process or a deploy: a digest of those modules' files alone, the same for all of one checkout."""

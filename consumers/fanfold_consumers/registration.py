@@ -32,6 +32,8 @@ _CURRENT = "SELECT w.name, g.version FROM ns.workflows w JOIN ns.graphs g ON g.h
 _GRAPH = "INSERT INTO ns.graphs (hash, workflow, spec, version) VALUES (%s, %s, %b, %s) ON CONFLICT DO NOTHING"
 _VERSION = "INSERT INTO ns.versions (id, workflow, graph, declaration) VALUES (%s, %s, %s, %b) ON CONFLICT DO NOTHING"
 _DEPLOYED = "UPDATE ns.versions SET deployed_at = ns.now(), deployed_by = %s WHERE id = %s"
+_NEW_SOURCE = "INSERT INTO ns.sources VALUES (%s) ON CONFLICT DO NOTHING"
+_DEPLOYED_SOURCE = "INSERT INTO ns.sources VALUES (%s) ON CONFLICT (digest) DO UPDATE SET deployed_at = ns.now()"
 _WORKFLOW = """
     INSERT INTO ns.workflows (name, graph, retain) VALUES (%s, %s, %s)
     ON CONFLICT (name) DO UPDATE SET graph = excluded.graph, retain = excluded.retain, registered_at = ns.now()"""
@@ -92,6 +94,8 @@ def register(
             current = dict(session.rows(_CURRENT, [list(app.graphs)]))
             chosen = _to_make_current(session, app, registrant, current)
             renames.check_subscribers(session, app, chosen, names)
+            if app.source and registrant != "guest":  # as with versions, an old worker's restart undoes no deploy
+                session.execute(_NEW_SOURCE if registrant == "worker" else _DEPLOYED_SOURCE, [app.source])
             owned = {each.name for name in chosen for each in app.declarations[name].consumers if registrant != "guest"}
             for name, (owner, respond_within, *rest) in policies.items():
                 sql = _CONSUMER_AND_POLICY if name in owned else _CONSUMER

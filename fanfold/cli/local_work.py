@@ -12,13 +12,11 @@ from fanfold.cli.following import as_it_is, finish_before_refresh, pause_interru
 from fanfold.cli.projections import say_projection
 from fanfold.cli.terminal import say, write, write_json
 from fanfold.client.completion import RunFailed
-from fanfold.client.operation import run_sync
 from fanfold.environment import owned_locally
 from fanfold.presentation.formats import duration_text
 from fanfold.presentation.messages import error_text
 from fanfold.queries.runs import RunView
 from fanfold.queries.usage import usage_text
-from fanfold.queries.versions import differing_workers
 from fanfold.services.stack import ServiceStack
 from fanfold_schemas.errors import FanfoldError, NotFound
 
@@ -64,8 +62,6 @@ class WorkingClient(CommandClient):
     def see_through(self, generations: Mapping[str, int | None]) -> list[RunView]:
         """Follow these runs until they end or block, if this client serves them. Raises if one has not succeeded."""
         if self._serving is None:
-            for cause in run_sync(self.backend.read(differing_workers)):
-                say(str(cause))
             self.say_how_to_continue(list(generations))
             return []
         for run_id in (

@@ -64,6 +64,7 @@ def deploy(
     With `version`, it is a workflow's name, and that version must have been seen before. `dry_run` only reports.
     """
     from fanfold.workflow.loader import app_of, load_app
+    from fanfold_consumers.step.app_code import source_of
 
     if version is not None:
         if not isinstance(app, str):
@@ -71,6 +72,7 @@ def deploy(
         loaded = yield from backend.read(lambda session: _stored_app(session, app, version))
     else:
         loaded = load_app(app) if isinstance(app, str) else app_of(*(app if isinstance(app, Sequence) else [app]))
+        loaded.source = source_of(loaded)
     owner = local_user() if backend.uses_local_servers else None
     return deploy_app(loaded, backend.settings, backend.database, owner, dry_run, by)
 

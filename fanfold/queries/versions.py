@@ -44,11 +44,11 @@ _WORKERS = """
     WHERE s.value -> 'versions' ? %(workflow)s::text AND (%(trials)s OR s.value ->> 'trial' = '')"""
 _EARLIER_SOURCES = """
     SELECT workflow, array_agg(DISTINCT id) FROM (
-        SELECT w.id, v.key AS workflow, s.value ->> 'source' AS source, first_value(s.value ->> 'source') OVER (
-            PARTITION BY s.key, v.key, v.value ORDER BY w.started_at DESC) AS latest
+        SELECT w.id, v.key AS workflow, source_deployed_at,
+               max(source_deployed_at) OVER (PARTITION BY s.key, v.key, v.value) AS latest
         FROM ns.live_workers w, jsonb_each(w.serving) s, jsonb_each_text(s.value -> 'versions') v
-        WHERE s.value ->> 'trial' = '' AND s.value ->> 'source' <> ''
-    ) serving WHERE source <> latest GROUP BY workflow ORDER BY workflow"""
+        WHERE s.value ->> 'trial' = ''
+    ) serving WHERE source_deployed_at < latest GROUP BY workflow ORDER BY workflow"""
 
 
 @dataclass(frozen=True)

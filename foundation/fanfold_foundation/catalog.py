@@ -74,20 +74,22 @@ def older_versions(session: Session, named: Sequence[str]) -> frozenset[str]:
     return frozenset([*named, *(version for (version,) in session.rows(_UP_TO, [own]))])
 
 
-def share_of(session: Session, served: Mapping[str, Any], current: Collection[str]) -> WorkerShare:
+def share_of(
+    session: Session, served: Mapping[str, Any], deployed_at: float | None, current: Collection[str]
+) -> WorkerShare:
     """`served` is what a heartbeat says of one consumer, and `current` holds the current versions."""
     versions = served.get("versions", {})
     found = (graph_of_version(session, version) for version in versions.values())
     graphs = {graph.workflow: graph for graph in found if graph}
     offer = Offer(graphs, served.get("trial", ""), served.get("code", ""), frozenset(served.get("only", ())))
     outdated = frozenset(workflow for workflow, version in versions.items() if version not in current)
-    return WorkerShare(served["slots"], served["partitions"], offer, outdated)
+    return WorkerShare(served["slots"], served["partitions"], offer, outdated, deployed_at)
 
 
 def worker_shares(session: Session, consumer: str) -> list[WorkerShare]:
-    sql = f"""SELECT serving -> %(name)s::text, {CURRENT_VERSIONS} FROM ns.live_workers
+    sql = f"""SELECT serving -> %(name)s::text, source_deployed_at, {CURRENT_VERSIONS} FROM ns.live_workers
               WHERE serving ? %(name)s::text ORDER BY id"""
-    return [share_of(session, served, current) for served, current in session.rows(sql, {"name": consumer})]
+    return [share_of(session, *row) for row in session.rows(sql, {"name": consumer})]
 
 
 def current_graph(session: Session, workflow: str) -> GraphSpec | None:

@@ -1,5 +1,6 @@
 """Which workers may take a step. The orchestrator, the workers and the queries all ask here."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -52,6 +53,8 @@ class WorkerShare:
     offer: Offer
     outdated: frozenset[str] = frozenset()
     """The workflows of which it has another version than the current one."""
+    deployed_at: float | None = None
+    """Of its app's files, if they are known."""
 
     def stands_in(self, graph: GraphSpec) -> bool:
         """Whether its code is neither that of a run of `graph` nor the current one."""
@@ -70,12 +73,23 @@ def takers(
 
     No worker adds a field to an older run's outputs while another is at work that would drop it in a later step. And
     one that stays from before a deploy gives way on newer runs, which it would serve with its older prompts and bugs.
+    If that deploy kept the version, it gives way on all.
     """
     able = [share for share in shares if share.offer.obstacle(graph, node, trial, replay) is None]
     able = [share for share in able if share.offer.trial] or able
     able = [share for share in able if node in share.offer.graphs[graph.workflow].by_name] or able  # for a score
     able = _preferring(able, lambda share: not writes_more(graph, share.offer.graphs[graph.workflow], node))
-    return _preferring(able, lambda share: not share.stands_in(graph))
+    return _latest_deployed(_preferring(able, lambda share: not share.stands_in(graph)), graph.workflow)
+
+
+def _latest_deployed(shares: list[WorkerShare], workflow: str) -> list[WorkerShare]:
+    """Of each version, since an edit to a prompt or to a handler's body makes no new one."""
+    versions = [share.offer.graphs[workflow].version for share in shares]
+    latest = dict.fromkeys(versions, 0.0)
+    for share, version in zip(shares, versions, strict=True):
+        if share.partitions and share.deployed_at:
+            latest[version] = max(latest[version], share.deployed_at)
+    return [one for one, own in zip(shares, versions, strict=True) if (one.deployed_at or math.inf) >= latest[own]]
 
 
 def _preferring(shares: list[WorkerShare], is_better: Callable[[WorkerShare], bool]) -> list[WorkerShare]:

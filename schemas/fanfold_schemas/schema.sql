@@ -37,6 +37,10 @@ CREATE TABLE ns.versions (
 CREATE INDEX ON ns.versions (workflow);
 GRANT INSERT, UPDATE ON ns.versions TO fanfold_worker;
 
+-- The digests of apps' files. Of the workers of one version, those whose files were deployed last get the steps.
+CREATE TABLE ns.sources (digest text PRIMARY KEY, deployed_at float8 NOT NULL DEFAULT ns.now());
+GRANT INSERT, UPDATE ON ns.sources TO fanfold_worker;
+
 CREATE TABLE ns.workflows (
     name text PRIMARY KEY,
     graph text NOT NULL,  -- of the current version
@@ -110,14 +114,17 @@ CREATE TABLE ns.workers (
     stopped boolean NOT NULL DEFAULT false,
     -- By consumer: {"slots": calls at a time, "partitions": [owned now], "versions": {workflow: version},
     -- "trial": the only one that it serves, if any, "needed_at": when it last saw work, if it must take turns,
-    -- "source": a digest of its app's files, "replays": the replayed calls that it holds, if any}.
+    -- "replays": the replayed calls that it holds, if any}.
     serving jsonb NOT NULL DEFAULT '{}',
     beaten_at float8 NOT NULL DEFAULT ns.now(),
-    steady_since float8 NOT NULL DEFAULT ns.now()  -- since when no gap between its beats has been a third of its timeout
+    steady_since float8 NOT NULL DEFAULT ns.now(),  -- since when no gap between its beats has been a third of its timeout
+    source text NOT NULL DEFAULT ''  -- the digest of its app's files, if it has a process of its own
 );
 
 CREATE VIEW ns.live_workers AS
-SELECT id, host, pid, started_at, expires_at, serving FROM ns.workers WHERE NOT stopped AND expires_at > ns.now();
+SELECT id, host, pid, started_at, expires_at, serving,
+       (SELECT deployed_at FROM ns.sources WHERE digest = source) AS source_deployed_at
+FROM ns.workers WHERE NOT stopped AND expires_at > ns.now();
 
 -- A range of one work record's steps.
 CREATE TABLE ns.claims (

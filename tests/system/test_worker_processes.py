@@ -12,6 +12,7 @@ from harness import until
 from fanfold import FanfoldError
 from fanfold.services.stack import ServiceStack
 from fanfold.workflow.loader import load_workflow
+from fanfold_orchestrator.core.rules import work
 
 APP = Path(__file__).parents[1] / "apps" / "worker_processes.py"
 
@@ -102,35 +103,48 @@ def test_the_stack_serves_restarts_and_keeps_stdout_clean(cluster, tmp_path, cap
 
 
 @pytest.mark.slow
-def test_workers_that_differ_only_in_a_prompt_are_named(cluster):
+def test_of_workers_that_differ_only_in_a_prompt_the_last_deployed_get_the_steps(cluster):
     def warnings():
         findings = json.loads(cluster.cli("doctor", "--json").stdout)["findings"]
         return [each["cause"]["code"] for each in findings if each["check"] == "versions" and each["cause"]]
 
-    def start_worker(count):
-        worker = cluster.spawn("worker", "app.py")
-        until(lambda: len(live_workers(cluster)) == count)
-        return worker
+    def checkout(prompt):
+        (folder := cluster.folder / prompt).mkdir()
+        (folder / "prompts.py").write_text(f"PROMPT = {prompt!r}")
+        (folder / "app.py").write_text(
+            "from fanfold import Workflow\nfrom prompts import PROMPT\n"
+            "flow = Workflow('mine', input=list[int], owner='tests', respond_within='1h')\n"
+            "@flow.fanout(over='input')\ndef say(number: int) -> str:\n    return PROMPT\n"
+        )
+        return folder
 
-    (cluster.folder / "app.py").write_text(
-        "from fanfold import Workflow\nfrom prompts import PROMPT\n"
-        "flow = Workflow('mine', owner='tests', respond_within='1h')\n"
-        "@flow.task\ndef say() -> str:\n    return PROMPT\n"
-    )
-    (cluster.folder / "prompts.py").write_text("PROMPT = 'old'")
-    cluster.orchestrator()
-    old = [start_worker(1), start_worker(2)]
-    cluster.client.run("mine", run_id="r", timeout=60)
-    assert warnings() == []
+    def prompts_used(workers):
+        sql = "SELECT jsonb_array_length(serving -> 'mine.say' -> 'partitions') AS count FROM ns.live_workers"
+        until(lambda: [row["count"] for row in cluster.sql(sql)] == [2 // workers] * workers)
+        orchestrator = cluster.orchestrator()  # a new one knows the workers as they are now
+        said = cluster.client.run("mine", list(range(200)), timeout=60)["say"]
+        orchestrator.stop()
+        return set(said)
 
-    old_ids = [row["id"] for row in cluster.sql("SELECT id FROM ns.live_workers")]
-    (cluster.folder / "prompts.py").write_text("PROMPT = 'the new one'")
-    start_worker(3)
-    assert warnings() == ["workers_differ"]
-    said = cluster.cli("rerun", "r", "--from", "say").stderr
-    assert [each in said for each in old_ids] == [True, True]
+    old, new = checkout("old"), checkout("new")
+    first = cluster.spawn("worker", "app.py", cwd=old)
+    assert (prompts_used(1), warnings()) == ({"old"}, [])
+    cluster.spawn("worker", "app.py", cwd=new)
+    assert (prompts_used(2), warnings()) == ({"new"}, ["workers_differ"])
 
-    for worker in old:
-        worker.terminate()
-    until(lambda: len(live_workers(cluster)) == 1)
-    assert warnings() == []
+    first.terminate()
+    first.wait(30)
+    assert (prompts_used(1), warnings()) == ({"new"}, [])
+    cluster.spawn("worker", "app.py", cwd=old)
+    assert prompts_used(2) == {"new"}, "a restart undoes no deploy"
+    assert cluster.cli("deploy", "app.py", cwd=old).returncode == 0
+    assert prompts_used(2) == {"old"}
+
+
+def test_suspects_share_one_process_unless_they_are_slow(cluster, monkeypatch):
+    monkeypatch.setattr(work, "LOSSES_BEFORE_ISOLATION", 0)
+    flow = load_workflow(f"{APP}:meeting")
+    client = cluster.serve(flow)
+    [pid] = set(client.run(flow, [""] * 8, timeout=60)["meet"])
+    assert pid != os.getpid()
+    assert len(set(client.run(flow, [str(cluster.folder / "guests")] * 2, timeout=60)["meet"])) == 2

@@ -108,6 +108,17 @@ def test_a_worker_from_before_a_deploy_gives_way_on_newer_runs():
     assert stale in takers([stale, WorkerShare(1, [], Offer(new))], new["quotes"], "price", "")
 
 
+def test_among_workers_of_one_version_the_files_that_were_deployed_last_win():
+    old, new = (app_of(quotes(retain=retain)).graphs for retain in ("1d", "2d"))
+    first, second, unknown = (WorkerShare(1, [0], Offer(old), deployed_at=at) for at in (1, 2, None))
+    joining, other_version = (
+        WorkerShare(1, [], Offer(old), deployed_at=3),
+        WorkerShare(1, [0], Offer(new), deployed_at=4),
+    )
+    shares = [first, second, unknown, joining, other_version]
+    assert takers(shares, old["quotes"], "price", "") == shares[1:]
+
+
 def test_a_worker_that_is_kept_for_older_runs_takes_no_others_even_when_alone():
     old, new = (app_of(quotes(retain=retain)).graphs for retain in ("1d", "2d"))
     kept = WorkerShare(1, [0], Offer(old, only=frozenset([old["quotes"].version])), frozenset(old))

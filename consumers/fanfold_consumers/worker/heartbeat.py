@@ -22,7 +22,8 @@ from fanfold_schemas.routing import Offer
 # An unchanged `serving` is left as it is, because a long one would be written to the log again at each beat.
 _BEAT = """
     WITH beat AS (
-        INSERT INTO ns.workers AS old (id, host, pid, expires_at, serving) VALUES (%s, %s, %s, ns.now() + %s, %s::jsonb)
+        INSERT INTO ns.workers AS old (id, host, pid, expires_at, serving, source)
+        VALUES (%s, %s, %s, ns.now() + %s, %s::jsonb, %s)
         ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at, beaten_at = excluded.beaten_at,
             steady_since = CASE WHEN 3 * (excluded.beaten_at - old.beaten_at) < old.expires_at - old.beaten_at
                                 THEN old.steady_since ELSE excluded.beaten_at END,
@@ -96,7 +97,7 @@ class Heartbeat:
         services = self._services
         serving = self._serving()
         row = [services.worker_id, socket.gethostname(), os.getpid(), services.settings.worker_timeout, serving]
-        controls = session.rows(_BEAT, row)
+        controls = session.rows(_BEAT, [*row, services.app.source])
         paused = {name for name, is_paused, _ in controls if is_paused}
         self.beaten_at = now = time.monotonic()
         unseated = self._seating.without_seat(session)
@@ -136,7 +137,6 @@ class Heartbeat:
                     "versions": {name: graph.version for name, graph in self._offers[consumer].graphs.items()},
                     "trial": self._offers[consumer].trial,
                     "code": self._services.app.code,
-                    "source": self._services.app.source,
                     "needed_at": needed,
                     **({"only": sorted(only)} if (only := self._offers[consumer].only) else {}),
                     **({"replays": replaying} if replaying else {}),

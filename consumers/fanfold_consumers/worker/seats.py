@@ -19,7 +19,7 @@ _CONTENDED = """
     SELECT c.name, c.partitions, ns.now(), jsonb_agg(jsonb_build_array(
         w.id, code, coalesce((s.value ->> 'needed_at')::float8, 0)) ORDER BY w.started_at, w.id)
     FROM ns.live_workers w, jsonb_each(w.serving) s JOIN ns.consumers c ON c.name = s.key,
-         md5(concat(s.value -> 'versions', s.value -> 'trial', s.value -> 'only')) code
+         md5(concat(s.value -> 'versions', s.value -> 'trial', s.value -> 'only', w.source_deployed_at)) code
     WHERE c.name = ANY (%s) AND (SELECT count(*) FROM ns.live_workers) > (SELECT min(partitions) FROM ns.consumers)
     GROUP BY c.name HAVING count(*) > c.partitions AND count(DISTINCT code) > 1"""
 

@@ -126,13 +126,12 @@ class CurrentVersionUnserved(Cause, code="current_version_unserved"):
 class WorkersDiffer(Cause, code="workers_differ"):
     workflow: str
     earlier: list[str]
-    """The workers whose source is not that of the one which started last."""
+    """The workers whose files are not those that were deployed last."""
 
     def __str__(self) -> str:
         return (
-            f"The workers of {self.workflow} have one version but different source files, so steps may run with either "
-            f"code. Stop the unwanted ones. These differ from the last to start: "
-            f"{some_of(self.earlier[:3], len(self.earlier))}."
+            f"Some workers of {self.workflow} get no steps, since others of the same version have source files that "
+            f"were deployed later: {some_of(self.earlier[:3], len(self.earlier))}. Stop them, or deploy their code."
         )
 
 
