@@ -42,5 +42,5 @@ def caveats_of(found: Projection) -> list[str]:
 def _row(name: str, estimate: Estimate | None, text: Callable[[float], str | None]) -> tuple[str | None, ...]:
     if estimate is None:
         return name, "unknown", "unknown"
-    high = "or more" if estimate.high is None else f"to {text(estimate.high)}"
-    return name, text(estimate.expected), f"{text(estimate.low)} {high}"
+    low, high = text(estimate.low), None if estimate.high is None else text(estimate.high)
+    return name, text(estimate.expected), "" if low == high else f"{low} to {high}" if high else f"{low} or more"

@@ -58,7 +58,7 @@ def test_a_cancel_is_in_the_activity_and_a_pause_is_said_once(served, http):
     assert served.client.get(run).why == "Paused."
     http.post("/do/run", data={"run_id": run, "action": "cancel", "why": "sent twice"}).raise_for_status()
     activity = text_of(http.get("/run", params={"id": run})).partition("Activity")[2]
-    assert re.match(r" Cancel \S+ \(console\): sent twice .* Pause ", activity), activity
+    assert re.match(r" Cancel by \S+ \(console\): sent twice .* Pause ", activity), activity
 
 
 def test_why_says_each_cause_once(served):

@@ -192,6 +192,7 @@ WORKERS_OWN = {
     "group_positions",
     "known_subscribers",
     "schedules",
+    "sources",
     "stored_files",
     "subjects",
     "subscriptions",
