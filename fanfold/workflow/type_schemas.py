@@ -1,9 +1,10 @@
 """Annotations as codecs and JSON Schemas, and what those schemas say."""
 
+import copy
 import functools
 import operator
 from collections import abc
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import PydanticUserError
@@ -48,10 +49,24 @@ def codec_for(annotation: Any) -> Codec:
 
 
 def schema_of(annotation: Any, mode: Literal["validation", "serialization"]) -> Schema:
+    if _is_built_in(annotation):
+        return copy.deepcopy(_built_in_schema(annotation, mode))
     try:
         return codec_for(annotation).json_schema(mode)
     except PydanticUserError as error:
         raise _not_json(annotation, error) from None
+
+
+def _is_built_in(annotation: Any) -> bool:
+    """Such an annotation means the same wherever it is written, and most nodes have one."""
+    if get_origin(annotation) in (list, dict):
+        return all(map(_is_built_in, get_args(annotation)))
+    return any(annotation is each for each in (Any, None, NoneType, str, int, float, bool))
+
+
+@functools.cache
+def _built_in_schema(annotation: Any, mode: Literal["validation", "serialization"]) -> Schema:
+    return Codec(annotation).json_schema(mode)
 
 
 def _not_json(annotation: Any, error: PydanticUserError | PydanticUndefinedAnnotation) -> WorkflowError:
