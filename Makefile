@@ -7,15 +7,25 @@ NEWEST ?= 3.15
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-slow test-console unit stub diagrams browser soak fuzz test-deployment test-kubernetes test-libraries test-real-model test-budget test-deferred test-faults test-s3 test-registry test-logins test-lowest test-newest chaos demo bench clean
+.PHONY: test lint servers bytecode test-slow test-console unit stub diagrams browser soak fuzz test-deployment test-kubernetes test-libraries test-real-model test-budget test-deferred test-faults test-s3 test-registry test-logins test-lowest test-newest chaos demo bench clean
 
-test: $(INSTALLED) browser
+test: $(INSTALLED)
+	$(MAKE) -j4 lint browser servers bytecode
+	$(BIN)/pytest -n 4 --dist worksteal -m "not slow"
+
+lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy --cache-dir .mypy_cache/behind-stub fanfold/client/clients.py
+	$(BIN)/mypy fanfold/client/clients.py
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 4 --dist worksteal -m "not slow"
+
+servers: $(INSTALLED)
+	$(BIN)/fanfold local start
+
+# Else each of pytest's processes would compile the same modules at the same time.
+bytecode: $(INSTALLED)
+	$(BIN)/pytest --collect-only -qqq
 
 test-slow: $(INSTALLED) browser
 	$(BIN)/pytest -n 3 -m slow
@@ -47,7 +57,7 @@ soak: $(INSTALLED)
 
 fuzz: $(INSTALLED)
 	FUZZ_SCALE=20 FUZZ_SEED=$${FUZZ_SEED:-$$(date +%s)} $(BIN)/pytest -l --timeout 3600 \
-		tests/unit/test_fuzz_decoding.py tests/unit/test_value_properties.py tests/integration/test_fuzz.py
+		tests/properties/test_fuzz_decoding.py tests/properties/test_value_properties.py tests/integration/test_fuzz.py
 
 test-deployment: $(INSTALLED)
 	$(BIN)/pytest --timeout 900 tests/deployment/slow_*.py
@@ -77,8 +87,9 @@ test-registry: $(INSTALLED)
 test-logins: $(INSTALLED)
 	$(BIN)/pytest --timeout 600 tests/deployment/slow_logins.py
 
-# Besides the unit tier, these reach the services, the command, the API, the console, tables, tracing and reloading.
-BOUNDS_TESTS ?= tests/unit $(patsubst %,tests/integration/test_%.py,api doctor exports http_client schema_registry) \
+# Besides the tests with no servers, these reach the services, the command, the API, the console, tables, tracing and reloading.
+BOUNDS_TESTS ?= tests/unit tests/properties tests/source \
+	$(patsubst %,tests/integration/test_%.py,api doctor effect_doubt exports http_client loop_timeouts registry_formats schema_registry) \
 	tests/integration/test_console_pages.py::test_a_letters_buttons_are_its_remedies \
 	tests/system/test_docs.py::test_the_readmes_commands_run_its_workflow \
 	tests/system/test_docs.py::test_both_kinds_of_model_answer \
@@ -112,7 +123,8 @@ clean:
 	find . -name __pycache__ -prune -exec rm -rf {} +
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev,examples,registry]'
+	$(BIN)/pip install --quiet -c constraints.txt uv
+	$(BIN)/uv pip install --quiet --python .venv -c constraints.txt -e '.[dev,examples,registry]'
 	touch $@
 
 $(LIBRARIES)/.installed: pyproject.toml constraints.txt tests/libraries/requirements.txt

@@ -17,6 +17,11 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.collect()
+    gc.freeze()  # pytest goes on to collect five times more
+
+
 @pytest.fixture(scope="session")
 def servers():
     with reusing_schemas(endpoints := LocalServers().start()):

@@ -288,6 +288,7 @@ def test_a_replay_reads_records_again_while_the_worker_stays_up(cluster):
     assert client.letters() == []
 
 
+@pytest.mark.slow
 def test_a_thousand_async_waits_share_a_few_threads(cluster):
     flow = Workflow("approval", **OWNED)
     flow.wait("review", payload=Verdict, edges={"yes": END, "no": END})

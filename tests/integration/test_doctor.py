@@ -3,6 +3,7 @@
 import json
 import socket
 
+import pytest
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 from harness import until
 from psycopg.conninfo import conninfo_to_dict
@@ -37,6 +38,7 @@ def wrong(settings, check=None):
     return [it for it in found if it.status != "ok" and check in (None, it.check)]
 
 
+@pytest.mark.slow
 def test_it_follows_the_services_from_none_to_too_many(cluster):
     cluster.client.trigger(flow)
     done = cluster.cli("doctor")

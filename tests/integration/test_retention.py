@@ -179,6 +179,7 @@ def test_what_must_stay_stays(cluster):
     assert {run.id for run in client.runs()} == reasons.keys()
 
 
+@pytest.mark.slow
 def test_retention_passes_the_runs_that_must_stay_and_spares_other_workflows(cluster):
     brief, lasting = Workflow("brief", input=bool, retain="1s", **OWNED), Workflow("lasting", **OWNED)
     audit = Consumer("audit", **OWNED)

@@ -1,5 +1,6 @@
 """Statistics by the minute are added together as they age."""
 
+import pytest
 from harness import until
 
 from fanfold_orchestrator.store import stats
@@ -8,6 +9,7 @@ from fanfold_schemas.stats import BUCKETS
 DAY = 24 * 60
 
 
+@pytest.mark.slow
 def test_old_minutes_are_merged_and_every_total_is_kept(cluster, monkeypatch):
     monkeypatch.setattr(stats, "_ROWS_AT_A_TIME", 2500)
     minutes = f"""(SELECT ns.now()::int8 / 60 - age FROM generate_series(0, 100 * {DAY}, 41) age

@@ -12,6 +12,7 @@ from fanfold.console.server import serving
 from fanfold.http_api.access import Access
 
 
+@pytest.mark.slow
 def test_each_interface_sees_progress_and_then_the_end(cluster):
     flow, turns = Workflow("watched", input=list[int], owner="ml", respond_within="1h"), threading.Semaphore(0)
 

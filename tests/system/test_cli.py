@@ -96,6 +96,7 @@ def test_a_blocked_run_is_finished_with_no_standing_services(fanfold, cluster):
     assert (elsewhere.returncode, cluster.client.output("my $run")) == (0, {"join": "É1 BAD1"}), elsewhere.stderr
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_a_waiting_run_and_says_how_to_go_on(fanfold, cluster):
     log = cluster.folder / "stderr"
     with log.open("w") as stderr:

@@ -55,6 +55,7 @@ def test_each_failed_attempt_has_its_own_output(ran):
         assert "asking bad two" in httpx2.get(f"{url}/item", params=item).text
 
 
+@pytest.mark.slow
 def test_debugging_stops_at_the_breakpoint_and_changes_nothing(ran):
     before = stored(ran)
     [advice] = [line for line in ran.done.stderr.splitlines() if "does not stop at breakpoint()" in line]

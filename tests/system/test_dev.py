@@ -46,6 +46,7 @@ def busy_log(cluster):
     writer.join()
 
 
+@pytest.mark.slow
 def test_dev_reloads_on_a_save_and_outlives_an_app_that_does_not_load(cluster, busy_log):
     app = cluster.folder / "greet.py"
     app.write_text(APP.format("("))

@@ -178,6 +178,7 @@ def steady_lines(output):
     return [" ".join(re.sub(varying, "_", line).split()) for line in output.replace("\ufeff", "").splitlines() if line]
 
 
+@pytest.mark.slow
 def test_the_tutorial_goes_as_written(cluster):
     """From where Fanfold is installed, which test_install.py covers. A `text` block is the last commands' output."""
     _install, _openai, other_server, *_ = blocks("tutorial", "sh")

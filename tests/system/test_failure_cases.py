@@ -51,6 +51,7 @@ def has_read(cluster, consumer, topics):
 # Workers and Kafka
 
 
+@pytest.mark.slow
 def test_a_handler_of_three_poll_intervals_causes_no_rebalance(cluster, monkeypatch):
     for name in ("max.poll.interval.ms", "session.timeout.ms"):
         monkeypatch.setitem(cluster.settings.librdkafka, name, SecretStr("2000"))
@@ -238,6 +239,7 @@ def test_steps_whose_results_were_deleted_are_dispatched_again(cluster):
     assert (cluster.client.output("r"), calls["r", "each"]) == ({"total": 45}, 20)
 
 
+@pytest.mark.slow
 def test_nothing_times_out_while_it_is_queued(cluster):
     flow = workflow()
 

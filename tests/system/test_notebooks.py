@@ -41,6 +41,7 @@ def kernel(servers):
             yield run
 
 
+@pytest.mark.slow
 def test_the_example_promotes_the_better_prompt_and_takes_an_edit(kernel):
     example = nbformat.read(ROOT / "examples/compare_prompts.ipynb", 4)
     *cells, closing = [cell.source for cell in example.cells if cell.cell_type == "code"]

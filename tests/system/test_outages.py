@@ -70,10 +70,9 @@ def asking():
     return flow
 
 
-@pytest.mark.parametrize(
-    "replaced", [pytest.param(False, marks=pytest.mark.slow), True], ids=["same orchestrator", "new orchestrator"]
-)
-@pytest.mark.parametrize("server", [pytest.param("kafka", marks=pytest.mark.slow), "postgres"])
+@pytest.mark.slow
+@pytest.mark.parametrize("replaced", [False, True], ids=["same orchestrator", "new orchestrator"])
+@pytest.mark.parametrize("server", ["kafka", "postgres"])
 def test_no_attempt_is_used_and_no_timely_result_goes_stale(own_servers, cluster, server, replaced):
     calls, go, client = Counter(), threading.Event(), cluster.client
     began, end = threading.Event(), threading.Event()

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from harness import until
 
 APP = """
@@ -40,6 +41,7 @@ def test_the_run_command_beside_a_deployment_uses_its_own_code_and_deploys_nothi
     ]
 
 
+@pytest.mark.slow
 def test_an_isolated_process_that_loads_another_contract_runs_nothing_and_its_worker_restarts(cluster):
     client = cluster.client
     write_app(cluster, "app.py", "old", isolate="process")

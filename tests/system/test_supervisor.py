@@ -30,6 +30,7 @@ def with_health_check(cluster):
     return lambda: httpx2.get(f"http://127.0.0.1:{port}/healthz", trust_env=False).status_code
 
 
+@pytest.mark.slow
 def test_each_process_is_restarted_alone_and_all_drain_together(cluster):
     health = with_health_check(cluster)
     cluster.orchestrator()
