@@ -1,6 +1,8 @@
 """A run's generations side by side: what each changed, how it scored, and what it took."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from fanfold.queries import projection_sql
@@ -13,6 +15,9 @@ from fanfold.queries.scores import ScoreSummary, score_places, summary_of
 from fanfold.queries.snapshots import snapshot
 from fanfold.queries.usage import Usage, generation_usage, total
 from fanfold_foundation.postgres import Session
+
+_NodesOf = Callable[[int], list[dict[str, Any]]]
+"""Gives the rows of `_BY_NODE` for a generation."""
 
 _OPTIONS = "SELECT scope, defer > 0 FROM ns.generations WHERE run_id = %s AND number = %s"
 
@@ -78,14 +83,14 @@ def compare(session: Session, run_id: str, *, limit: int = 20) -> list[Generatio
         find_generation(session, run_id)
         numbers = sorted(number for (number,) in session.rows(sql, [run_id]))
         generations = (find_generation(session, run_id, number) for number in numbers)
-        return [_summary(session, each) for each in generations if not each.is_dropped]
+        by_node = cache(lambda number: session.dicts(_BY_NODE, {"run": run_id, "generation": number}))
+        return [_summary(session, each, by_node) for each in generations if not each.is_dropped]
 
 
-def _summary(session: Session, found: StoredGeneration) -> GenerationSummary:
+def _summary(session: Session, found: StoredGeneration, by_node: _NodesOf) -> GenerationSummary:
     run_id, number = found.run_id, found.number
     earlier = find_generation(session, run_id, reference_for(session, found))
-    nodes = session.dicts(_BY_NODE, {"run": run_id, "generation": number})
-    work = [row for row in nodes if not found.graph.by_name[row["node"]].is_score]
+    work = [row for row in by_node(number) if not found.graph.by_name[row["node"]].is_score]
     return GenerationSummary(
         number,
         found.status,
@@ -98,13 +103,13 @@ def _summary(session: Session, found: StoredGeneration) -> GenerationSummary:
         sum(row["failed"] for row in work),
         {each.path + each.score: summary_of(session, run_id, number, each) for each in score_places(found.graph)},
         total(generation_usage(session, run_id, number).values()),
-        _whole_cost(session, found, nodes),
+        _whole_cost(session, found, by_node),
         {row["node"]: row["p95"] for row in work if row["is_wide"] and row["p95"] is not None},
     )
 
 
-def _whole_cost(session: Session, found: StoredGeneration, nodes: list[dict[str, Any]]) -> float | None:
-    run_id, projected = found.run_id, 0.0
+def _whole_cost(session: Session, found: StoredGeneration, by_node: _NodesOf) -> float | None:
+    run_id, projected, nodes = found.run_id, 0.0, by_node(found.number)
     if found.sample and found.status in PROJECTABLE:
         estimate = projection(session, run_id, found.number).cost
         if estimate is None or estimate.high is None:
@@ -115,8 +120,7 @@ def _whole_cost(session: Session, found: StoredGeneration, nodes: list[dict[str,
     for generation, reused in session.rows(_REUSED_WITH_CALLS, [run_id, found.number]):
         if find_generation(session, run_id, generation).is_dropped:
             return None
-        earlier = session.dicts(_BY_NODE, {"run": run_id, "generation": generation})
-        nodes = [*nodes, *(row for row in earlier if row["node"] in reused)]
+        nodes = [*nodes, *(row for row in by_node(generation) if row["node"] in reused)]
     if any(row["has_carried"] or row["unpriced"] for row in nodes):
         return None
     return projected + sum(float(row["cost"]) for row in nodes)

@@ -78,6 +78,8 @@ def test_states_errors_actions_and_every_section_are_on_the_screen(page):
         )
         assert len(edges) > 6 and max(edges) <= page.viewport_size["width"], path
         looks_right(page, f"fits-{path[1:4] or 'runs'}")
+    assert page.goto("/run?id=" + "x" * 100).status == 404
+    looks_right(page, "not-found")
 
 
 def test_asking_for_children_is_no_filter_by_which_to_delete(client):
