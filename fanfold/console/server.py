@@ -35,6 +35,7 @@ def serving(settings: Settings, access: Access, host: str, port: int, own_code: 
             log_level="warning",
             access_log=False,  # a URL can hold a signal token
             server_header=False,
+            proxy_headers=not access.is_open,  # or a header could name another user's connection
             lifespan="off",
             ws="none",
             timeout_graceful_shutdown=3,

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fanfold.http_api.access import COOKIE, Access, Visitor
 from fanfold.http_api.problems import problem
+from fanfold.http_api.socket_owners import may_be_another_user
 from fanfold_schemas.causes.setup import HostNotAllowed
 from fanfold_schemas.errors import FanfoldError
 from fanfold_schemas.limits import bounded
@@ -30,6 +31,7 @@ HEADERS = {
     "cross-origin-opener-policy": "same-origin",
     "cache-control": "no-store",
 }
+_OWNER_ONLY = "Without a token, this console serves only the user who started it. Set FANFOLD_CONSOLE_TOKEN there."
 _SIGNAL_TOKEN = re.compile(TOKEN_PATTERN.encode())
 
 
@@ -106,6 +108,8 @@ class Guard:
         path, host, reads = request.scope["path"], request.headers.get("host", ""), request.method in ("GET", "HEAD")
         if path == "/healthz" or path.startswith("/signals/"):  # one reveals nothing; the other has a token
             return None
+        if self.access.is_open and may_be_another_user(request.scope["client"], request.scope["server"]):
+            return problem(403, _OWNER_ONLY)
         # A browser sends no bearer token by itself, so whoever has one may use any name.
         if not (self._bearer(request) and visitor) and not self.access.knows_host(host):
             return problem(421, FanfoldError(HostNotAllowed(bounded(host, 300))))

@@ -1,7 +1,11 @@
 """Who can reach the console, and what they can do there."""
 
+import os
+import socket
+import sys
 import time
 from base64 import b64decode
+from http.client import HTTPResponse
 
 import pytest
 from apps.console_claims import console
@@ -12,6 +16,7 @@ from fanfold.console import app, sign_in
 from fanfold.console.server import serving
 from fanfold.http_api import access, exports, operations, queries, watching
 from fanfold.http_api.access import Access, Visitor, access_for
+from fanfold.http_api.socket_owners import may_be_another_user
 
 OPERATOR, READER = "operator-" * 3, "reader-" * 3
 
@@ -70,6 +75,27 @@ def test_a_port_in_use_is_explained(empty, unlocked):
         serving(empty, Access(), "127.0.0.1", unlocked.base_url.port),
     ):
         pass
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells who connects.")
+def test_without_a_token_other_users_of_the_machine_are_refused(unlocked, monkeypatch):
+    def status(link, path, header="Accept: */*"):
+        link.sendall(f"GET {path} HTTP/1.1\r\nHost: localhost\r\n{header}\r\n\r\n".encode())
+        (response := HTTPResponse(link)).begin()
+        response.read()
+        return response.status
+
+    server = unlocked.base_url.host, unlocked.base_url.port
+    with socket.create_connection(server) as own, socket.create_connection(server) as other:
+        assert status(own, "/api/runs") == status(other, "/api/runs") == 200
+        if os.geteuid():
+            monkeypatch.setattr(os, "geteuid", lambda: -1)
+        else:
+            os.fchown(other.fileno(), 65534, -1)
+        forged = "X-Forwarded-For: {}:{}".format(*own.getsockname())
+        assert [status(other, *each) for each in (["/"], ["/api/runs", forged], ["/healthz"])] == [403, 403, 200]
+        closed = own.getsockname()
+    assert may_be_another_user(closed, server)
 
 
 def test_only_known_host_names_are_answered(unlocked, locked):
