@@ -32,7 +32,7 @@ CONTENDERS = {
     "fanfold": Contender(
         "Fanfold",
         "Each item's input and outcome, each model request and answer, and each effect is synced to Postgres. Kafka "
-        "has acks=all, on one broker that does not sync each write.",
+        "has acks=all, on one broker. It syncs triggers and events, but not work and results, which can be sent again.",
         [*WORKLOADS, "million"],
     ),
     "restate": Contender(

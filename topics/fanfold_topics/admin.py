@@ -38,18 +38,24 @@ class Topic(NamedTuple):
     partitions: int
     retention: float | None
     """Seconds; None keeps records without limit."""
+    is_only_copy: bool = True
+    """False if what it loses is sent again from Postgres."""
 
     def config(self, replicas: int, sets_in_sync: bool = True) -> dict[str, str]:
         retention = -1 if self.retention is None else round(self.retention * 1000)
-        return {"retention.ms": str(retention)} | ({IN_SYNC: str(least_in_sync(replicas))} if sets_in_sync else {})
+        config = {"retention.ms": str(retention)} | ({IN_SYNC: str(least_in_sync(replicas))} if sets_in_sync else {})
+        if replicas == 1 and self.is_only_copy:
+            config["flush.messages"] = "1"  # or a power cut would lose what Kafka has acknowledged
+        return config
 
 
 def consumer_topics(settings: Settings, consumer: str, partitions: int | None = None) -> list[Topic]:
     names = Names(settings.namespace)
     inputs = names.inbox if consumer == ORCHESTRATOR else (names.work(consumer),)
     # One DLQ partition, so that one offset marks the oldest open letter.
-    dlq = Topic(names.dlq(consumer), 1, None)
-    return [*(Topic(name, partitions or settings.partitions, settings.topic_retention) for name in inputs), dlq]
+    dlq, repeatable = Topic(names.dlq(consumer), 1, None), (names.results, names.work(consumer))
+    count = partitions or settings.partitions
+    return [*(Topic(name, count, settings.topic_retention, name not in repeatable) for name in inputs), dlq]
 
 
 def event_topic(settings: Settings, workflow: str) -> Topic:
