@@ -25,7 +25,7 @@ servers: $(INSTALLED)
 
 # Else each of pytest's processes would compile the same modules at the same time.
 bytecode: $(INSTALLED)
-	$(BIN)/pytest --collect-only -qqq
+	-$(BIN)/pytest --collect-only >/dev/null
 
 test-slow: $(INSTALLED) browser
 	$(BIN)/pytest -n 3 -m slow

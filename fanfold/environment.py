@@ -28,7 +28,10 @@ def on_local_servers(settings: Settings, start: bool = True) -> Settings | None:
 
     servers = LocalServers()
     endpoints = servers.start() if start else servers.endpoints()
-    return load_settings(**dict(settings) | vars(endpoints)) if endpoints else None
+    if endpoints is None:
+        return None
+    properties = {**settings.librdkafka, **endpoints.librdkafka}
+    return load_settings(**dict(settings) | vars(endpoints) | {"librdkafka": properties})
 
 
 def with_servers(settings: Settings | None = None) -> Settings:

@@ -30,6 +30,12 @@ def until(condition, timeout=60):
     return value
 
 
+def kafka_config(settings):
+    """What a client of the test's own needs to connect."""
+    login = {name: value for name, value in settings.librdkafka.items() if name.startswith(("security.", "sasl."))}
+    return {"bootstrap.servers": settings.kafka} | {name: value.get_secret_value() for name, value in login.items()}
+
+
 _spares = {}
 
 
@@ -59,6 +65,7 @@ def namespace_on(endpoints, **overrides):
                 "worker_timeout": 4,
                 "drain_timeout": 2,
                 **overrides,
+                "librdkafka": endpoints.librdkafka | overrides.get("librdkafka", {}),
             },
             namespace=name,
         )
@@ -181,7 +188,7 @@ class Cluster(contextlib.ExitStack):
         """Every record that is on `topic` now."""
         places = self.admin.places([topic])
         first, end = self.admin.first_offsets(places), self.admin.end_offsets(places)
-        config = {"bootstrap.servers": self.settings.kafka, "group.id": "tests", "enable.auto.commit": False}
+        config = {**kafka_config(self.settings), "group.id": "tests", "enable.auto.commit": False}
         found = []
         with contextlib.closing(confluent_kafka.Consumer({**config, "fetch.wait.max.ms": 10})) as reader:
             reader.assign([confluent_kafka.TopicPartition(*place, offset) for place, offset in first.items()])

@@ -29,7 +29,10 @@ def status(*, json: Json = False) -> None:
 
 
 def env(*, json: Json = False) -> None:
-    variables = LocalServers().start().env()
+    servers = LocalServers()
+    variables = servers.start().env()
+    if servers.kafka.login():
+        variables["KCAT_CONFIG"] = str(servers.kafka.client_properties)
     if json:
         return write_json(variables)
     return write("\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items()))

@@ -21,16 +21,18 @@ def default_home() -> Path:
 
 @dataclass(frozen=True)
 class Endpoints:
-    """How to reach the servers. The URLs hold passwords, so `repr` leaves them out."""
+    """How to reach the servers. `repr` leaves out what holds a password."""
 
     kafka: str
     database_url: str = field(repr=False)
     orchestrator_database_url: str = field(repr=False)
     worker_database_url: str = field(repr=False)
+    librdkafka: dict[str, str] = field(repr=False, default_factory=dict)
 
     def env(self) -> dict[str, str]:
         return {
             "FANFOLD_KAFKA": self.kafka,
+            **{f"FANFOLD_KAFKA_{name.upper().replace('.', '_')}": value for name, value in self.librdkafka.items()},
             "FANFOLD_DATABASE_URL": self.database_url,
             "FANFOLD_ORCHESTRATOR_DATABASE_URL": self.orchestrator_database_url,
             "FANFOLD_WORKER_DATABASE_URL": self.worker_database_url,
@@ -71,4 +73,5 @@ class LocalServers:
         return self._endpoints() if self.kafka.ready() and self.postgres.ready() else None
 
     def _endpoints(self) -> Endpoints:
-        return Endpoints(self.kafka.address(), *map(self.postgres.url, (OWNER, ORCHESTRATOR, WORKER)))
+        owner, orchestrator, worker = map(self.postgres.url, (OWNER, ORCHESTRATOR, WORKER))
+        return Endpoints(self.kafka.address(), owner, orchestrator, worker, self.kafka.login())

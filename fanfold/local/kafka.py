@@ -1,11 +1,13 @@
-"""One Apache Kafka node, both broker and controller, on loopback."""
+"""One Apache Kafka node, both broker and controller, on loopback and behind a generated password."""
 
 import base64
 import json
 import os
+import secrets
 import signal
 import socket
 import time
+from pathlib import Path
 
 from fanfold.local import programs
 from fanfold.local.server import Server
@@ -57,6 +59,20 @@ log.segment.bytes=134217728
 log.retention.check.interval.ms=30000
 """
 
+_USER = "fanfold"
+_JAAS = f'org.apache.kafka.common.security.plain.PlainLoginModule required username="{_USER}" password="{{password}}"'
+_LOGIN_PROPERTIES = f"""
+# Other users of the machine can reach both ports.
+listener.security.protocol.map=PLAINTEXT:SASL_PLAINTEXT,CONTROLLER:SASL_PLAINTEXT
+inter.broker.listener.name=PLAINTEXT
+sasl.enabled.mechanisms=PLAIN
+sasl.mechanism.inter.broker.protocol=PLAIN
+sasl.mechanism.controller.protocol=PLAIN
+listener.name.plaintext.plain.sasl.jaas.config={_JAAS} user_{_USER}="{{password}}";
+listener.name.controller.plain.sasl.jaas.config={_JAAS} user_{_USER}="{{password}}";
+"""
+_CLIENT_PROPERTIES = f"security.protocol=SASL_PLAINTEXT\nsasl.mechanism=PLAIN\nsasl.jaas.config={_JAAS};\n"
+
 JAVA_OPTIONS = (
     # The optimising compiler would take a core from a user's first runs, and a local broker seldom earns that back.
     "-XX:TieredStopAtLevel=1",
@@ -86,6 +102,19 @@ class Kafka(Server):
     listeners = ("client", "controller")
     stop_signal = signal.SIGTERM
 
+    def __init__(self, home: Path) -> None:
+        super().__init__(home)
+        self.client_properties = self.folder / "client.properties"
+        """The login, as Kafka's own tools and kcat read it."""
+        self._password_file = self.folder / "password"
+
+    def login(self) -> dict[str, str]:
+        """As librdkafka's properties. Empty if the broker was started without one."""
+        if not self._password_file.exists():
+            return {}
+        mechanism = {"security.protocol": "SASL_PLAINTEXT", "sasl.mechanism": "PLAIN"}
+        return mechanism | {"sasl.username": _USER, "sasl.password": self._password_file.read_text()}
+
     def tool(self, main_class: str, *args: str) -> list[str]:
         """The command line that runs one of Kafka's own tools."""
         return [*_java(to_stderr), main_class, *args]
@@ -93,7 +122,8 @@ class Kafka(Server):
     def _launch(self, notify: Notify) -> None:
         java = _java(notify)
         config = self.folder / "server.properties"
-        write_private(config, PROPERTIES.format_map({name: self.address(name) for name in self.listeners}))
+        properties = PROPERTIES.format_map({name: self.address(name) for name in self.listeners})
+        write_private(config, properties + self._set_up_login())
         if not (self._data / "meta.properties").exists():
             cluster_id = base64.urlsafe_b64encode(os.urandom(16)).decode().rstrip("=")
             arguments = ["format", f"--cluster-id={cluster_id}", f"--config={config.name}"]
@@ -104,6 +134,13 @@ class Kafka(Server):
             )
         # An empty environment keeps JAVA_TOOL_OPTIONS from opening a JMX or debugger port.
         self._spawn([*java, *BROKER_OPTIONS, "kafka.Kafka", config.name], cwd=self.folder, env={"LC_ALL": "C.UTF-8"})
+
+    def _set_up_login(self) -> str:
+        """Returns the broker's properties that demand it."""
+        password = self.login().get("sasl.password") or secrets.token_hex(24)
+        write_private(self._password_file, password)
+        write_private(self.client_properties, _CLIENT_PROPERTIES.format(password=password))
+        return _LOGIN_PROPERTIES.format(password=password)
 
     def _serves(self) -> bool:
         # The broker opens its port last, once the controller has admitted it.
@@ -121,6 +158,7 @@ class Kafka(Server):
         client = Producer(
             {
                 "bootstrap.servers": self.address(),
+                **self.login(),
                 "enable.idempotence": True,
                 "log_level": 0,
                 "statistics.interval.ms": 20,

@@ -16,7 +16,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 from fastavro.schema import fingerprint, to_parsing_canonical_form
 
 NAME = "counters"
-brokers, namespace, schemas, *hang_at = sys.argv[1:]
+connection, namespace, schemas, *hang_at = sys.argv[1:]
 
 
 class Envelope:
@@ -36,7 +36,7 @@ class Envelope:
 
 
 WORK, RESULT, REFUSAL = map(Envelope, ("work", "result", "refusal"))
-producer = Producer({"bootstrap.servers": brokers, "acks": "all", "linger.ms": 0})
+producer = Producer({**json.loads(connection), "acks": "all", "linger.ms": 0})
 HANDLERS = {
     "count": lambda item, arguments: len(item.split()),
     "repeat": lambda item, arguments: "x" * item,
@@ -125,7 +125,7 @@ def handle(message):
 
 consumer = Consumer(
     {
-        "bootstrap.servers": brokers,
+        **json.loads(connection),
         "group.id": f"{namespace}.{NAME}",
         "group.instance.id": "only",  # so that a restart takes over at once
         "auto.offset.reset": "earliest",

@@ -165,8 +165,7 @@ class Experiment:
     def _open(self, stack):
         self._servers = servers = stack.enter_context(Servers(self._home, self._plan.brokers))
         settings = Settings(
-            **vars(servers.endpoints),
-            **{"librdkafka": {}, **self._plan.settings},
+            **vars(servers.endpoints) | self._plan.settings,
             replication=self._plan.brokers,
             owner="chaos",
             respond_within="1h",

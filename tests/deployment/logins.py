@@ -69,6 +69,9 @@ class ManagedKafka(kafka.Kafka):
         with mock.patch.multiple(kafka, PROPERTIES=properties, _java=lambda _: [*java, f"{jars}:{self.home}"]):
             super()._launch(notify)
 
+    def _set_up_login(self):
+        return ""  # it has logins of its own
+
     def add_scram_user(self):
         admin = kafka_admin.AdminClient({"bootstrap.servers": self.address()})
         for name in _SCRAMS:

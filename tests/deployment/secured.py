@@ -89,6 +89,9 @@ def documented_acls():
 class Kafka(kafka.Kafka):
     listeners = ("client", "admin", "controller")
 
+    def _set_up_login(self):
+        return ""  # it has logins of its own
+
 
 class PgBouncer(Server):
     name = "PgBouncer"

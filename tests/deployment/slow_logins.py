@@ -39,7 +39,7 @@ def broker(tmp_path_factory):
 @pytest.fixture
 def cluster(servers, broker, tmp_path):
     """The test itself uses the port that has no login."""
-    endpoints = dataclasses.replace(servers, kafka=broker.address())
+    endpoints = dataclasses.replace(servers, kafka=broker.address(), librdkafka={})
     with namespace_on(endpoints, worker_timeout=20) as settings, Cluster(settings, tmp_path) as cluster:
         yield cluster
 

@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 from fuzz_records import ODD_VALUES, SCALE, SEED, TRACEPARENT, Records, fuzzed
-from harness import until
+from harness import kafka_config, until
 from hypothesis import Phase, given
 from hypothesis import strategies as st
 
@@ -79,10 +79,14 @@ def produce_with_header_name(cluster, topic, name, value):
     batch = struct.pack(">qiibI", 0, len(tail) + 9, -1, 2, crc ^ 0xFFFFFFFF) + tail
     request = struct.pack(">hhihhhiih", 0, 3, 1, -1, -1, -1, 30_000, 1, len(topic)) + topic.encode()
     request += struct.pack(">iii", 1, 0, len(batch)) + batch
+    handshake = struct.pack(">hhihh", 17, 0, 0, -1, 5) + b"PLAIN"
+    login = "\0{}\0{}".format(*map(kafka_config(cluster.settings).get, ("sasl.username", "sasl.password")))
     host, port = cluster.settings.kafka.split(":")
     with socket.create_connection((host, int(port))) as connection, connection.makefile("rb") as answer:
-        connection.sendall(struct.pack(">i", len(request)) + request)
-        error, offset = struct.unpack_from(">hq", answer.read(int.from_bytes(answer.read(4))), 18 + len(topic))
+        for message in (handshake, login.encode(), request):
+            connection.sendall(struct.pack(">i", len(message)) + message)
+            response = answer.read(int.from_bytes(answer.read(4)))
+    error, offset = struct.unpack_from(">hq", response, 18 + len(topic))
     assert error == 0
     return f"{topic}:0:{offset}"
 

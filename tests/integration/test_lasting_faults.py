@@ -9,7 +9,7 @@ import broken_topics
 import confluent_kafka
 import pytest
 from broken_topics import OWNED, bystander, faults_found, limit_records, shown_faults
-from harness import until
+from harness import kafka_config, until
 
 from fanfold import Workflow
 from fanfold.monitoring.prometheus import scrape
@@ -91,7 +91,7 @@ def test_an_open_transaction_holds_back_only_the_timers_of_the_runs_in_it(cluste
     for run_id in ("signalled", "other"):
         client.wait(client.trigger(flow, run_id=run_id), until=["waiting"], timeout=30)
     producer = confluent_kafka.Producer(
-        {"bootstrap.servers": cluster.settings.kafka, "transactional.id": cluster.settings.namespace}
+        {**kafka_config(cluster.settings), "transactional.id": cluster.settings.namespace}
     )
     producer.init_transactions(30)
     producer.begin_transaction()
@@ -108,11 +108,12 @@ def test_an_open_transaction_holds_back_only_the_timers_of_the_runs_in_it(cluste
 
 def test_a_batch_that_cannot_be_unpacked_is_a_letter_and_its_partition_goes_on(cluster):
     settings_of_reader = {"receive.message.max.bytes": "2000000", "fetch.max.bytes": "1500000"}
-    cluster.settings = type(cluster.settings)(**dict(cluster.settings) | {"librdkafka": settings_of_reader})
+    properties = cluster.settings.librdkafka | settings_of_reader
+    cluster.settings = type(cluster.settings)(**dict(cluster.settings) | {"librdkafka": properties})
     flow, names = echo(), cluster.names
     client = cluster.serve(flow, other := bystander())
     config = {"compression.type": "zstd", "message.max.bytes": 10**8, "batch.size": 10**8, "linger.ms": 1000}
-    producer = confluent_kafka.Producer({"bootstrap.servers": cluster.settings.kafka, **config})
+    producer = confluent_kafka.Producer({**kafka_config(cluster.settings), **config})
     topics = names.triggers, names.signals, names.work("echo.repeat")
     for place in cluster.admin.places(topics) * 3:
         producer.produce(place[0], bytes(3_000_000), partition=place[1])
@@ -136,7 +137,7 @@ def test_a_plain_trigger_with_a_deleted_id_is_a_letter_unless_it_is_from_before(
     client.delete("once")
     until(lambda: cluster.sql("SELECT run_id FROM ns.tombstones"))
     [first] = cluster.records(cluster.names.triggers)
-    producer = confluent_kafka.Producer({"bootstrap.servers": cluster.settings.kafka})
+    producer = confluent_kafka.Producer(kafka_config(cluster.settings))
     producer.produce(cluster.names.triggers, trigger, partition=0, timestamp=first.timestamp()[1])
     producer.produce(cluster.names.triggers, trigger, partition=0)
     assert producer.flush(30) == 0

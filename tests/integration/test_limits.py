@@ -4,7 +4,7 @@ from typing import Any
 
 import confluent_kafka
 import pytest
-from harness import until
+from harness import kafka_config, until
 from test_values import nested, workflow
 
 from fanfold import Consumer, Refused, Retry
@@ -42,7 +42,7 @@ def test_a_run_at_the_limits_succeeds_and_what_is_past_them_fails_alone(cluster)
 
 def test_a_record_that_unpacks_past_the_record_limit_is_a_letter(cluster):
     client = cluster.serve(flow)
-    config = {"bootstrap.servers": cluster.settings.kafka, "compression.type": "zstd", "message.max.bytes": 10**9}
+    config = {**kafka_config(cluster.settings), "compression.type": "zstd", "message.max.bytes": 10**9}
     producer = confluent_kafka.Producer(config)
     for topic in (cluster.names.triggers, cluster.names.work("each")):
         producer.produce(topic, bytes(limits.VALUE_BYTES + 1))

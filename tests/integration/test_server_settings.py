@@ -6,6 +6,7 @@ import uuid
 import psycopg
 import pytest
 from alert_rules import firing
+from confluent_kafka.admin import ConfigResource
 from harness import Cluster, namespace_on, until
 
 from fanfold import Client, Unavailable, Workflow
@@ -14,6 +15,7 @@ from fanfold.doctor.checks import examine
 from fanfold.monitoring.metrics import kafka_metrics
 from fanfold.monitoring.prometheus import scrape
 from fanfold_foundation.postgres import Database
+from fanfold_topics.admin import consumer_topics, event_topic
 
 
 @pytest.fixture
@@ -22,7 +24,8 @@ def own_login(cluster):
     role, password = cluster.settings.namespace, uuid.uuid4().hex
     cluster.sql(f"CREATE ROLE {role} LOGIN PASSWORD '{password}' IN ROLE fanfold_worker")
     url = psycopg.conninfo.make_conninfo(cluster.settings.database_url.get_secret_value(), user=role, password=password)
-    yield type(cluster.settings)(kafka=cluster.settings.kafka, namespace=role, database_url=url)
+    kafka = {"kafka": cluster.settings.kafka, "librdkafka": cluster.settings.librdkafka}
+    yield type(cluster.settings)(**kafka, namespace=role, database_url=url)
     cluster.sql(f"DROP ROLE {role}")
 
 
@@ -88,3 +91,12 @@ def test_properties_that_cannot_work_are_left_out_and_named(servers, tmp_path):
         assert len(said) == 4 and "FANFOLD_KAFKA_PARTITION_ASSIGNMENT_STRATEGY is ignored" in said[0]
         scraped = scrape(cluster.database, kafka_metrics(settings, cluster.admin))
         assert firing(tmp_path, scraped) == {"FanfoldKafkaSettingIgnored"}
+
+
+def test_a_lone_broker_syncs_what_cannot_be_sent_again(cluster):
+    names = cluster.names
+    cluster.admin.provision([*consumer_topics(cluster.settings, "mine"), event_topic(cluster.settings, "mine")])
+    synced = [names.triggers, names.signals, names.commands, names.events("mine")]
+    topics = [ConfigResource("topic", name) for name in (*synced, names.results, names.work("mine"))]
+    answers = cluster.admin.client.describe_configs(topics)
+    assert [each.name for each in topics if answers[each].result()["flush.messages"].value == "1"] == synced

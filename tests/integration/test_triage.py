@@ -49,7 +49,8 @@ def consumer_groups(servers_tool, settings, *arguments):
 def kafka_tool():
     from fanfold.local import LocalServers
 
-    return LocalServers().kafka.tool
+    kafka = LocalServers().kafka
+    return lambda main, *arguments: kafka.tool(main, "--command-config", str(kafka.client_properties), *arguments)
 
 
 def test_one_redrive_finishes_a_blocked_run_and_nothing_else_runs_again(cluster):

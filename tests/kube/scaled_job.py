@@ -52,13 +52,16 @@ class Site:
         self.folder, self.switch = folder, Switch()
         (folder / "home").mkdir()
         database = Postgres(folder).start_on(self.switch.add("postgres"))
-        kafka = Kafka(folder).start_on(self.switch.add("kafka")).address()
+        broker = Kafka(folder).start_on(self.switch.add("kafka"))
         urls = [database.url(role) for role in (postgres.OWNER, postgres.ORCHESTRATOR, postgres.WORKER)]
         self.secrets = {"fanfold-database": charts.database_secret(urls), "fanfold-console": {"token": "t" * 16}}
-        self.client = Client(Settings(kafka=kafka, database_url=urls[-1]))
+        settings = Settings(kafka=broker.address(), librdkafka=broker.login(), database_url=urls[-1])
+        self.secrets["kafka-login"] = {name: text for name, text in settings.environment().items() if "_KAFKA_" in name}
+        self.client = Client(settings)
         scaling = {"enabled": True, "maxReplicas": 4, "pollingSeconds": 1, "cooldownSeconds": 5}
         group = {"autoscaling": scaling, "env": {"READ_SECONDS": "2"}}
-        values = charts.REQUIRED | {"app": app.__file__, "kafka": kafka, "workers": {"all": group}}
+        values = charts.REQUIRED | {"app": app.__file__, "kafka": settings.kafka, "workers": {"all": group}}
+        values["pods"] = values["pods"] | {"envFromSecrets": ["kafka-login"]}
         self._objects = charts.rendered(folder, values)
         self.scaled = self._objects["ScaledObject", "fanfold-worker-all"]
         self.workers, self.sizes, self._leaving = [], [0], []

@@ -10,7 +10,7 @@ import pytest
 from alert_rules import firing
 from batch_server import BatchServer
 from deferred_cases import Case, make_workflows
-from harness import until
+from harness import kafka_config, until
 from pydantic import BaseModel, field_validator
 from version_flows import OWNED, quotes, version_of
 
@@ -199,7 +199,7 @@ def test_a_subscribers_unread_records_and_its_replay_wake_it(cluster):
 def test_the_end_of_a_kafka_transaction_keeps_no_worker(cluster):
     orders, topic, handled = subscriber(cluster)
     deployed(cluster, orders)
-    producer = confluent_kafka.Producer({"bootstrap.servers": cluster.settings.kafka, "transactional.id": topic})
+    producer = confluent_kafka.Producer({**kafka_config(cluster.settings), "transactional.id": topic})
     producer.init_transactions(30)
     for end in (producer.commit_transaction, producer.abort_transaction):
         producer.begin_transaction()

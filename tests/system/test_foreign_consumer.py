@@ -1,11 +1,12 @@
 """docs/how-to/use-another-language.md, followed by a process that has only Kafka's address and the .avsc files."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from harness import until
+from harness import kafka_config, until
 
 from fanfold import Consumer, Outputs, Workflow
 from fanfold_schemas.envelopes import RESULT
@@ -55,7 +56,7 @@ def total(numbers: list[int]) -> int: ...
 @pytest.fixture
 def start(cluster):
     def start(*hang_at):
-        arguments = PROGRAM, cluster.settings.kafka, cluster.settings.namespace, SCHEMAS, *hang_at
+        arguments = PROGRAM, json.dumps(kafka_config(cluster.settings)), cluster.settings.namespace, SCHEMAS, *hang_at
         command = [sys.executable, "-c", WITHOUT_FANFOLD, *arguments]
         process = subprocess.Popen(command, env={}, stdout=subprocess.PIPE, text=True, start_new_session=True)
         cluster.enter_context(process.stdout)

@@ -52,7 +52,8 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.slow
 def test_run_works_when_installed(source, cluster, tmp_path):
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)

@@ -24,12 +24,13 @@ def greet(input: str) -> str:
 
 def test_a_json_trigger_starts_one_run_however_often_it_is_sent(cluster, tmp_path):
     kcat = shutil.which("kcat") or programs.from_conda_forge("kafkacat", 1, print) / "bin/kcat"
+    exports = cluster.cli("local", "env").stdout
 
     def trigger(run_id, name):
         line = json.dumps({"workflow": "greet", "run_id": run_id, "input": name}, ensure_ascii=False)
         # One partition keeps them in order, so a later trigger's outcome shows that the earlier ones were read.
-        command = [kcat, "-P", "-b", cluster.settings.kafka, "-t", cluster.names.triggers, "-p", "0"]
-        subprocess.run(command, input=f"{line}\n".encode(), check=True, timeout=60)
+        script = f'{exports}\n"$0" -P -b "$FANFOLD_KAFKA" -t {cluster.names.triggers} -p 0'
+        subprocess.run(["sh", "-c", script, kcat], input=f"{line}\n".encode(), check=True, timeout=60)
 
     client = cluster.client
     (tmp_path / "app.py").write_text(APP)

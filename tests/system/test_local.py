@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import stat
+import struct
 import subprocess
 import sys
 import time
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from confluent_kafka import Consumer, Producer
+from confluent_kafka import Consumer, KafkaError, Producer
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from fanfold.local import LocalServers, programs
@@ -69,19 +70,23 @@ def kill(server):
         time.sleep(0.01)
 
 
-def write_record(bootstrap):
+def kafka_login(servers):
+    return {"bootstrap.servers": servers.kafka.address(), **servers.kafka.login()}
+
+
+def write_record(servers):
     topic = uuid.uuid4().hex
-    admin = AdminClient({"bootstrap.servers": bootstrap})
+    admin = AdminClient(kafka_login(servers))
     admin.create_topics([NewTopic(topic, 1)])[topic].result()
-    producer = Producer({"bootstrap.servers": bootstrap})
+    producer = Producer(kafka_login(servers))
     producer.produce(topic, b"kept")
     assert producer.flush(30) == 0
     return topic
 
 
-def read_record(bootstrap, topic, protocol):
+def read_record(servers, topic, protocol):
     settings = {"group.id": uuid.uuid4().hex, "group.protocol": protocol, "auto.offset.reset": "earliest"}
-    with Consumer({"bootstrap.servers": bootstrap, **settings}) as consumer:
+    with Consumer({**kafka_login(servers), **settings}) as consumer:
         consumer.subscribe([topic])
         return consumer.poll(30).value()
 
@@ -102,9 +107,9 @@ def test_two_commands_at_once_start_one_pair_that_outlives_them(raced, servers):
 
 def test_the_first_producer_is_not_turned_away(servers, caplog):
     servers.kafka.stop()
-    bootstrap = servers.start().kafka
-    producer = Producer({"bootstrap.servers": bootstrap, "enable.idempotence": True, "logger": logging.getLogger()})
-    producer.produce(write_record(bootstrap), b"first")
+    servers.start()
+    producer = Producer({**kafka_login(servers), "enable.idempotence": True, "logger": logging.getLogger()})
+    producer.produce(write_record(servers), b"first")
     assert (producer.flush(30), caplog.messages) == (0, [])
 
 
@@ -119,7 +124,7 @@ def test_start_is_silent_and_changes_nothing_when_the_servers_are_up(servers):
 @pytest.mark.slow
 def test_data_and_addresses_survive(servers, end):
     endpoints = servers.endpoints()
-    topic = write_record(endpoints.kafka)
+    topic = write_record(servers)
     with psycopg.connect(endpoints.database_url) as connection:
         connection.execute(f"CREATE TABLE t{topic} AS SELECT 'kept' AS value")
 
@@ -131,7 +136,7 @@ def test_data_and_addresses_survive(servers, end):
 
     assert servers.start() == endpoints
     for protocol in ("classic", "consumer"):
-        assert read_record(endpoints.kafka, topic, protocol) == b"kept"
+        assert read_record(servers, topic, protocol) == b"kept"
     with psycopg.connect(endpoints.database_url) as connection:
         assert connection.execute(f"SELECT value FROM t{topic}").fetchall() == [("kept",)]
 
@@ -154,6 +159,27 @@ def test_postgres_requires_a_password(servers, role):
         psycopg.connect(f"postgresql://{role}:wrong@{servers.postgres.address()}/fanfold")
 
 
+@pytest.mark.parametrize("listener", ["client", "controller"])
+def test_kafka_answers_nobody_who_has_not_logged_in(servers, listener):
+    def error_of(*requests):
+        """None if the broker hangs up."""
+        with socket.create_connection(("127.0.0.1", port_of(servers.kafka.address(listener))), 30) as link:
+            for request in requests:
+                link.sendall(len(request).to_bytes(4) + request)
+                answer = link.recv(int.from_bytes(link.recv(4, socket.MSG_WAITALL)), socket.MSG_WAITALL)
+            return int.from_bytes(answer[4:6]) if answer else None
+
+    def logging_in(password):
+        token = f"\0fanfold\0{password}".encode()
+        handshake = struct.pack(">hhihh", 17, 1, 0, -1, 5) + b"PLAIN"
+        return handshake, struct.pack(">hhihi", 36, 0, 1, -1, len(token)) + token
+
+    describe_configs = struct.pack(">hhihib", 32, 1, 2, -1, 0, 0)
+    assert error_of(describe_configs) is None
+    assert error_of(*logging_in("wrong")) == KafkaError.SASL_AUTHENTICATION_FAILED
+    assert error_of(*logging_in(servers.kafka.login()["sasl.password"]), describe_configs) == 0
+
+
 @pytest.mark.parametrize("service", ["orchestrator", "worker"])
 def test_the_service_roles_can_only_log_in(servers, service):
     url = servers.endpoints().env()[f"FANFOLD_{service.upper()}_DATABASE_URL"]
@@ -166,20 +192,22 @@ def test_the_service_roles_can_only_log_in(servers, service):
 
 
 def test_passwords_stay_private_and_no_folder_is_opened_up(servers):
-    password = psycopg.conninfo.conninfo_to_dict(servers.endpoints().database_url)["password"]
-    holders = [path for path in servers.home.glob("*/*") if path.is_file() and password.encode() in path.read_bytes()]
-    assert [stat.S_IMODE(path.stat().st_mode) for path in holders] == [0o600]
-    assert password not in repr(servers.endpoints()) + json.dumps(servers.status())
+    of_postgres = psycopg.conninfo.conninfo_to_dict(servers.endpoints().database_url)["password"]
+    files = [path for path in servers.home.glob("*/*") if path.is_file()]
+    for password, count in ((of_postgres, 1), (servers.kafka.login()["sasl.password"], 3)):
+        holders = [path for path in files if password.encode() in path.read_bytes()]
+        assert [stat.S_IMODE(path.stat().st_mode) for path in holders] == [0o600] * count
+        assert password not in repr(servers.endpoints()) + json.dumps(servers.status())
     for folder in (servers.home.parent, servers.kafka.folder, servers.postgres.folder):
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
 
 def test_kafka_creates_no_topic_unasked_and_its_tools_run(servers):
-    bootstrap = servers.kafka.address()
-    topic = write_record(bootstrap)
-    producer = Producer({"bootstrap.servers": bootstrap})
+    login = "--bootstrap-server", servers.kafka.address(), "--command-config", str(servers.kafka.client_properties)
+    topic = write_record(servers)
+    producer = Producer(kafka_login(servers))
     assert producer.list_topics("unasked", timeout=30).topics["unasked"].error
-    command = servers.kafka.tool("org.apache.kafka.tools.TopicCommand", "--bootstrap-server", bootstrap, "--list")
+    command = servers.kafka.tool("org.apache.kafka.tools.TopicCommand", *login, "--list")
     topics = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert topic in topics
     assert "unasked" not in topics
@@ -253,7 +281,7 @@ def test_a_start_after_a_killed_start_succeeds(tmp_path):
         first.kill()
     try:
         endpoints = servers.start()
-        assert read_record(endpoints.kafka, write_record(endpoints.kafka), "classic") == b"kept"
+        assert read_record(servers, write_record(servers), "classic") == b"kept"
         with psycopg.connect(endpoints.worker_database_url) as connection:
             assert connection.info.dbname == "fanfold"
     finally:

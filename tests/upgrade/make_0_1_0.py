@@ -24,8 +24,12 @@ def main():
             "PYTHONPATH": os.pathsep.join(str(Path(folder, name)) for name in PACKAGE_FOLDERS),
             "UPGRADE_SECONDS_BACK": str(round(time.time() - MADE_AT.timestamp())),
             "LOGNAME": "operator",
+            "FANFOLD_HOME": str(Path(folder, "home")),  # 0.1.0 cannot log in to a later release's local Kafka
         }
-        return subprocess.run([sys.executable, HERE / "history_0_1_0.py"], cwd=folder, env=env).returncode
+        try:
+            return subprocess.run([sys.executable, HERE / "history_0_1_0.py"], cwd=folder, env=env).returncode
+        finally:
+            subprocess.run([sys.executable, "-m", "fanfold", "local", "stop"], cwd=folder, env=env)
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ def dump_kafka(endpoints, namespace):
     admin = _admin(endpoints)
     topics = {name: [[] for _ in range(count)] for name, count in _partition_counts(admin, namespace).items()}
     ends = _end_offsets(admin, topics)
-    config = {"bootstrap.servers": endpoints.kafka, "group.id": "upgrade-dump", "enable.auto.commit": False}
+    config = {**_connection(endpoints), "group.id": "upgrade-dump", "enable.auto.commit": False}
     with contextlib.closing(Consumer(config)) as consumer:
         consumer.assign([TopicPartition(place.topic, place.partition, 0) for place in ends])
         for _ in range(sum(ends.values())):
@@ -126,7 +126,7 @@ def restore_kafka(endpoints, fixture):
     while topics.keys() - _partition_counts(admin, fixture["namespace"]).keys():
         assert time.monotonic() < deadline, "Kafka does not list the topics that it made"
         time.sleep(0.02)
-    producer = Producer({"bootstrap.servers": endpoints.kafka, "enable.idempotence": True})
+    producer = Producer({**_connection(endpoints), "enable.idempotence": True})
     for topic, partitions in topics.items():
         for partition, records in enumerate(partitions):
             for record in records:
@@ -141,8 +141,13 @@ def restore_kafka(endpoints, fixture):
         assert not any(place.error for place in moved.topic_partitions)
 
 
+def _connection(endpoints):
+    """0.1.0's local Kafka has no login."""
+    return {"bootstrap.servers": endpoints.kafka, **getattr(endpoints, "librdkafka", {})}
+
+
 def _admin(endpoints):
-    return AdminClient({"bootstrap.servers": endpoints.kafka})
+    return AdminClient(_connection(endpoints))
 
 
 def _results(futures):
