@@ -95,6 +95,7 @@ def _plan(session: Session, app: App, workflow: str, settings: Settings, default
     policies = {each.name: policy_of(each, default_owner) for each in declared.consumers}
     changes = [
         *(version_changes.graph_changes(previous, graph) if previous else ()),
+        *version_changes.source_changes(session, graph, app.source),
         *version_changes.retention_changes(session, workflow, declared),
         *(version_changes.schedule_changes(session, workflow, declared) if settings.schedules else ()),
         *version_changes.subscription_changes(session, declared),

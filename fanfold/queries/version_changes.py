@@ -17,6 +17,9 @@ from fanfold_topics.names import Names
 _PAST_RETENTION = """
     SELECT count(*) FROM ns.runs WHERE workflow = %s AND status = ANY (%s) AND parent IS NULL AND NOT deleting
     AND updated_at < ns.now() - %s"""
+_WITH_OTHER_SOURCE = """
+    SELECT count(DISTINCT id) FROM ns.live_workers w JOIN ns.workers USING (id), jsonb_each(w.serving) s
+    WHERE s.value -> 'versions' ->> %s::text = %s AND s.value ->> 'trial' = '' AND source NOT IN ('', %s)"""
 
 Rows = Mapping[str, tuple[Any, ...]]
 """By name."""
@@ -29,6 +32,11 @@ def graph_changes(old: GraphSpec, new: GraphSpec) -> Iterator[str]:
         if name in old.by_name and name in new.by_name:
             found += tuning_differences(old.by_name[name], new.by_name[name])
         yield from (f"node {name}: {text}" for text in dict.fromkeys(each.text for each in found))
+
+
+def source_changes(session: Session, graph: GraphSpec, source: str) -> Iterator[str]:
+    if source and (count := session.value(_WITH_OTHER_SOURCE, [graph.workflow, graph.version, source])):
+        yield f"source files: these differ from those of {counted(count, 'live worker')}, and take precedence"
 
 
 def retention_changes(session: Session, workflow: str, declared: Declaration) -> Iterator[str]:

@@ -10,6 +10,9 @@ from fanfold_schemas.former_names import Renaming, renamings
 from fanfold_schemas.graph import GraphSpec, parse_graph
 from fanfold_schemas.routing import Offer, WorkerShare
 
+WORKERS_FRESH_SECONDS = 0.25
+"""How old an orchestrator's picture of the live workers may be."""
+
 CURRENT_VERSIONS = "ARRAY(SELECT g.version FROM ns.workflows w JOIN ns.graphs g ON g.hash = w.graph)"
 _UP_TO = f"""
     SELECT DISTINCT v.id FROM ns.versions own JOIN ns.versions v USING (workflow)

@@ -1,7 +1,7 @@
 """Which workers may take a step. The orchestrator, the workers and the queries all ask here."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fanfold_schemas.contracts import obstacle, writes_more
@@ -73,13 +73,14 @@ def takers(
 
     No worker adds a field to an older run's outputs while another is at work that would drop it in a later step. And
     one that stays from before a deploy gives way on newer runs, which it would serve with its older prompts and bugs.
-    If that deploy kept the version, it gives way on all.
+    If that deploy kept the version, it gives way on all. Steps wait for a newer worker that is still joining its group.
     """
     able = [share for share in shares if share.offer.obstacle(graph, node, trial, replay) is None]
     able = [share for share in able if share.offer.trial] or able
     able = [share for share in able if node in share.offer.graphs[graph.workflow].by_name] or able  # for a score
-    able = _preferring(able, lambda share: not writes_more(graph, share.offer.graphs[graph.workflow], node))
-    return _latest_deployed(_preferring(able, lambda share: not share.stands_in(graph)), graph.workflow)
+    exact = [share for share in able if not writes_more(graph, share.offer.graphs[graph.workflow], node)]
+    able = exact if any(share.partitions for share in exact) else able
+    return _latest_deployed([share for share in able if not share.stands_in(graph)] or able, graph.workflow)
 
 
 def _latest_deployed(shares: list[WorkerShare], workflow: str) -> list[WorkerShare]:
@@ -87,14 +88,8 @@ def _latest_deployed(shares: list[WorkerShare], workflow: str) -> list[WorkerSha
     versions = [share.offer.graphs[workflow].version for share in shares]
     latest = dict.fromkeys(versions, 0.0)
     for share, version in zip(shares, versions, strict=True):
-        if share.partitions and share.deployed_at:
-            latest[version] = max(latest[version], share.deployed_at)
+        latest[version] = max(latest[version], share.deployed_at or 0)
     return [one for one, own in zip(shares, versions, strict=True) if (one.deployed_at or math.inf) >= latest[own]]
-
-
-def _preferring(shares: list[WorkerShare], is_better: Callable[[WorkerShare], bool]) -> list[WorkerShare]:
-    better = list(filter(is_better, shares))
-    return better if any(share.partitions for share in better) else shares
 
 
 def queue_name(consumer: str, graph: GraphSpec, node: str, trial: str) -> str:

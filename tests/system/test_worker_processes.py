@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -137,8 +138,32 @@ def test_of_workers_that_differ_only_in_a_prompt_the_last_deployed_get_the_steps
     assert (prompts_used(1), warnings()) == ({"new"}, [])
     cluster.spawn("worker", "app.py", cwd=old)
     assert prompts_used(2) == {"new"}, "a restart undoes no deploy"
-    assert cluster.cli("deploy", "app.py", cwd=old).returncode == 0
+    assert "differ from those of 1 live worker" in cluster.cli("deploy", "app.py", cwd=old).stdout
     assert prompts_used(2) == {"old"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["", ", concurrency=7"], ids=["same version", "new version"])
+def test_run_and_serve_use_their_own_prompt_beside_a_worker_with_another(cluster, options):
+    def checkout(prompt, options=""):
+        (folder := cluster.folder / prompt).mkdir()
+        (folder / "app.py").write_text(
+            "from fanfold import Workflow\nflow = Workflow('mine', input=list[int], owner='us', respond_within='1h')\n"
+            f"@flow.fanout(over='input'{options})\ndef say(number: int) -> str:\n    return {prompt!r}\n"
+        )
+        return folder
+
+    cluster.orchestrator()
+    cluster.spawn("worker", "app.py", cwd=checkout("standing"))
+    until(lambda: live_workers(cluster))
+    numbers = list(range(20))
+    assert set(cluster.client.run("mine", numbers, timeout=60)["say"]) == {"standing"}
+    done = cluster.cli("run", "app.py", "--input", numbers, cwd=checkout("edited", options))
+    assert set(json.loads(done.stdout)["say"]) == {"edited"}
+
+    script = f"import app, fanfold; print(set(fanfold.serve(app.flow).run(app.flow, {numbers})['say']))"
+    said = subprocess.check_output([sys.executable, "-c", script], cwd=checkout("served", options), env=cluster.env)
+    assert said == b"{'served'}\n"
 
 
 def test_suspects_share_one_process_unless_they_are_slow(cluster, monkeypatch):

@@ -105,7 +105,8 @@ def test_a_worker_from_before_a_deploy_gives_way_on_newer_runs():
     assert takers([stale, current], new["quotes"], "price", "") == [current]
     assert takers([stale, current], old["quotes"], "price", "") == [stale, current]
     assert takers([stale], new["quotes"], "price", "") == [stale]
-    assert stale in takers([stale, WorkerShare(1, [], Offer(new))], new["quotes"], "price", "")
+    joining = WorkerShare(1, [], Offer(new))
+    assert takers([stale, joining], new["quotes"], "price", "") == [joining]
 
 
 def test_among_workers_of_one_version_the_files_that_were_deployed_last_win():
@@ -115,8 +116,9 @@ def test_among_workers_of_one_version_the_files_that_were_deployed_last_win():
         WorkerShare(1, [], Offer(old), deployed_at=3),
         WorkerShare(1, [0], Offer(new), deployed_at=4),
     )
-    shares = [first, second, unknown, joining, other_version]
+    shares = [first, second, unknown, other_version]
     assert takers(shares, old["quotes"], "price", "") == shares[1:]
+    assert takers([first, second, joining], old["quotes"], "price", "") == [joining]
 
 
 def test_a_worker_that_is_kept_for_older_runs_takes_no_others_even_when_alone():

@@ -26,7 +26,7 @@ from fanfold_consumers.worker.result_sender import ResultSender
 from fanfold_consumers.worker.roster import FEW_GROUPS, Roster
 from fanfold_consumers.worker.scheduler import ConsumerSlots, ScheduledCall, Scheduler
 from fanfold_consumers.worker.watchdog import Watchdog
-from fanfold_foundation.catalog import current_graph, older_versions
+from fanfold_foundation.catalog import WORKERS_FRESH_SECONDS, current_graph, older_versions
 from fanfold_foundation.failures import describe
 from fanfold_foundation.fault_log import FaultLog
 from fanfold_foundation.migrator import require_current
@@ -114,6 +114,8 @@ class Worker:
             sending = self._start("results", lambda: self._results.run(self._scheduler.held, self._scheduler.running))
             self._start("unsent results", self._results.unsent.run)
             reading = self._start("roster", self._roster.run)
+            if self._registrant != "worker" and self._database.patiently(self._has_company):
+                time.sleep(WORKERS_FRESH_SECONDS)  # or the first steps of its command's run could go to the others
             self.ready.set()
             log.info("Worker %s serves %s", self.id, _listed(self._consumers))
             try:
@@ -133,6 +135,8 @@ class Worker:
         # Claims and heartbeats have a pool of their own, which no handler can exhaust.
         self._database = database = stack.enter_context(closing(Database(settings, "worker", size=4)))
         require_current(database)
+        if self._registrant == "local":
+            app.source = app.source or new_id()  # a notebook's code is in no file
         register(app, settings, database, self._default_owner, self._registrant, f"worker {self.id}")
         only = database.patiently(self._kept_for)
         if self._registrant == "worker" and not only:
@@ -180,6 +184,10 @@ class Worker:
             if subscription.consumer == intake.consumer and not (self.labels or only)
         ]
         self._heartbeat.roster = self._roster = Roster([*self._intakes, *feeds], connections, self._start)
+
+    def _has_company(self, session: Session) -> bool:
+        sql = "SELECT EXISTS (SELECT FROM ns.live_workers WHERE id <> %s AND serving ?| %s)"
+        return bool(session.value(sql, [self.id, list(self._consumers)]))
 
     def _kept_for(self, session: Session) -> frozenset[str]:
         try:

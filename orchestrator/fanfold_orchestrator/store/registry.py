@@ -9,8 +9,6 @@ from fanfold_orchestrator.core.registry import ConsumerPolicy, Registry
 from fanfold_schemas.graph import GraphSpec
 from fanfold_topics.names import ORCHESTRATOR
 
-_FRESH_SECONDS = 0.25
-
 _READ = f"""
     SELECT ns.now(), {catalog.CURRENT_VERSIONS},
         (SELECT jsonb_object_agg(name, jsonb_build_array(
@@ -51,10 +49,10 @@ class RegistryReader:
         return graph
 
     def expire(self) -> None:
-        self._read_at = -_FRESH_SECONDS
+        self._read_at = -catalog.WORKERS_FRESH_SECONDS
 
     def refresh_if_stale(self) -> None:
-        if time.monotonic() - self._read_at > _FRESH_SECONDS:
+        if time.monotonic() - self._read_at > catalog.WORKERS_FRESH_SECONDS:
             self.refresh()
 
     def refresh(self) -> None:
