@@ -66,13 +66,17 @@ def test_a_sample_is_projected_compared_and_promoted(page, client):
     looks_right(page, "diff-outdated")
 
 
-def test_regressions_come_first_and_a_changed_word_is_marked_in_a_long_value(page, client):
+def test_regressions_come_first_and_a_changed_word_is_marked_in_a_long_value(page, client, shared):
     page.on("dialog", lambda dialog: dialog.accept())
     run = start(client, "papers", stack("Water damage in the kitchen. " * 400, HTML[:23], "a b c d", "fails"))
     DOWN.add("v2 now p3")
     shadow = again(client, run, set={"prompt": "v2 now"}, shadow=True)
     DOWN.clear()
-    page.goto(link("/diff", id=run, node="summarise"))
+    with shared.database.session() as session, session.transaction():
+        session.execute("LOCK TABLE ns.items")  # stands for a diff that takes long
+        assert page.goto(link("/diff", id=run, node="summarise")).status == 202
+        looks_right(page, "comparing")
+    comes_to_show(page, "#changes", "TimeoutError")
     changes = page.locator("#changes article")
     expect(changes.locator("header .mono")).to_have_text(["p3", "p2", "p0", "p1"])
     expect(changes.locator(".badge")).to_have_text(["worse", "worse", "changed", "changed"])
