@@ -151,9 +151,8 @@ def test_a_subscriber_whose_triggers_are_refused_leaves_its_worker_running(clust
 def test_a_client_names_the_fault_of_its_topic_and_works_again_once_it_is_lifted(cluster):
     flow = squares([])
     cluster.worker(flow).stop()
-    impatient = {
-        "librdkafka": {"topic.metadata.propagation.max.ms": "1000", "topic.metadata.refresh.interval.ms": "-1"}
-    }
+    properties = {"topic.metadata.propagation.max.ms": "1000", "topic.metadata.refresh.interval.ms": "-1"}
+    impatient = {"librdkafka": cluster.settings.librdkafka | properties}
     with Client(Settings(**dict(cluster.settings) | impatient), patience=10) as client:
         make_again = delete(cluster, cluster.names.triggers)
         for _ in range(2):
