@@ -12,7 +12,7 @@ from fanfold_topics.names import ORCHESTRATOR
 _DELETE_GROUP = """
 import sys, confluent_kafka.admin
 client = confluent_kafka.admin.AdminClient({"bootstrap.servers": sys.argv[1]})
-client.delete_consumer_groups([sys.argv[2]], request_timeout=5)[sys.argv[2]].result(10)
+client.delete_consumer_groups([sys.argv[2]], request_timeout=2)[sys.argv[2]].result(3)
 """
 
 
@@ -37,7 +37,7 @@ class ServerFaults:
 
     def _forget(self, consumer, topics):
         """To a reader, a deleted group is the same as one whose offsets have expired. Kafka deletes only empty ones."""
-        admin, group = self._cluster.admin, self._cluster.names.group(consumer)
+        admin, group = self._movers[consumer], self._cluster.names.group(consumer)
         if admin.member_count(group):
             return False
         subprocess.run([sys.executable, "-c", _DELETE_GROUP, self._cluster.settings.kafka, group], capture_output=True)
