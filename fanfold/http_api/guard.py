@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fanfold.http_api.access import COOKIE, Access, Visitor
 from fanfold.http_api.problems import problem
-from fanfold.http_api.socket_owners import may_be_another_user
+from fanfold.http_api.socket_owners import OwnConnections
 from fanfold_schemas.causes.setup import HostNotAllowed
 from fanfold_schemas.errors import FanfoldError
 from fanfold_schemas.limits import bounded
@@ -52,6 +52,7 @@ class Guard:
         self.access = access
         self._has_signed_out = has_signed_out
         self._on_error = on_error
+        self._own = OwnConnections()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -60,7 +61,7 @@ class Guard:
             visitor = request.state.visitor = await self._visitor(request)
         except FanfoldError as error:
             return await self._on_error(request, error)(scope, receive, send)
-        if refusal := self._refusal(request, visitor):
+        if refusal := await self._refusal(request, visitor):
             refusal.headers.update(HEADERS)
             return await refusal(scope, receive, send)
         limit = BODY_BYTES if visitor and not scope["path"].startswith("/signals/") else ANONYMOUS_BODY_BYTES
@@ -104,11 +105,11 @@ class Guard:
             return None
         return None if await run_in_threadpool(self._has_signed_out, visitor.session) else visitor
 
-    def _refusal(self, request: Request, visitor: Visitor | None) -> Response | None:
+    async def _refusal(self, request: Request, visitor: Visitor | None) -> Response | None:
         path, host, reads = request.scope["path"], request.headers.get("host", ""), request.method in ("GET", "HEAD")
         if path == "/healthz" or path.startswith("/signals/"):  # one reveals nothing; the other has a token
             return None
-        if self.access.is_open and may_be_another_user(request.scope["client"], request.scope["server"]):
+        if self.access.is_open and not await self._own.includes(request.scope["client"], request.scope["server"]):
             return problem(403, _OWNER_ONLY)
         # A browser sends no bearer token by itself, so whoever has one may use any name.
         if not (self._bearer(request) and visitor) and not self.access.knows_host(host):

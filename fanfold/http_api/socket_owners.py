@@ -5,9 +5,27 @@ import os
 import re
 import struct
 import sys
+from collections import deque
 from pathlib import Path
 
+from starlette.concurrency import run_in_threadpool
+
 Address = tuple[str, int]
+
+
+class OwnConnections:
+    """Remembers those that were found to be this user's, since reading the kernel's table takes milliseconds."""
+
+    def __init__(self) -> None:
+        self._clients: deque[Address] = deque(maxlen=64)
+
+    async def includes(self, client: Address, server: Address) -> bool:
+        # By identity: the requests of one connection share the object, and another user may get the same port later.
+        if not any(client is known for known in self._clients):
+            if await run_in_threadpool(may_be_another_user, client, server):
+                return False
+            self._clients.append(client)
+        return True
 
 
 def may_be_another_user(client: Address, server: Address) -> bool:

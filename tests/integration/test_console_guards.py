@@ -87,7 +87,7 @@ def test_without_a_token_other_users_of_the_machine_are_refused(unlocked, monkey
 
     server = unlocked.base_url.host, unlocked.base_url.port
     with socket.create_connection(server) as own, socket.create_connection(server) as other:
-        assert status(own, "/api/runs") == status(other, "/api/runs") == 200
+        assert status(own, "/api/runs") == status(own, "/") == 200
         if os.geteuid():
             monkeypatch.setattr(os, "geteuid", lambda: -1)
         else:
