@@ -10,6 +10,7 @@ import platformdirs
 from fanfold.local.kafka import Kafka
 from fanfold.local.postgres import ORCHESTRATOR, OWNER, WORKER, Postgres
 from fanfold.local.system import Notify, to_stderr
+from fanfold_foundation.settings import variable_of
 
 __all__ = ["Endpoints", "LocalServers", "default_home"]
 
@@ -29,10 +30,13 @@ class Endpoints:
     worker_database_url: str = field(repr=False)
     librdkafka: dict[str, str] = field(repr=False, default_factory=dict)
 
+    def kafka_login(self) -> dict[str, str]:
+        return {variable_of("librdkafka", name): value for name, value in self.librdkafka.items()}
+
     def env(self) -> dict[str, str]:
         return {
             "FANFOLD_KAFKA": self.kafka,
-            **{f"FANFOLD_KAFKA_{name.upper().replace('.', '_')}": value for name, value in self.librdkafka.items()},
+            **self.kafka_login(),
             "FANFOLD_DATABASE_URL": self.database_url,
             "FANFOLD_ORCHESTRATOR_DATABASE_URL": self.orchestrator_database_url,
             "FANFOLD_WORKER_DATABASE_URL": self.worker_database_url,

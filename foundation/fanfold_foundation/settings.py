@@ -121,8 +121,8 @@ class Settings(BaseSettings):
     def environment(self) -> dict[str, str]:
         """The variables that give another process these settings."""
         variables = {
-            f"{prefix}{name.upper().replace('.', '_')}": value.get_secret_value()
-            for setting, prefix in _PREFIXES.items()
+            variable_of(setting, name): value.get_secret_value()
+            for setting in _PREFIXES
             for name, value in getattr(self, setting).items()
         }
         for name, value in self:
@@ -130,6 +130,11 @@ class Settings(BaseSettings):
                 text = value.get_secret_value() if isinstance(value, SecretStr) else str(value)
                 variables[f"FANFOLD_{name.upper()}"] = text
         return variables
+
+
+def variable_of(setting: str, name: str) -> str:
+    """The variable that sets one property of `librdkafka` or `registry_properties`."""
+    return f"{_PREFIXES[setting]}{name.upper().replace('.', '_')}"
 
 
 def load_settings(**overrides: Any) -> Settings:

@@ -95,7 +95,7 @@ def test_each_service_runs_with_its_command_and_environment(services, image, loc
         port = str(free_port())
         service = json.loads(re.sub(r"\b832[12]\b", port, text))
         path = f"{image}/opt/fanfold/bin:/usr/bin:/bin"
-        login = {name: value for name, value in local.endpoints().env().items() if name.startswith("FANFOLD_KAFKA_")}
+        login = local.endpoints().kafka_login()
         env = service["environment"] | login | {"PATH": path}
         return ["fanfold", *service["command"]], env, service.get("healthcheck")
 

@@ -294,7 +294,7 @@ def test_an_install_an_upgrade_that_keeps_older_workers_and_a_rollback(plane, cl
     cluster.sql(f"DROP SCHEMA {cluster.settings.namespace} CASCADE")
     urls = servers.database_url, servers.orchestrator_database_url, servers.worker_database_url
     secrets = {"fanfold-database": charts.database_secret(urls), "fanfold-console": {"token": "t" * 16}}
-    secrets["kafka-login"] = {name: value for name, value in servers.env().items() if name.startswith("FANFOLD_KAFKA_")}
+    secrets["kafka-login"] = servers.kafka_login()
     variables = {"FANFOLD_NAMESPACE": cluster.settings.namespace, "FANFOLD_PARTITIONS": "2"}
     given = {
         "kafka": servers.kafka,

@@ -57,7 +57,7 @@ def nowhere():
 def test_a_wrong_setting_is_named_and_no_secret_is(servers, nowhere, monkeypatch, caplog, variable, value, words):
     postgres = re.search("@(.*)/", servers.database_url)[1]
     given = {"KAFKA": servers.kafka, "DATABASE_URL": servers.database_url}
-    given |= {name.removeprefix("FANFOLD_"): text for name, text in servers.env().items() if "_KAFKA_" in name}
+    given |= {name.removeprefix("FANFOLD_"): text for name, text in servers.kafka_login().items()}
     if variable == "KAFKA_SSL_KEY_PEM":
         given["KAFKA_SECURITY_PROTOCOL"] = "SSL"
     monkeypatch.delenv("FANFOLD_WORKER_DATABASE_URL", raising=False)

@@ -166,7 +166,7 @@ class Orchestrator:
         names, counts = self._names, Admin(settings).provision(consumer_topics(settings, ORCHESTRATOR))
         topics, partitions = (names.results, names.commands, names.signals), counts[names.results]
         self._repeatable = [(topic, number) for topic in topics for number in range(counts[topic])]
-        self._results = self._repeatable[:partitions]
+        self._results = [(names.results, number) for number in range(partitions)]
         owner, respond_within = settings.owner or "", settings.respond_within or 0
         database.patiently(
             lambda session: register_orchestrator(session, owner, respond_within, partitions), self._stopping.is_set
