@@ -78,7 +78,7 @@ def older_versions(session: Session, named: Sequence[str]) -> frozenset[str]:
 
 
 def share_of(
-    session: Session, served: Mapping[str, Any], deployed_at: float | None, current: Collection[str]
+    session: Session, worker_id: str, served: Mapping[str, Any], deployed_at: float | None, current: Collection[str]
 ) -> WorkerShare:
     """`served` is what a heartbeat says of one consumer, and `current` holds the current versions."""
     versions = served.get("versions", {})
@@ -86,11 +86,12 @@ def share_of(
     graphs = {graph.workflow: graph for graph in found if graph}
     offer = Offer(graphs, served.get("trial", ""), served.get("code", ""), frozenset(served.get("only", ())))
     outdated = frozenset(workflow for workflow, version in versions.items() if version not in current)
-    return WorkerShare(served["slots"], served["partitions"], offer, outdated, deployed_at)
+    in_relief = served.get("in_relief", False)
+    return WorkerShare(served["slots"], served["partitions"], offer, outdated, deployed_at, in_relief, worker_id)
 
 
 def worker_shares(session: Session, consumer: str) -> list[WorkerShare]:
-    sql = f"""SELECT serving -> %(name)s::text, source_deployed_at, {CURRENT_VERSIONS} FROM ns.live_workers
+    sql = f"""SELECT id, serving -> %(name)s::text, source_deployed_at, {CURRENT_VERSIONS} FROM ns.live_workers
               WHERE serving ? %(name)s::text ORDER BY id"""
     return [share_of(session, *row) for row in session.rows(sql, {"name": consumer})]
 

@@ -55,6 +55,9 @@ class WorkerShare:
     """The workflows of which it has another version than the current one."""
     deployed_at: float | None = None
     """Of its app's files, if they are known."""
+    in_relief: bool = False
+    """Its group is stuck in a rebalance, so it takes lost steps from any partition."""
+    worker_id: str = ""
 
     def stands_in(self, graph: GraphSpec) -> bool:
         """Whether its code is neither that of a run of `graph` nor the current one."""
@@ -79,7 +82,7 @@ def takers(
     able = [share for share in able if share.offer.trial] or able
     able = [share for share in able if node in share.offer.graphs[graph.workflow].by_name] or able  # for a score
     exact = [share for share in able if not writes_more(graph, share.offer.graphs[graph.workflow], node)]
-    able = exact if any(share.partitions for share in exact) else able
+    able = exact if any(share.partitions or share.in_relief for share in exact) else able
     return _latest_deployed([share for share in able if not share.stands_in(graph)] or able, graph.workflow)
 
 

@@ -138,6 +138,16 @@ CREATE TABLE ns.claims (
     PRIMARY KEY (visit, index, attempt)
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000, vacuum_truncate = false);
 
+-- The steps that a worker took during a rebalance, until their group has read them. That reading is no replay.
+CREATE TABLE ns.relieved_steps (
+    visit bigint NOT NULL,
+    index int NOT NULL,
+    attempt int NOT NULL,
+    taken_at float8 NOT NULL DEFAULT ns.now(),
+    PRIMARY KEY (visit, index, attempt)
+);
+GRANT INSERT, DELETE ON ns.relieved_steps TO fanfold_worker;
+
 CREATE TABLE ns.blobs (
     run_id text COLLATE "C" NOT NULL,
     id text COLLATE "C" NOT NULL,

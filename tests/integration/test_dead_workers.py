@@ -64,7 +64,11 @@ def test_results_that_nobody_is_reading_hold_back_only_their_own_steps(cluster, 
     finder = lost_steps.LostStepFinder(cluster.settings, cluster.admin, Outages(4), unclaimed, faults)
     with cluster.database.session() as session:
         until(lambda: found.update(finder.find(session, time.time(), False)) or (found and finder._checkpoint.answered))
-    assert [(loss.step.item, loss.worker_died) for loss in found] == [(1, True)]
+        assert [(loss.step.item, loss.worker_died) for loss in found] == [(1, True)]
+
+        # Nor does a slow checkpoint that was taken before the death, and has just been reached.
+        finder._checkpoint, finder._look_ahead_at = lost_steps._Checkpoint(time.time() - 5, {}, set(), {}), 0
+        assert set(finder.find(session, time.time(), False)) == found
 
 
 def test_another_workers_steady_heartbeats_end_the_grace_after_an_outage(cluster):

@@ -191,6 +191,7 @@ WORKERS_OWN = {
     "graphs",
     "group_positions",
     "known_subscribers",
+    "relieved_steps",
     "schedules",
     "sources",
     "stored_files",

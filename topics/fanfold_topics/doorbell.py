@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from confluent_kafka import Consumer, TopicPartition
+from confluent_kafka import Consumer, Message, TopicPartition
 
 from fanfold_foundation.settings import Settings
 from fanfold_topics.config import make_client
@@ -35,12 +35,16 @@ class Doorbell:
             self._client.incremental_assign(later)
         self._watched.update(positions)
 
+    def records(self, timeout: float) -> list[Message]:
+        """Those that have arrived since the previous call. Errors are left for a topic's reader to meet."""
+        first = self._client.poll(timeout)
+        return [] if first is None else [each for each in (first, *self._client.consume(1000, 0)) if not each.error()]
+
     def rings(self, timeout: float) -> dict[str, dict[int, int]]:
         """The last offset that has been seen since the previous call, by topic and partition."""
-        first, rung = self._client.poll(timeout), dict[str, dict[int, int]]()
-        for message in [] if first is None else [first, *self._client.consume(1000, 0)]:
-            if not message.error():
-                rung.setdefault(message.topic() or "", {})[message.partition() or 0] = message.offset() or 0
+        rung: dict[str, dict[int, int]] = {}
+        for message in self.records(timeout):
+            rung.setdefault(message.topic() or "", {})[message.partition() or 0] = message.offset() or 0
         return rung
 
     def close(self) -> None:

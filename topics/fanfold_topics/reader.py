@@ -171,6 +171,11 @@ class Reader:
             self._skipping[place] = first, offset
         return known != first
 
+    @property
+    def is_stalled(self) -> bool:
+        """Whether a rebalance has gone on for longer than one among live members would."""
+        return self._relief.is_due
+
     def owns(self, places: Sequence[Place]) -> bool:
         """Whether all of them are assigned to it."""
         return self._assigned_places.issuperset(places)

@@ -33,9 +33,13 @@ class ReliefReader:
             self._client.unassign()
         self._due_at, self._is_reading = math.inf, False
 
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due_at
+
     def read(self, limit: int) -> list[Message]:
         """What has arrived, without waiting. Errors are left for the group's reader to meet."""
-        if not self._places or time.monotonic() < self._due_at:
+        if not (self._places and self.is_due):
             return []
         if self._client is None:
             # Where the group has no offset, only its own reader knows what comes next, and no record may overtake that.

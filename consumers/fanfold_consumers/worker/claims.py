@@ -1,4 +1,4 @@
-"""The claims table: which worker holds which range of steps. Each function is one statement, and safe to repeat."""
+"""The claims table: which worker holds which range of steps. Each function is safe to repeat."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from fanfold_foundation.postgres import Session, int_array, qualified
 from fanfold_schemas.ids import StepRef
 
 Verdict = Literal["skip", "replay", "orphan"]
+Verdicts = dict[tuple[str, StepRef], Verdict]
+"""By run and step."""
 
 
 class StepRange(NamedTuple):
@@ -60,6 +62,12 @@ _RELEASE = f"""
     )
     SELECT visit, first, count, attempt, batch FROM mine WHERE is_current AND place IS NOT NULL"""
 
+_STEPS = "SELECT * FROM unnest(%s::bigint[], %s::int[], %s::int[])"
+_NOTE_RELIEVED = f"INSERT INTO ns.relieved_steps {_STEPS} ON CONFLICT DO NOTHING RETURNING visit"
+_FORGET_RELIEVED = (
+    f"DELETE FROM ns.relieved_steps WHERE (visit, index, attempt) IN ({_STEPS}) RETURNING visit, index, attempt"
+)
+
 
 def ranges_of(steps: Sequence[StepRef], batch: int) -> list[StepRange]:
     """Copies of a record give the same ranges, so only one of them is claimed."""
@@ -75,14 +83,27 @@ def ranges_of(steps: Sequence[StepRef], batch: int) -> list[StepRange]:
     return [*ranges, StepRange(visit, first, end - first, attempt, batch)]
 
 
-def claim(
-    session: Session, worker: str, asked: Sequence[tuple[str, StepRange]], end_soon: bool = False
-) -> dict[tuple[str, StepRef], Verdict]:
+def claim(session: Session, worker: str, asked: Sequence[tuple[str, StepRange]], end_soon: bool = False) -> Verdicts:
     """Claim distinct ranges of one batch, each given with its run's id. Returns the steps that are not ours to run.
 
     Steps that `end_soon` do not wait for their claims to reach the disk. Should Postgres crash and forget those, their
     results arrive long before they could be found lost.
     """
+    verdicts = _claim(session, worker, asked, end_soon)
+    relieved = set(_rows(session, _FORGET_RELIEVED, [], [step for _, step in verdicts if step.attempt > 1]))
+    return verdicts | {key: "skip" for key in verdicts if key[1] in relieved}
+
+
+def claim_in_relief(session: Session, worker: str, asked: Sequence[tuple[str, StepRange]]) -> Verdicts:
+    """For steps that were read outside their group. Replays and orphans are left to the group's reader."""
+    with session.transaction():
+        verdicts = _claim(session, worker, asked, end_soon=False)
+        steps = {StepRef(it.visit, it.first + n, it.attempt) for _, it in asked for n in range(it.length)}
+        _rows(session, _NOTE_RELIEVED, [], sorted(steps - {step for _, step in verdicts}))
+    return dict.fromkeys(verdicts, "skip")
+
+
+def _claim(session: Session, worker: str, asked: Sequence[tuple[str, StepRange]], end_soon: bool) -> Verdicts:
     named: dict[tuple[int, str], int] = {}
     places = [named.setdefault((steps.visit, run_id), len(named) + 1) for run_id, steps in asked]
     visits, runs = zip(*named, strict=True)

@@ -125,7 +125,7 @@ class Heartbeat:
         needed_at = self._seating.needed_at
         replays = Counter(call.slots.consumer for call in list(self._scheduler.held) if call.replay)
         rows = [
-            (each.consumer, each.slots.count, each.partitions, needed_at[each.consumer], replays[each.consumer])
+            (name := each.consumer, each.slots.count, each.partitions, each.in_relief, needed_at[name], replays[name])
             for each in self.intakes
             if not each.slots.closed
         ]
@@ -139,9 +139,10 @@ class Heartbeat:
                     "code": self._services.app.code,
                     "needed_at": needed,
                     **({"only": sorted(only)} if (only := self._offers[consumer].only) else {}),
+                    **({"in_relief": True} if in_relief else {}),
                     **({"replays": replaying} if replaying else {}),
                 }
-                for consumer, slots, partitions, needed, replaying in rows
+                for consumer, slots, partitions, in_relief, needed, replaying in rows
             }
             self._last_serving = rows, json.dumps(serving)
         return self._last_serving[1]

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from typing import NamedTuple
 
 from confluent_kafka import KafkaException, Message
@@ -14,7 +15,7 @@ from fanfold_consumers.concurrency.turn import Turn
 from fanfold_consumers.connections import Connections, RefusalReason
 from fanfold_consumers.handler.invocation import Invoker, facts_of
 from fanfold_consumers.worker import claims
-from fanfold_consumers.worker.claims import RecordClaim, StepRange, Verdict
+from fanfold_consumers.worker.claims import RecordClaim, StepRange, Verdicts
 from fanfold_consumers.worker.restore_watch import RestoreWatch
 from fanfold_consumers.worker.scheduler import ConsumerSlots, ScheduledCall, Scheduler
 from fanfold_consumers.worker.version_check import VersionCheck
@@ -76,10 +77,14 @@ class Intake:
         """Set while the consumer is paused, or has left its group so that its offsets can be moved."""
         self.unseated = False
         """Set while it leaves its place in the group to a worker with other code."""
+        self.is_stalled = False
+        """Set while its group is stuck in a rebalance."""
+        self.in_relief = False
+        """Set while another thread reads its topic for lost steps."""
         self.recommit = False
         """Set it to commit the offsets again, so that Kafka does not forget those of an idle group."""
         self._connections = connections
-        self._check = VersionCheck(consumer, offer, connections, scheduler)
+        self._check = VersionCheck(invoker.services.worker_id, consumer, offer, connections, scheduler)
         self._invoker = invoker
         self._scheduler = scheduler
         self._on_assignment = on_assignment
@@ -113,6 +118,8 @@ class Intake:
             except Unavailable:
                 if not self._connections.stopping.is_set():  # else we gave up on an outage, before committing anything
                     raise
+            finally:
+                self.is_stalled = False
         self._assign([])
 
     def _assign(self, partitions: list[int]) -> None:
@@ -128,6 +135,7 @@ class Intake:
         reader.pause(full)
         limit = min(_READ_LIMIT, _PACKED_READ_LIMIT) if self._meets_packs else _READ_LIMIT
         messages = reader.read(limit, 0.02 if full else _POLL_SECONDS)
+        self.is_stalled = reader.is_stalled
         if self._newly_assigned:
             self._newly_assigned = False
             self._report_expired()
@@ -142,6 +150,17 @@ class Intake:
             self.recommit = False
             with suppress(KafkaException):
                 reader.recommit()
+
+    def relieve(self, message: Message) -> None:
+        """Run the live steps of a record that was read outside the group. All else is left to the group's reader."""
+        headers = headers_of(message)
+        ids = read_ids(headers)
+        try:
+            work, _ = _decode(message, ids)
+        except _UnusableRecord:
+            return
+        if "lends" not in facts_of(work) and self._check.is_taker(ids.run_id, work, headers, self._check.shares()):
+            self._scheduler.submit(self.slots, self._accept(self._restores.without_lost([message]), in_relief=True))
 
     def _is_full(self) -> bool:
         queue, replays = self.slots.queue, self.slots.replays
@@ -161,7 +180,7 @@ class Intake:
                         *(committed, firsts[place] - 1, *place),
                     )
 
-    def _accept(self, messages: list[Message]) -> list[ScheduledCall]:
+    def _accept(self, messages: list[Message], in_relief: bool = False) -> list[ScheduledCall]:
         refusals: list[Record] = []
         received: list[_DecodedWork] = []
         asked: dict[tuple[str, StepRange], None] = {}
@@ -182,12 +201,13 @@ class Intake:
                 received.append(_DecodedWork(message, ids, work, steps, claim, headers))
         calls = []
         if received:
-            worker_id = self._invoker.services.worker_id
+            worker_id, rivals = self._invoker.services.worker_id, self._check.rivals()
             end_soon = self.slots.would_end_soon([record.work for record in received])
-            verdicts = self._connections.query(lambda session: claims.claim(session, worker_id, list(asked), end_soon))
+            claiming = claims.claim_in_relief if in_relief else partial(claims.claim, end_soon=end_soon)
+            verdicts = self._connections.query(lambda session: claiming(session, worker_id, list(asked)))
             for record in received:
                 found = self._judged_calls(record, verdicts, refusals) if verdicts else self._claimed_calls(record)
-                calls += self._check.admitted(record.message, record.headers, found)
+                calls += self._check.admitted(record.message, record.headers, found, rivals)
         if refusals:
             self._connections.deliver(refusals)
         return calls
@@ -197,9 +217,7 @@ class Intake:
         record.claim.open_calls = len(calls)
         return calls
 
-    def _judged_calls(
-        self, record: _DecodedWork, verdicts: dict[tuple[str, StepRef], Verdict], refusals: list[Record]
-    ) -> list[ScheduledCall]:
+    def _judged_calls(self, record: _DecodedWork, verdicts: Verdicts, refusals: list[Record]) -> list[ScheduledCall]:
         """For when some steps are not ours to run."""
         ids = record.ids
         kept: defaultdict[str, dict[StepRef, Step]] = defaultdict(dict)

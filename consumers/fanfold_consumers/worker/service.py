@@ -21,6 +21,7 @@ from fanfold_consumers.worker.claims import RecordClaim
 from fanfold_consumers.worker.heartbeat import Heartbeat
 from fanfold_consumers.worker.intake import Intake
 from fanfold_consumers.worker.processes import services_on
+from fanfold_consumers.worker.relief import Relief
 from fanfold_consumers.worker.restore_watch import RestoreWatch
 from fanfold_consumers.worker.result_sender import ResultSender
 from fanfold_consumers.worker.roster import FEW_GROUPS, Roster
@@ -113,7 +114,7 @@ class Worker:
             beating = self._start("heartbeat", self._heartbeat.run)
             sending = self._start("results", lambda: self._results.run(self._scheduler.held, self._scheduler.running))
             self._start("unsent results", self._results.unsent.run)
-            reading = self._start("roster", self._roster.run)
+            reading = [self._start("roster", self._roster.run), self._start("relief", self._relief.run)]
             if self._registrant != "worker" and self._database.patiently(self._has_company):
                 time.sleep(WORKERS_FRESH_SECONDS)  # or the first steps of its command's run could go to the others
             self.ready.set()
@@ -177,6 +178,7 @@ class Worker:
             )
             for slots in all_slots
         ]
+        self._relief = Relief(self._intakes, connections, self._heartbeat.soon.set)
         feeds = [
             Feed(subscription, connections, intake.is_paused)
             for intake in self._intakes
@@ -230,14 +232,14 @@ class Worker:
         while not done() and time.monotonic() < deadline:
             self._tick(0.01)
 
-    def _drain(self, reading: threading.Thread) -> None:
+    def _drain(self, reading: list[threading.Thread]) -> None:
         scheduler, began = self._scheduler, time.monotonic()
         self.stop()
         for intake in self._intakes:
             intake.slots.closed = True
         self._heartbeat.soon.set()
         self._stopping.set()
-        self._wait(lambda: not reading.is_alive(), began + _PATIENCE)
+        self._wait(lambda: not any(thread.is_alive() for thread in reading), began + _PATIENCE)
         self._hand_back(scheduler.unstarted())
         deadline = began + self._settings.drain_timeout
         if self._registrant in ("local", "guest"):

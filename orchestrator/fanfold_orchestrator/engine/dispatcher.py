@@ -84,6 +84,9 @@ class _Refill:
     def _free(self, queue: str) -> int:
         return self._windows[queue.partition("/")[0]].free(queue) if queue else _ITEMS_AT_A_TIME
 
+    def _is_in_relief(self, queue: str) -> bool:
+        return bool(queue) and queue in self._windows[queue.partition("/")[0]].only_for_lost_steps
+
     def _serve_queues(self) -> bool:
         unit = self._unit
         waiting = {visit: None for visit in unit.changes.visits if visit.dispatch.queue is not None}
@@ -156,7 +159,7 @@ class _Refill:
                 calls = self._do_bulk_action(visit, share) if visit.dispatch.bulk_action else self._serve(visit, share)
             except Exception as error:
                 raise progress.Faulted(visit.owner) from error
-            served[queue] += 1
+            served[queue] += calls > 0 or not self._is_in_relief(queue)
             if calls >= share and queues.queue_for(visit) == queue:
                 hungry.append(visit)
         return hungry
@@ -180,11 +183,14 @@ class _Refill:
         if visit.dispatch.stands_aside:
             stranded.step_back_in(unit, visit)
             return 0
-        wanted = limit * visit.spec.batch
-        if visit.source.basis and self._compares_first(visit):
+        wanted, in_relief = limit * visit.spec.batch, self._is_in_relief(queue)
+        if visit.source.basis and not in_relief and self._compares_first(visit):
             return 0
         ready = self._ready_items(visit, wanted)
-        if len(ready) < wanted and queues.can_make_items(visit):
+        if in_relief:
+            if not (ready := [item for item in ready if item.reason in ("lost", "returned")]):
+                return 0
+        elif len(ready) < wanted and queues.can_make_items(visit):
             # Items that are carried over or parked use no place in the window, so more of them are read.
             sifting = visit.source.carry is not None or visit.spec.per_key is not None
             count = max(wanted - len(ready), self._items_left[queue] if sifting else 0)

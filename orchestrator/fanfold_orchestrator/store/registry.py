@@ -14,7 +14,7 @@ _READ = f"""
         (SELECT jsonb_object_agg(name, jsonb_build_array(
                     partitions, redrive_limit, redrive_after, external_slots, coalesce(paused, false)))
          FROM ns.consumers LEFT JOIN ns.consumer_controls USING (name)),
-        (SELECT jsonb_agg(jsonb_build_array(serving, source_deployed_at) ORDER BY id) FROM ns.live_workers),
+        (SELECT jsonb_agg(jsonb_build_array(id, serving, source_deployed_at) ORDER BY id) FROM ns.live_workers),
         (SELECT jsonb_agg(jsonb_build_array(workflow, node)) FROM ns.subscriptions
          WHERE EXISTS (SELECT FROM unnest(types) AS type WHERE starts_with(type, 'item'))),
         (SELECT jsonb_agg(jsonb_build_array(noticed_at, backup_at)) FROM ns.restores)"""
@@ -60,9 +60,9 @@ class RegistryReader:
         self._read_at = time.monotonic()
         self._clock_offset = now - self._read_at
         shares, current = defaultdict(list), set(versions)
-        for serving, deployed_at in workers or ():
+        for worker_id, serving, deployed_at in workers or ():
             for consumer, share in serving.items():
-                shares[consumer].append(catalog.share_of(self._session, share, deployed_at, current))
+                shares[consumer].append(catalog.share_of(self._session, worker_id, share, deployed_at, current))
         self.current = Registry(
             self.current.token_secret,
             {name: ConsumerPolicy(*policy) for name, policy in (consumers or {}).items()},

@@ -138,6 +138,7 @@ def forget_dead_workers(session: Session) -> None:
            )"""
     )
     session.execute("DELETE FROM ns.workers WHERE expires_at < ns.now() - 3600")
+    session.execute("DELETE FROM ns.relieved_steps WHERE taken_at < ns.now() - 3600")  # their records were skipped
 
 
 def forget_old_faults(session: Session) -> None:

@@ -28,6 +28,12 @@ class WorkerDoesNotFit(Cause, code="worker_does_not_fit"):
 
 
 @dataclass(frozen=True)
+class MeantForAnotherWorker(Cause, code="meant_for_another_worker"):
+    def __str__(self) -> str:
+        return "A rebalance brought this step to a worker that gives way to one with other code."
+
+
+@dataclass(frozen=True)
 class NoWorkerForVersion(Cause, code="no_worker_for_version"):
     """A node's steps wait, and use no attempts."""
 

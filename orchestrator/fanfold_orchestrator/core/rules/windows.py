@@ -51,6 +51,8 @@ class Window:
         self.has_only_our_workers = bool(owners) and not policy.external_slots
         self._rooms: dict[str, list[_Room]] = {}
         """By queue, those of the workers that may take its steps."""
+        self.only_for_lost_steps: set[str] = set()
+        """The queues whose only room is at workers in relief."""
         if policy.paused:
             return
         if owners:
@@ -62,6 +64,10 @@ class Window:
             # It is not known who will read the work, so none is sent that a live worker would have to hand back.
             room = self._room(policy.external_slots or _CALLS_WITHOUT_WORKER, list(range(policy.partitions)), None)
             self._rooms = {queue: [room] for queue in queues if len(able[queue]) == len(shares)}
+        for queue in queues:
+            if (slots := sum(one.slots for one in able[queue] if one.in_relief)) and not self._serving(queue):
+                self._rooms[queue] = [_Room(slots, list(range(policy.partitions)), None)]
+                self.only_for_lost_steps.add(queue)
 
     def _room(self, size: int, partitions: list[int], share: WorkerShare | None) -> _Room:
         by_load = sorted((self._loads.get((self._consumer, number), 0), number) for number in partitions)
