@@ -42,14 +42,13 @@ def pending(session: Session) -> list[str]:
 
 
 def require_current(database: Database) -> None:
-    with database.session() as session:
-        try:
-            missing = pending(session)
-        except psycopg.errors.InsufficientPrivilege:
-            raise FanfoldError(
-                f"This database user cannot read the schema {database.namespace!r}. "
-                f"Log in as {' or '.join(_ROLES)}, or as a member of one."
-            ) from None
+    try:
+        missing = database.patiently(pending, give_up=lambda: True)
+    except psycopg.errors.InsufficientPrivilege:
+        raise FanfoldError(
+            f"This database user cannot read the schema {database.namespace!r}. "
+            f"Log in as {' or '.join(_ROLES)}, or as a member of one."
+        ) from None
     if missing:
         raise FanfoldError(MigrationMissing(database.namespace, missing[0]))
 

@@ -5,9 +5,10 @@ import time
 
 from harness import until
 
-from fanfold import Workflow
+from fanfold import Consumer, Retry, Workflow
 from fanfold_consumers.worker import claims
 from fanfold_foundation.fault_log import FaultLog
+from fanfold_orchestrator.core.rules import windows
 from fanfold_orchestrator.recovery import lost_steps, sweeper
 from fanfold_orchestrator.recovery.lanes import JobContext, PeriodicJob
 from fanfold_orchestrator.recovery.outages import Outages
@@ -61,10 +62,11 @@ def test_results_that_nobody_is_reading_hold_back_only_their_own_steps(cluster, 
 
     faults, found = FaultLog(cluster.database), set()
     unclaimed = UnclaimedSteps(cluster.admin, cluster.names, faults)
-    finder = lost_steps.LostStepFinder(cluster.settings, cluster.admin, Outages(4), unclaimed, faults)
+    finder = lost_steps.LostStepFinder(cluster.settings, cluster.admin, outages := Outages(4), unclaimed, faults)
+    outages.begin(time.time(), 0)
     with cluster.database.session() as session:
         until(lambda: found.update(finder.find(session, time.time(), False)) or (found and finder._checkpoint.answered))
-        assert [(loss.step.item, loss.worker_died) for loss in found] == [(1, True)]
+        assert [(loss.step.item, loss.worker_died, loss.crashed) for loss in found] == [(1, True, True)]
 
         # Nor does a slow checkpoint that was taken before the death, and has just been reached.
         finder._checkpoint, finder._look_ahead_at = lost_steps._Checkpoint(time.time() - 5, {}, set(), {}), 0
@@ -91,7 +93,9 @@ def test_another_workers_steady_heartbeats_end_the_grace_after_an_outage(cluster
     def lost_after(change):
         with cluster.database.session() as session, session.transaction():
             session.execute(f"UPDATE ns.workers SET {change} WHERE pid <> 0")
-            return [loss.worker_died for loss in sweeps.unattended_steps(session, 0, lease_cutoff=0)]
+            return [
+                loss.worker_died and not loss.crashed for loss in sweeps.unattended_steps(session, 0, lease_cutoff=0)
+            ]
 
     def steady_for():
         return cluster.sql("SELECT beaten_at - steady_since AS seconds FROM ns.workers WHERE pid <> 0")[0]["seconds"]
@@ -100,3 +104,23 @@ def test_another_workers_steady_heartbeats_end_the_grace_after_an_outage(cluster
     assert lost_after("steady_since = beaten_at - 1000") == [True]
     cluster.sql("UPDATE ns.workers SET beaten_at = beaten_at - 500, expires_at = expires_at - 500 WHERE pid <> 0")
     until(lambda: 0 < steady_for() < 100)
+
+
+def test_a_step_that_is_sent_again_overtakes_those_that_wait_for_a_slot(cluster, monkeypatch):
+    monkeypatch.setattr(windows, "_size", lambda *_: 100)
+    flow, begun = Workflow("line", input=list[int], owner="team", respond_within="1h"), []
+    narrow = Consumer("narrow", slots=1, owner="team", respond_within="1h")
+
+    @flow.fanout(over="input", consumer=narrow, retry=Retry(attempts=2, backoff=0))
+    def each(number: int, ctx) -> None:
+        begun.append(number)
+        if len(begun) == 1:
+            raise OSError("Once.")
+        if len(begun) == 2:
+            until(lambda: len(worker.service._scheduler.held) == 6)
+
+    worker = cluster.worker(flow)
+    until(lambda: worker.service._intakes[0].partitions)
+    cluster.orchestrator()
+    cluster.client.run(flow, list(range(6)), timeout=60)
+    assert begun == [0, 1, 0, 2, 3, 4, 5]

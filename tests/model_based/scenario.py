@@ -171,7 +171,7 @@ class Scenario:
             if item.due_at is not None and item.due_at <= self.now:
                 self._swept.append(TimerDue(visit.run_id, step, item.state))
             elif item.state == "running" and visit.kind != "children" and self._chance(0.1) | (step not in coming):
-                self._swept.append(StepLost(visit.run_id, step, self.rng.choice([False, True])))
+                self._swept.append(StepLost(visit.run_id, step, *self.rng.choice([[False], [True], [True, True]])))
 
     def _come_to_rest(self):
         for _ in range(5000):

@@ -10,6 +10,7 @@ from fanfold_orchestrator.core.messages import StepLost
 from fanfold_orchestrator.core.rules import windows
 from fanfold_orchestrator.core.rules.free_retries import MOST_IN_A_ROW
 from fanfold_orchestrator.engine import dispatcher
+from fanfold_schemas.envelopes import WORK
 from fanfold_schemas.ids import parse_step_id
 
 GROWING = [2, 4, 8, 16, *[30] * (MOST_IN_A_ROW - 8)]
@@ -85,3 +86,32 @@ def test_lost_steps_do_not_wait_in_line_again(monkeypatch):
     monkeypatch.setattr(SimulationDriver, "_receive", lose_first_results)
     assert simulate(flow, list(range(6))).status == "succeeded"
     assert begun[:8] == [*[("a", 1)] * 3, *[("a", 2)] * 3, ("b", 1), ("c", 1)]
+
+
+@pytest.mark.parametrize(
+    ("crashes", "isolated"),
+    [([True, True], True), ([True, False], True), ([False, True], False), ([False] * 2, False), ([False] * 3, True)],
+)
+def test_an_item_is_isolated_after_two_crashes_or_three_machines_that_vanish(monkeypatch, crashes, isolated):
+    flow, sent = Workflow("lone", owner="team", respond_within="1h"), []
+    receive, run = SimulationDriver._receive, SimulationDriver._run
+
+    @flow.task()
+    def once() -> None:
+        pass
+
+    def note_work(driver, record):
+        sent.append(WORK.decode(record.value)["isolated"])
+        return run(driver, record)
+
+    def lose_results(driver, record):
+        if not record.topic.endswith(".results") or len(sent) > len(crashes):
+            return receive(driver, record)
+        headers = dict(record.headers)
+        loss = StepLost(headers["run_id"], parse_step_id(headers["step_id"]), True, crashes[len(sent) - 1])
+        return driver._inbox.append(loss)
+
+    monkeypatch.setattr(SimulationDriver, "_run", note_work)
+    monkeypatch.setattr(SimulationDriver, "_receive", lose_results)
+    assert simulate(flow).status == "succeeded"
+    assert sent == [False] * len(crashes) + [isolated]

@@ -163,10 +163,11 @@ class Intake:
             self._scheduler.submit(self.slots, self._accept(self._restores.without_lost([message]), in_relief=True))
 
     def _is_full(self) -> bool:
-        queue, replays = self.slots.queue, self.slots.replays
-        if (count := len(queue) + len(replays)) > _QUEUED_CALLS:
+        queues = self.slots.queue, self.slots.retries, self.slots.replays
+        if (count := sum(map(len, queues))) > _QUEUED_CALLS:
             return True
-        return count > _QUEUED_BYTES // limits.RECORD_BYTES and sum(c.size for c in [*queue, *replays]) > _QUEUED_BYTES
+        may_be_large = count > _QUEUED_BYTES // limits.RECORD_BYTES
+        return may_be_large and sum(call.size for queue in queues for call in list(queue)) > _QUEUED_BYTES
 
     def _report_expired(self) -> None:
         admin, places = self._connections.admin, [(self.topic, partition) for partition in self.partitions]

@@ -40,6 +40,8 @@ class ConsumerSlots:
         self.count = count
         self.free = deque([None] * count)
         self.queue: deque[ScheduledCall] = deque()
+        self.retries: deque[ScheduledCall] = deque()
+        """They go first, having waited in line once already."""
         self.replays: deque[ScheduledCall] = deque()
         """They wait apart. Else a long replay would hold up every live step, and with those the consumer's window."""
         self._is_replays_turn = False
@@ -48,8 +50,9 @@ class ConsumerSlots:
         """By workflow and node, how long its latest call took."""
 
     def queue_in_turn(self) -> "deque[ScheduledCall]":
-        self._is_replays_turn = not (self._is_replays_turn and self.queue)
-        return self.replays if self._is_replays_turn else self.queue
+        live = self.retries or self.queue
+        self._is_replays_turn = bool(self.replays) and not (self._is_replays_turn and live)
+        return self.replays if self._is_replays_turn else live
 
     def would_end_soon(self, works: Sequence[Work]) -> bool:
         """Whether each of their steps would find a free slot, and is of a node whose latest call was quick."""
@@ -122,18 +125,18 @@ class Scheduler:
         self._invoker.may_trace = telemetry.tracer() is not None
         self.held.update(dict.fromkeys(calls, True))
         for call in calls:
-            (slots.replays if call.replay else slots.queue).append(call)
+            (slots.replays if call.replay else slots.retries if call.steps[0][2] > 1 else slots.queue).append(call)
         self._fill(slots)
 
     def _fill(self, slots: ConsumerSlots) -> None:
-        queue, replays, free = slots.queue, slots.replays, slots.free
-        while (queue or replays) and free and not slots.closed:
+        queue, retries, replays, free = slots.queue, slots.retries, slots.replays, slots.free
+        while (queue or retries or replays) and free and not slots.closed:
             try:
                 free.pop()
             except IndexError:
                 return
             try:
-                call = (slots.queue_in_turn() if replays else queue).popleft()
+                call = (slots.queue_in_turn() if retries or replays else queue).popleft()
             except IndexError:
                 free.append(None)
                 continue

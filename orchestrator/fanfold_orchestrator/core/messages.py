@@ -69,6 +69,8 @@ class StepLost:
     step: StepRef
     worker_died: bool
     """Or else its work record or its result has vanished."""
+    crashed: bool = False
+    """The worker's supervisor saw it end, so it did not just go with its machine."""
 
 
 @dataclass(slots=True, frozen=True)

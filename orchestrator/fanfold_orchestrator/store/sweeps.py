@@ -56,13 +56,15 @@ _ALIVE = """
 # no outbox row is as old as its dispatch, and none of its visit's work is set aside. A visit of one item was
 # dispatched at its last turn, which spares a closer look at nearly every task.
 _UNATTENDED = f"""
-    SELECT v.run_id, v.id, s.index, s.attempt, v.consumer, s.partition, s.claimed
+    SELECT v.run_id, v.id, s.index, s.attempt, v.consumer, s.partition, s.claimed, s.crashed
     FROM ns.visits v, LATERAL (
-        SELECT index, attempt, max(partition) AS partition, count(alive) > 0 AS claimed FROM (
-            SELECT index, attempt, partition, queued_at, NULL AS alive FROM ns.running_steps WHERE visit = v.id
+        SELECT index, attempt, max(partition) AS partition, count(alive) > 0 AS claimed,
+               bool_or(stopped) AS crashed FROM (
+            SELECT index, attempt, partition, queued_at, NULL AS alive, false AS stopped
+            FROM ns.running_steps WHERE visit = v.id
             UNION ALL
             SELECT generate_series(index, index + count - 1), attempt, NULL, NULL,
-                   worker IN ({_ALIVE})
+                   worker IN ({_ALIVE}), worker IN (SELECT id FROM ns.workers WHERE stopped)
             FROM ns.claims WHERE visit = v.id AND NOT done
         ) both_kinds GROUP BY index, attempt
         HAVING count(queued_at) > 0 AND coalesce(
@@ -118,8 +120,8 @@ def unattended_steps(session: Session, sent_before: float, lease_cutoff: float) 
         session.execute("SET LOCAL enable_hashagg = off")  # or each task would go through a table sized for a fan-out
         rows = session.rows(_UNATTENDED, {"sent_before": sent_before, "lease_cutoff": lease_cutoff})
     return {
-        StepLost(run_id, StepRef(*step), worker_died=claimed): (consumer, partition)
-        for run_id, *step, consumer, partition, claimed in rows
+        StepLost(run_id, StepRef(*step), worker_died=claimed, crashed=crashed): (consumer, partition)
+        for run_id, *step, consumer, partition, claimed, crashed in rows
     }
 
 

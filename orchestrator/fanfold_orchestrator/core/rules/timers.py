@@ -27,7 +27,8 @@ def apply_loss(unit: UnitOfWork, loss: StepLost) -> None:
     if found := _unchanged(unit, loss, "running"):
         visit, item = found
         vanished = "Its work record or its result was skipped, deleted or never sent."
-        item.losses += loss.worker_died
+        # Isolation is slow, and a machine that goes once says little about the hundreds of items that it held.
+        item.losses += loss.crashed or (loss.worker_died and item.attempt > 1)
         _give_up_step(item)
         items.note_failure(unit, visit, item, "lost", "Its worker died." if loss.worker_died else vanished)
         visit.dispatch.turn = queues.FIRST_TURN
