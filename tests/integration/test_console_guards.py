@@ -16,7 +16,7 @@ from fanfold.console import app, sign_in
 from fanfold.console.server import serving
 from fanfold.http_api import access, exports, operations, queries, watching
 from fanfold.http_api.access import Access, Visitor, access_for
-from fanfold.http_api.socket_owners import may_be_another_user
+from fanfold.http_api.socket_owners import is_held_by_own_process, may_be_another_user
 
 OPERATOR, READER = "operator-" * 3, "reader-" * 3
 
@@ -77,7 +77,7 @@ def test_a_port_in_use_is_explained(empty, unlocked):
         pass
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells who connects.")
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets a socket change its owner.")
 def test_without_a_token_other_users_of_the_machine_are_refused(unlocked, monkeypatch):
     def status(link, path, header="Accept: */*"):
         link.sendall(f"GET {path} HTTP/1.1\r\nHost: localhost\r\n{header}\r\n\r\n".encode())
@@ -96,6 +96,17 @@ def test_without_a_token_other_users_of_the_machine_are_refused(unlocked, monkey
         assert [status(other, *each) for each in (["/"], ["/api/runs", forged], ["/healthz"])] == [403, 403, 200]
         closed = own.getsockname()
     assert may_be_another_user(closed, server)
+
+
+def test_a_connection_is_found_among_the_users_own_processes(unlocked, monkeypatch):
+    server = unlocked.base_url.host, unlocked.base_url.port
+    with socket.create_connection(server) as link:
+        client = link.getsockname()
+        assert is_held_by_own_process(client, server)
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "geteuid", lambda: -1)
+            assert not is_held_by_own_process(client, server)
+    assert not is_held_by_own_process(client, server)
 
 
 def test_only_known_host_names_are_answered(unlocked, locked):
