@@ -14,7 +14,7 @@ from fanfold_foundation import migrator
 from fanfold_foundation.migrator import migrate, require_current
 from fanfold_foundation.postgres import Database
 from fanfold_foundation.settings import Settings
-from fanfold_schemas.errors import FanfoldError
+from fanfold_schemas.errors import FanfoldError, Unavailable
 
 SCRIPTS = migrator._migrations()
 REQUIRED_COLUMNS = """
@@ -49,6 +49,13 @@ def empty(servers):
 
 def release(monkeypatch, scripts):
     monkeypatch.setattr(migrator, "_migrations", lambda: dict(scripts))
+
+
+def test_a_service_that_gets_no_connection_at_its_start_says_so(empty):
+    with contextlib.closing(Database(empty[0], "owner", size=1)) as database, database.session():
+        database._pool.timeout = 0.1
+        with pytest.raises(Unavailable, match="Postgres did not answer"):
+            require_current(database)
 
 
 def test_each_migration_keeps_the_rows_of_those_before_it(empty, monkeypatch):
