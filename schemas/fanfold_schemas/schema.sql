@@ -310,6 +310,7 @@ CREATE INDEX ON ns.visits (run_id, corrected) WHERE corrected > 0;
 CREATE INDEX ON ns.visits (queue, priority DESC, turn) WHERE queue IS NOT NULL;
 CREATE INDEX ON ns.visits (kind, started_at) WHERE state = 'open';
 CREATE INDEX ON ns.visits (id) WHERE calls > 0;
+CREATE INDEX visits_with_held_items ON ns.visits (id) WHERE held > 0;
 
 CREATE TABLE ns.items (
     visit bigint NOT NULL,

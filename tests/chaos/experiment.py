@@ -266,6 +266,7 @@ class Experiment:
                 for run in self._cluster.sql("SELECT id FROM ns.runs WHERE ended_at IS NULL LIMIT 20"):
                     view = self._client.get(run["id"])
                     self.problems.append(Problem("stuck", f"{view.id} is {view.status}: {view.why}"))
+                    (self._home / f"{len(self.problems)}-effects.log").write_text(repr(self._client.effects(view.id)))
                 return False
             self._threads.sleep_until(time.time() + 0.25)
         return True

@@ -13,12 +13,6 @@ _IN_TRANSIT_SECONDS = 5
 """A worker that has been awake for this long has sent any call that it was about to."""
 
 _OPEN_WAITS = "SELECT run_id, node FROM ns.visits WHERE kind = 'wait' AND state = 'open' AND node <> 'rest'"
-# The lost call reported after its item was held, which leaves nothing to resolve and takes a resume.
-_HELD_FOR_NOTHING = """
-    SELECT DISTINCT v.run_id FROM ns.visits v
-    JOIN ns.items i ON i.visit = v.id AND i.state = 'held'
-    JOIN ns.effects e ON (e.run_id, e.node, e.item_key) = (v.run_id, v.node, i.key)
-    WHERE v.held > 0 AND e.state IN ('made', 'not_made') AND e.resolved_by IS NULL"""
 
 
 class Operator:
@@ -42,9 +36,6 @@ class Operator:
             for effect in self._client.effects(needs_person=True):
                 if effect.id not in busy:
                     self._settle(effect)
-            for held in self._cluster.sql(_HELD_FOR_NOTHING):
-                if held["run_id"] not in busy:
-                    self._act("resumed", self._client.resume, held["run_id"])
 
     def _settle(self, effect):
         [subject] = effect.arguments.values()

@@ -5,7 +5,7 @@ import time
 
 from harness import until
 
-from fanfold import Consumer, Retry, Workflow
+from fanfold import Consumer, Retry, Workflow, effect
 from fanfold_consumers.worker import claims
 from fanfold_foundation.fault_log import FaultLog
 from fanfold_orchestrator.core.rules import windows
@@ -124,3 +124,29 @@ def test_a_step_that_is_sent_again_overtakes_those_that_wait_for_a_slot(cluster,
     cluster.orchestrator()
     cluster.client.run(flow, list(range(6)), timeout=60)
     assert begun == [0, 1, 0, 2, 3, 4, 5]
+
+
+def test_an_item_in_doubt_goes_on_by_itself_when_its_call_reports_late(cluster, monkeypatch):
+    flow, mails, gate = Workflow("late", owner="team", respond_within="1h"), [], threading.Event()
+
+    @effect(keep="It cannot be unsent")
+    def mail() -> str:
+        mails.append("sent")
+        gate.wait()
+        return "receipt"
+
+    @flow.task(effects=[mail])
+    def notify() -> str:
+        return mail()
+
+    cluster.orchestrator()
+    silent = cluster.worker(flow)
+    cluster.callback(gate.set)
+    run = cluster.client.trigger(flow)
+    until(lambda: mails)
+    monkeypatch.setattr(silent.service._heartbeat, "beat", lambda: None)
+    cluster.worker(flow)
+    assert "is in doubt" in cluster.client.wait(run, until=("blocked",), timeout=60).reason
+    gate.set()
+    assert cluster.client.wait(run, until=("succeeded",), timeout=60).status == "succeeded"
+    assert (cluster.client.output(run, "notify"), mails) == ("receipt", ["sent"])

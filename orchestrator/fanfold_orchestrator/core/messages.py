@@ -90,6 +90,14 @@ class LateEffects:
 
 
 @dataclass(slots=True, frozen=True)
+class DoubtSettled:
+    """An item is held for an effect in doubt whose call has reported after all."""
+
+    run_id: str
+    generation: int
+
+
+@dataclass(slots=True, frozen=True)
 class DeferralDue:
     """Commands wait for this run, and it has either started or is not coming."""
 
@@ -107,7 +115,7 @@ class Fault:
     error: str
 
 
-Message = Received | TimerDue | StepLost | CredentialsWanted | LateEffects | DeferralDue | Fault
+Message = Received | TimerDue | StepLost | CredentialsWanted | LateEffects | DoubtSettled | DeferralDue | Fault
 
 
 def interpret(names: Names, topic: str, ids: Ids, origin: str, record: bytes, written_at: int = 0) -> Received:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from fanfold_orchestrator.core.messages import (
     CommandMessage,
     CredentialsWanted,
+    DoubtSettled,
     Fault,
     LateEffects,
     Message,
@@ -53,7 +54,7 @@ def load_state(store: Store, unit: UnitOfWork, messages: Sequence[Message]) -> N
             received.append(message.command)
         elif isinstance(message, TimerDue | StepLost | CredentialsWanted):
             items[message.run_id, message.step[0]].add(message.step[1])
-        elif isinstance(message, LateEffects | Fault):
+        elif isinstance(message, LateEffects | DoubtSettled | Fault):
             run_ids.add(message.run_id)
 
     bodies = [command.body for command in received]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from fanfold_orchestrator.core import messages as kinds
-from fanfold_orchestrator.core.rules import dispatch, letters, progress, results, timers
+from fanfold_orchestrator.core.rules import controls, dispatch, letters, progress, results, timers
 from fanfold_orchestrator.core.rules.commands import apply_command
 from fanfold_orchestrator.core.unit_of_work import Prefetched, UnitOfWork
 from fanfold_orchestrator.engine.deferrals import Deferrals
@@ -69,6 +69,8 @@ def _apply(unit: UnitOfWork, message: kinds.Message) -> None:
             letters.for_message(unit, message, message.reason, message.error)
         case kinds.LateEffects() if run := unit.runs.get(message.run_id):
             progress.undo_late_effects(unit, run.generations[message.generation])
+        case kinds.DoubtSettled() if run := unit.runs.get(message.run_id):
+            controls.release_held(unit, run.generations[message.generation])
         case kinds.Fault() if run := unit.runs.get(message.run_id):
             generation = run.generations[message.generation]
             generation.halt = CannotAdvance(run.id, message.error)

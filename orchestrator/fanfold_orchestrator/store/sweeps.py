@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from fanfold_foundation.fault_log import EVERY_CONSUMER
 from fanfold_foundation.postgres import Session
-from fanfold_orchestrator.core.messages import LateEffects, StepLost, TimerDue
+from fanfold_orchestrator.core.messages import DoubtSettled, LateEffects, StepLost, TimerDue
+from fanfold_schemas.causes.effects import EffectInDoubt
 from fanfold_schemas.ids import StepRef
 
 _AT_A_TIME = 5000
@@ -76,6 +77,15 @@ _UNATTENDED = f"""
            OR v.id IN (SELECT visit FROM ns.claims WHERE NOT done AND worker NOT IN ({_ALIVE})))
       AND NOT EXISTS (SELECT FROM ns.unchecked_results WHERE visit = v.id)"""
 
+# A visit's first held item will do. If that one needs a person, what they do about it releases the others too.
+# The cause is not cast to JSON, since Postgres refuses some of the characters that an effect's key may have.
+_SETTLED_DOUBTS = f"""
+    SELECT DISTINCT v.run_id, v.generation FROM ns.visits v, LATERAL (
+        SELECT cause FROM ns.items WHERE visit = v.id AND state = 'held' ORDER BY index LIMIT 1) i
+    WHERE v.held > 0 AND v.state = 'open' AND v.bulk_action IS NULL AND 'made' = (
+        SELECT state FROM ns.effects
+        WHERE id = substring(i.cause FROM '^.?"code":"{EffectInDoubt.code}","effect":([0-9]+)')::bigint)"""
+
 
 class Outlook(NamedTuple):
     """What one cheap query says about whether there is anything to do."""
@@ -127,6 +137,10 @@ def unattended_steps(session: Session, sent_before: float, lease_cutoff: float) 
 
 def late_effects(session: Session) -> list[LateEffects]:
     return [LateEffects(*row) for row in session.rows("SELECT run_id, generation FROM ns.late_effects")]
+
+
+def settled_doubts(session: Session) -> list[DoubtSettled]:
+    return [DoubtSettled(*row) for row in session.rows(_SETTLED_DOUBTS)]
 
 
 def forget_dead_workers(session: Session) -> None:

@@ -7,3 +7,5 @@ CREATE TABLE ns.relieved_steps (
     PRIMARY KEY (visit, index, attempt)
 );
 GRANT INSERT, DELETE ON ns.relieved_steps TO fanfold_worker;
+
+CREATE INDEX visits_with_held_items ON ns.visits (id) WHERE held > 0;
