@@ -100,7 +100,7 @@ class Workers:
         invocation = Invocation(invoker, ids, WORK.decode(record.value))
         connections = SimpleNamespace(query=self._backend.database.patiently)
         scheduler = SimpleNamespace(refuse=lambda call, failure: call.fail(call.work["steps"], failure))
-        check = VersionCheck("", Offer(invoker.services.app.graphs), connections, scheduler)
+        check = VersionCheck("", "", Offer(invoker.services.app.graphs), connections, scheduler)
         headers = [(name, value.encode()) for name, value in record.headers]
-        result = invoker.invoke(invocation) if check.admitted(None, headers, [invocation]) else invocation.result()
+        result = invoker.invoke(invocation) if check.admitted(None, headers, [invocation], []) else invocation.result()
         return {**result, "started_at": self._backend.now(), "seconds": 1.0}
