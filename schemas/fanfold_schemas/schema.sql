@@ -148,6 +148,16 @@ CREATE TABLE ns.relieved_steps (
 );
 GRANT INSERT, DELETE ON ns.relieved_steps TO fanfold_worker;
 
+-- The work records that a worker has read for a replay and not finished. If it dies, another copies them to the topic.
+CREATE TABLE ns.held_replays (
+    worker text NOT NULL,
+    consumer text NOT NULL,
+    partition int NOT NULL,
+    position bigint NOT NULL,
+    PRIMARY KEY (worker, consumer, partition, position)
+);
+GRANT INSERT, DELETE ON ns.held_replays TO fanfold_worker;
+
 CREATE TABLE ns.blobs (
     run_id text COLLATE "C" NOT NULL,
     id text COLLATE "C" NOT NULL,

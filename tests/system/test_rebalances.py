@@ -1,4 +1,4 @@
-"""Workers with an old and a new prompt, in a group whose rebalance is held up by another member."""
+"""Workers with an old and a new prompt, through rebalances, kills and replays."""
 
 import contextlib
 
@@ -7,7 +7,7 @@ from confluent_kafka import Consumer
 from harness import kafka_config, until
 
 APP = """
-import pathlib, time
+import os, pathlib, time
 from fanfold import Workflow
 
 flow = Workflow("mine", input=list[str], owner="tests", respond_within="1h")
@@ -16,6 +16,8 @@ flow = Workflow("mine", input=list[str], owner="tests", respond_within="1h")
 def say(path: str) -> str:
     with open(path, "a") as calls:
         print(PROMPT, file=calls)
+    if pathlib.Path(path + ".exit").exists():
+        os._exit(1)
     while pathlib.Path(path + ".hold").exists():
         time.sleep(0.01)
     return PROMPT
@@ -84,6 +86,7 @@ def test_lost_steps_do_not_wait_for_the_rebalance_and_are_replayed_only_on_reque
     assert calls_of(paths) == [["new", "new"]] * 6
     assert cluster.cli("replay", CONSUMER, "--to", "earliest").returncode == 0
     until(lambda: list(map(len, calls_of(paths))) == [3] * 6)
+    assert calls_of(paths) == [["new"] * 3] * 6
 
 
 def test_steps_that_a_rebalance_brings_to_an_older_prompt_are_handed_back(cluster, checkouts):
@@ -94,3 +97,30 @@ def test_steps_that_a_rebalance_brings_to_an_older_prompt_are_handed_back(cluste
         start_in_relief(cluster, checkouts)
     assert cluster.client.wait(run, timeout=60).status == "succeeded"
     assert calls_of(paths) == [["new"]] * 20
+
+
+def test_a_replay_outlives_its_worker(cluster, checkouts):
+    paths = [cluster.folder / str(number) for number in range(6)]
+    doomed = cluster.spawn("worker", "app.py", cwd=checkouts[1])
+    for path in paths:
+        cluster.client.run("mine", [str(path)], timeout=60)
+        path.with_suffix(".hold").touch()
+    assert cluster.cli("replay", CONSUMER, "--to", "earliest").returncode == 0
+    until(lambda: calls_of(paths) == [["new"] * 2] * 6 and has_read_all(cluster))
+
+    cluster.kill(doomed)
+    for path in paths:
+        path.with_suffix(".hold").unlink()
+    cluster.spawn("worker", "app.py", cwd=checkouts[1])
+    until(lambda: calls_of(paths) == [["new"] * 3] * 6 and not cluster.sql("SELECT worker FROM ns.held_replays"))
+
+
+@pytest.mark.slow
+def test_a_replay_that_kills_its_workers_is_given_up(cluster, checkouts):
+    path = cluster.folder / "fatal"
+    cluster.spawn("worker", "app.py", cwd=checkouts[1])
+    cluster.client.run("mine", [str(path)], timeout=60)
+    path.with_suffix(".exit").touch()
+    assert cluster.cli("replay", CONSUMER, "--to", "earliest").returncode == 0
+    until(lambda: calls_of([path]) == [["new"] * 4] and not cluster.sql("SELECT worker FROM ns.held_replays"))
+    assert len(cluster.records(cluster.names.work(CONSUMER))) == 3

@@ -190,6 +190,7 @@ WORKERS_OWN = {
     "file_references",
     "graphs",
     "group_positions",
+    "held_replays",
     "known_subscribers",
     "relieved_steps",
     "schedules",

@@ -107,6 +107,8 @@ class Admin:
             yield
         except KafkaException as error:
             where, text = f"Kafka at {self._settings.kafka}", error.args[0].str().rstrip(".")
+            if text.endswith(": "):  # the broker gave only a code
+                text += error.args[0].name()
             if error.args[0].code() in FORBIDDEN:
                 cause = Misconfigured(f"{where} refused a request: {text}.", "Give this login the ACLs that it needs.")
             else:

@@ -16,6 +16,7 @@ from fanfold_consumers.connections import Connections, RefusalReason
 from fanfold_consumers.handler.invocation import Invoker, facts_of
 from fanfold_consumers.worker import claims
 from fanfold_consumers.worker.claims import RecordClaim, StepRange, Verdicts
+from fanfold_consumers.worker.held_replays import HeldReplays
 from fanfold_consumers.worker.restore_watch import RestoreWatch
 from fanfold_consumers.worker.scheduler import ConsumerSlots, ScheduledCall, Scheduler
 from fanfold_consumers.worker.version_check import VersionCheck
@@ -68,6 +69,7 @@ class Intake:
         on_assignment: Callable[[], None],
         intake_count: int,
         restores: RestoreWatch,
+        held_replays: HeldReplays,
     ) -> None:
         self.consumer = consumer = slots.consumer
         self.family = " ".join(offer.graphs)
@@ -90,6 +92,7 @@ class Intake:
         self._on_assignment = on_assignment
         self._siblings = intake_count
         self._restores = restores
+        self._held_replays = held_replays
         self._turn = Turn()
         self._settings = connections.settings
         self._names = Names(self._settings.namespace)
@@ -143,9 +146,10 @@ class Intake:
             self._turn.note_records()
             calls = self._accept(self._restores.without_lost(messages))
             self._meets_packs = len(calls) > 2 * len(messages)
-            with suppress(KafkaException):  # in a rebalance; the claims keep the next owner from repeating them
-                reader.commit()
-            self._scheduler.submit(self.slots, calls)
+            with self._held_replays.holding(calls):
+                with suppress(KafkaException):  # in a rebalance; the claims keep the next owner from repeating them
+                    reader.commit()
+                self._scheduler.submit(self.slots, calls)
         elif self.recommit:
             self.recommit = False
             with suppress(KafkaException):
@@ -202,10 +206,11 @@ class Intake:
                 received.append(_DecodedWork(message, ids, work, steps, claim, headers))
         calls = []
         if received:
-            worker_id, rivals = self._invoker.services.worker_id, self._check.rivals()
+            worker_id = self._invoker.services.worker_id
             end_soon = self.slots.would_end_soon([record.work for record in received])
             claiming = claims.claim_in_relief if in_relief else partial(claims.claim, end_soon=end_soon)
             verdicts = self._connections.query(lambda session: claiming(session, worker_id, list(asked)))
+            rivals = self._check.rivals(has_replays="replay" in verdicts.values())
             for record in received:
                 found = self._judged_calls(record, verdicts, refusals) if verdicts else self._claimed_calls(record)
                 calls += self._check.admitted(record.message, record.headers, found, rivals)
@@ -235,7 +240,10 @@ class Intake:
             kept["skip"] = kept.pop("replay")
         if not calls and "skip" in kept:
             self._scheduler.release(record.claim)  # its steps may have ended just after they were claimed
-        return calls + self._calls(record, list(kept["replay"].values()), list(kept["replay"]), None)
+        replays = self._calls(record, list(kept["replay"].values()), list(kept["replay"]), None)
+        for replay in replays:
+            replay.place = self.consumer, record.message.partition() or 0, record.message.offset() or 0
+        return calls + replays
 
     def _calls(
         self, record: _DecodedWork, steps: list[Step], refs: list[StepRef], claim: RecordClaim | None

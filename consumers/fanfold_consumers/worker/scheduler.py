@@ -31,6 +31,9 @@ _SIGNAL_SECONDS = 0.1
 """A signal that has ended a handler's subprocess has reached the worker by then, if it was sent to both."""
 _INTERRUPTED = StepFailure("returned", "Its subprocess ended while the worker was being stopped.")
 
+RecordPlace = tuple[str, int, int]
+"""Of a work record: its consumer, partition and offset."""
+
 
 class ConsumerSlots:
     """How many calls one consumer may run at a time in this worker, and those that wait for a slot."""
@@ -64,7 +67,9 @@ class ConsumerSlots:
 class ScheduledCall(Invocation):
     """An invocation, with the claim that covers its steps and the task or thread that runs it."""
 
-    __slots__ = ("claim", "isolated", "on_loop", "size", "slots", "steps", "task", "thread")
+    __slots__ = ("claim", "isolated", "on_loop", "place", "size", "slots", "steps", "task", "thread")
+    place: RecordPlace
+    """Only a replay has one."""
 
     def __init__(
         self,

@@ -19,6 +19,7 @@ from fanfold_consumers.subscribers.feed import Feed
 from fanfold_consumers.worker import isolation
 from fanfold_consumers.worker.claims import RecordClaim
 from fanfold_consumers.worker.heartbeat import Heartbeat
+from fanfold_consumers.worker.held_replays import HeldReplays
 from fanfold_consumers.worker.intake import Intake
 from fanfold_consumers.worker.processes import services_on
 from fanfold_consumers.worker.relief import Relief
@@ -114,7 +115,8 @@ class Worker:
             beating = self._start("heartbeat", self._heartbeat.run)
             sending = self._start("results", lambda: self._results.run(self._scheduler.held, self._scheduler.running))
             self._start("unsent results", self._results.unsent.run)
-            reading = [self._start("roster", self._roster.run), self._start("relief", self._relief.run)]
+            readers = {"roster": self._roster.run, "relief": self._relief.run, "replays": self._held_replays.run}
+            reading = [self._start(*reader) for reader in readers.items()]
             if self._registrant != "worker" and self._database.patiently(self._has_company):
                 time.sleep(WORKERS_FRESH_SECONDS)  # or the first steps of its command's run could go to the others
             self.ready.set()
@@ -124,6 +126,8 @@ class Worker:
                     self._tick(_TICK)
             finally:
                 self._drain(reading)
+                with suppress(Unavailable):  # then they are replayed once more
+                    self._held_replays.release_finished()
                 self._results.close(_PATIENCE)
                 sending.join(_PATIENCE + 1)
                 self._heartbeat.end(_PATIENCE)
@@ -165,6 +169,7 @@ class Worker:
         connections = Connections(settings, database, courier, faults, Admin(settings, timeout=2), self._stopping)
         all_slots = [ConsumerSlots(name, _slot_count(app, name)) for name in self._consumers]
         siblings = min(len(all_slots), FEW_GROUPS)
+        self._held_replays = HeldReplays(self.id, self._consumers, connections, scheduler)
         self._heartbeat.intakes = self._intakes = [
             Intake(
                 slots,
@@ -175,6 +180,7 @@ class Worker:
                 self._heartbeat.soon.set,
                 siblings,
                 self._restores,
+                self._held_replays,
             )
             for slots in all_slots
         ]

@@ -47,15 +47,17 @@ class VersionCheck:
     def shares(self) -> list[WorkerShare]:
         return self._query(lambda session: catalog.worker_shares(session, self._consumer))
 
-    def rivals(self) -> list[WorkerShare]:
-        """The live workers, for as long as this one may be reading what was sent to another of them. Else none."""
-        shares = [] if self._is_settled() else self.shares()
+    def rivals(self, has_replays: bool) -> list[WorkerShare]:
+        """The live workers, if this one may be reading what is for another of them. Else none."""
+        shares = [] if self._is_settled() and not has_replays else self.shares()
         return shares if len(shares) > 1 and self._is_among(shares) else []
 
-    def is_taker(self, run_id: str, work: Work, headers: Headers, shares: list[WorkerShare]) -> bool:
+    def is_taker(
+        self, run_id: str, work: Work, headers: Headers, shares: list[WorkerShare], replay: bool = False
+    ) -> bool:
         """Whether the orchestrator would send such a step to this worker."""
         graph, trial = self._graph(run_id, work, headers), _header(headers, TRIAL_HEADER)
-        return graph is not None and self._is_among(takers(shares, graph, work["node"], trial))
+        return graph is not None and self._is_among(takers(shares, graph, work["node"], trial, replay))
 
     def _is_among(self, shares: list[WorkerShare]) -> bool:
         return any(share.worker_id == self._worker_id for share in shares)
@@ -76,12 +78,13 @@ class VersionCheck:
         for replay in {call.replay for call in calls}:
             some = [call for call in calls if call.replay == replay]
             obstacle = self._offer.obstacle(graph, node, trial, replay) if graph else "the run has no such node"
-            if obstacle is None and (replay or not rivals or self.is_taker(run_id, work, headers, rivals)):
+            if obstacle is None and (not rivals or self.is_taker(run_id, work, headers, rivals, replay)):
                 kept += some
-            elif obstacle and replay:
-                self.replays.append(_Replay(message, headers, some, str(WorkerDoesNotFit(obstacle))))
+                continue
+            cause = WorkerDoesNotFit(obstacle) if obstacle else MeantForAnotherWorker()
+            if replay:
+                self.replays.append(_Replay(message, headers, some, str(cause)))
             else:
-                cause = WorkerDoesNotFit(obstacle) if obstacle else MeantForAnotherWorker()
                 for call in some:
                     self._scheduler.refuse(call, StepFailure("returned", str(cause), cause.encode()))
         return kept

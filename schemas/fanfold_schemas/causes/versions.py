@@ -30,7 +30,7 @@ class WorkerDoesNotFit(Cause, code="worker_does_not_fit"):
 @dataclass(frozen=True)
 class MeantForAnotherWorker(Cause, code="meant_for_another_worker"):
     def __str__(self) -> str:
-        return "A rebalance brought this step to a worker that gives way to one with other code."
+        return "This step reached a worker that leaves such steps to one with other code, such as a newer prompt."
 
 
 @dataclass(frozen=True)
