@@ -328,13 +328,15 @@ class Experiment:
         ]
 
     def _time_recoveries(self, topics):
-        found = list(recoveries.measure(self._faults.dealt, self._outside.begins, topics.answered))
+        found = list(recoveries.measure(self._faults.dealt, self._outside.begins, topics.answered, self._fleet.lives))
         for kind in recoveries.KILLS:
             if own := [one for one in found if one.kill.kind == kind]:
                 name = f"seconds until its steps ran again, after {kind}"
                 self.figures[f"{name}, from the kill"] = _spread([one.seconds for one in own])
                 self.figures[f"{name}, with both servers reachable"] = _spread([one.reachable_seconds for one in own])
-                self.figures[f"{name}, and an orchestrator awake"] = _spread([one.attended_seconds for one in own])
+                self.figures[f"{name}, and an orchestrator and a worker awake"] = _spread(
+                    [one.attended_seconds for one in own]
+                )
         (self._home / "recoveries.log").write_text("".join(f"{one.story(topics.sent_at)}\n" for one in found))
         if self._plan.judges_speed:
             slow = [one for one in found if one.attended_seconds > RECOVERY_LIMIT]

@@ -2,17 +2,28 @@
 
 import contextlib
 import itertools
+import math
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from chaos.reaper import signal_group
 
 _HERE = Path(__file__).parent
+
+
+@dataclass
+class Life:
+    """Of one process, from its launch until it was killed or told to stop."""
+
+    edition: int
+    began_at: float
+    ended_at: float = math.inf
 
 
 class Member:
@@ -31,6 +42,7 @@ class Member:
     def start(self):
         fleet = self._fleet
         self.life = f"{self.name}.{next(self._lives)}"
+        fleet.lives[self.life] = Life(self.edition, time.time())
         self.log = fleet.logs / f"{self.life}.log"
         environment = {**fleet.environment, "CHAOS_PROCESS": self.life, "CHAOS_RELEASE": str(fleet.release)}
         environment["CHAOS_EDITION"] = str(self.edition)
@@ -64,8 +76,13 @@ class Member:
         if number in (signal.SIGSTOP, signal.SIGCONT):
             self.awake_since = time.time() if number == signal.SIGCONT else float("inf")
 
+    def _end_life(self):
+        life = self._fleet.lives[self.life]
+        life.ended_at = min(life.ended_at, time.time())
+
     def kill(self):
         if self.process:
+            self._end_life()
             self.signal(signal.SIGKILL)
             self.process.wait()
             self._fleet.reaper.watch(self.name, None)
@@ -73,6 +90,7 @@ class Member:
 
     def end_by(self, number, seconds):
         """Signal its first process alone, and kill what is left after `seconds`. Whether it had ended by then."""
+        self._end_life()
         self.process.send_signal(number)
         deadline = time.monotonic() + seconds
         while self.process.poll() is None and time.monotonic() < deadline and not self._fleet.closing.wait(0.05):
@@ -90,6 +108,7 @@ class Fleet(contextlib.AbstractContextManager):
         self.environment = {**inherited, **settings.environment(), **variables, "PYTHONPATH": path}
         self.release = 0
         self.crashes = []
+        self.lives = {}
         self.closing = threading.Event()
         self.orchestrators = [Member(self, f"orchestrator-{n}", ["chaos.orchestrator"], "is running") for n in (1, 2)]
         self.workers = [Member(self, f"worker-{n}", ["fanfold", "worker", "chaos.app"], " serves ") for n in (1, 2, 3)]

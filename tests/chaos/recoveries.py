@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from itertools import combinations
+from itertools import pairwise
 from typing import NamedTuple
 
 from fanfold_schemas.ids import StepRef, parse_step_id
@@ -18,7 +18,7 @@ class Recovery(NamedTuple):
     reachable_seconds: float
     """The longest stretch of those in which Postgres and every broker were up."""
     attended_seconds: float
-    """The same, less the time for which both orchestrators were frozen. Nothing else can send a step."""
+    """The same, less the time in which the test left no process that could have sent the step, or run it."""
     meanwhile: list
 
     def story(self, sent_at):
@@ -48,25 +48,37 @@ def _reachable_stretches(start, end, faults):
     yield start, max(start, end)
 
 
-def _both_frozen(start, end, faults):
-    freezes = [fault for fault in faults if fault.kind == "freeze_orchestrator"]
-    return sum(
-        max(0, min(end, one.mended_at, other.mended_at) - max(start, one.at, other.at))
-        for one, other in combinations(freezes, 2)
-    )
+def _seconds_unattended(start, end, faults, workers):
+    """With both orchestrators frozen, or with all of `workers` frozen or gone. Those are lives by name."""
+    freezes = [fault for fault in faults if fault.kind.startswith("freeze_")]
+
+    def is_unattended(at):
+        frozen = {fault.target for fault in freezes if fault.at <= at < fault.mended_at}
+        is_up = (name not in frozen and life.began_at <= at < life.ended_at for name, life in workers.items())
+        return sum(name.startswith("orchestrator") for name in frozen) > 1 or bool(workers and not any(is_up))
+
+    spans = [*(fault[2:] for fault in freezes), *((life.began_at, life.ended_at) for life in workers.values())]
+    moments = sorted({start, end, *(at for span in spans for at in span if start < at < end)})
+    return sum(to - at for at, to in pairwise(moments) if to < math.inf and is_unattended(at))
 
 
-def measure(faults, begins, answered):
+def _workers_like(names, lives):
+    """Those with the same code as any of the named ones."""
+    editions = {lives[name].edition for name in names if name in lives}
+    return {name: life for name, life in lives.items() if name.startswith("worker") and life.edition in editions}
+
+
+def measure(faults, begins, answered, lives={}):
     """A `Recovery` for each kill that caught steps running."""
     by_item, unanswered = defaultdict(list), defaultdict(list)
     for begin in begins:
         step = parse_step_id(begin.step_id)
-        by_item[step[:2]].append((step.attempt, begin.at))
+        by_item[step[:2]].append((step.attempt, begin.at, begin.process))
         if step not in answered:
             unanswered[begin.process].append((step, begin.at))
     for kill in (fault for fault in faults if fault.kind in KILLS):
         again = [
-            (min((at for attempt, at in by_item[step[:2]] if attempt > step.attempt), default=math.inf), step)
+            (min((at for attempt, at, _ in by_item[step[:2]] if attempt > step.attempt), default=math.inf), step)
             for step, began in unanswered[kill.target]
             if began < kill.at
         ]
@@ -79,5 +91,6 @@ def measure(faults, begins, answered):
             ]
             stretches = list(_reachable_stretches(kill.at, end, meanwhile))
             reachable = max(to - start for start, to in stretches)
-            attended = max(to - start - _both_frozen(start, to, meanwhile) for start, to in stretches)
+            able = _workers_like([process for *_, process in by_item[step[:2]]], lives)
+            attended = max(to - start - _seconds_unattended(start, to, meanwhile, able) for start, to in stretches)
             yield Recovery(kill, step, end - kill.at, reachable, attended, meanwhile)

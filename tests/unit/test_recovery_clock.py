@@ -5,6 +5,7 @@ import math
 import pytest
 from chaos import recoveries
 from chaos.faults import Fault
+from chaos.fleet import Life
 from chaos.outside import Begin
 
 from fanfold_orchestrator.recovery.outages import Outages
@@ -56,7 +57,7 @@ def test_only_a_server_that_is_down_restarts_the_clock(others, again_at, reachab
     assert (found.step, found.reachable_seconds, found.attended_seconds) == ((1, 0, 1), reachable, reachable)
 
 
-def test_the_clock_stands_still_only_while_both_orchestrators_are_frozen():
+def test_the_clock_stands_still_while_both_orchestrators_are_frozen():
     faults = [
         Fault("kill_worker", "worker-1.1", 100, 101),
         Fault("freeze_orchestrator", "orchestrator-1.1", 102, 115),
@@ -65,3 +66,18 @@ def test_the_clock_stands_still_only_while_both_orchestrators_are_frozen():
     begins = [Begin(99, "1.0.1", "worker-1.1"), Begin(130, "1.0.2", "worker-2.1")]
     [found] = recoveries.measure(faults, begins, answered=set())
     assert (found.reachable_seconds, found.attended_seconds) == (30, 25)
+
+
+@pytest.mark.parametrize(("other_edition", "again_at", "attended"), [(1, 130, 14), (0, 130, 30), (1, None, math.inf)])
+def test_the_clock_stands_still_while_no_worker_with_the_steps_code_is_awake(other_edition, again_at, attended):
+    faults = [Fault("kill_worker", "worker-1.1", 100, 101), Fault("freeze_worker", "worker-2.1", 103, 115)]
+    lives = {
+        "orchestrator-1.1": Life(0, 0),
+        "worker-1.1": Life(0, 0, 100),
+        "worker-2.1": Life(0, 0, 116),
+        "worker-2.2": Life(0, 120),
+        "worker-3.1": Life(other_edition, 0),
+    }
+    begins = [Begin(99, "1.0.1", "worker-1.1"), *([Begin(again_at, "1.0.2", "worker-2.2")] if again_at else [])]
+    [found] = recoveries.measure(faults, begins, set(), lives)
+    assert found.attended_seconds == attended
