@@ -68,7 +68,7 @@ def _workers_like(names, lives):
     return {name: life for name, life in lives.items() if name.startswith("worker") and life.edition in editions}
 
 
-def measure(faults, begins, answered, lives={}):
+def measure(faults, begins, answered, lives):
     """A `Recovery` for each kill that caught steps running."""
     by_item, unanswered = defaultdict(list), defaultdict(list)
     for begin in begins:

@@ -53,7 +53,7 @@ def test_only_a_server_that_is_down_restarts_the_clock(others, again_at, reachab
     faults = [Fault("kill_worker", "worker-1.1", 100, 101), *map(Fault._make, others)]
     begins = [Begin(99, "1.0.1", "worker-1.1"), Begin(99, "1.1.1", "worker-1.1"), Begin(99, "1.2.1", "worker-1.1")]
     begins += [Begin(110, "1.1.2", "worker-2.1"), *([Begin(again_at, "1.0.2", "worker-2.1")] if again_at else [])]
-    [found] = recoveries.measure(faults, begins, answered={(1, 2, 1)})
+    [found] = recoveries.measure(faults, begins, answered={(1, 2, 1)}, lives={})
     assert (found.step, found.reachable_seconds, found.attended_seconds) == ((1, 0, 1), reachable, reachable)
 
 
@@ -64,7 +64,7 @@ def test_the_clock_stands_still_while_both_orchestrators_are_frozen():
         Fault("freeze_orchestrator", "orchestrator-2.1", 110, 122),
     ]
     begins = [Begin(99, "1.0.1", "worker-1.1"), Begin(130, "1.0.2", "worker-2.1")]
-    [found] = recoveries.measure(faults, begins, answered=set())
+    [found] = recoveries.measure(faults, begins, answered=set(), lives={})
     assert (found.reachable_seconds, found.attended_seconds) == (30, 25)
 
 
