@@ -81,6 +81,8 @@ def takers(
     able = [share for share in shares if share.offer.obstacle(graph, node, trial, replay) is None]
     able = [share for share in able if share.offer.trial] or able
     able = [share for share in able if node in share.offer.graphs[graph.workflow].by_name] or able  # for a score
+    if replay:  # its outputs are not used, and it is for trying the current code
+        able = [share for share in able if graph.workflow not in share.outdated] or able
     exact = [share for share in able if not writes_more(graph, share.offer.graphs[graph.workflow], node)]
     able = exact if any(share.partitions or share.in_relief for share in exact) else able
     return _latest_deployed([share for share in able if not share.stands_in(graph)] or able, graph.workflow)

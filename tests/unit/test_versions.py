@@ -104,6 +104,8 @@ def test_a_worker_from_before_a_deploy_gives_way_on_newer_runs():
     stale, current = WorkerShare(1, [0], Offer(old), frozenset(old)), WorkerShare(1, [1], Offer(new))
     assert takers([stale, current], new["quotes"], "price", "") == [current]
     assert takers([stale, current], old["quotes"], "price", "") == [stale, current]
+    assert takers([stale, current], old["quotes"], "price", "", replay=True) == [current]
+    assert takers([stale], old["quotes"], "price", "", replay=True) == [stale]
     assert takers([stale], new["quotes"], "price", "") == [stale]
     joining = WorkerShare(1, [], Offer(new))
     assert takers([stale, joining], new["quotes"], "price", "") == [joining]
