@@ -186,8 +186,8 @@ class Reader:
         is_behind = (message.offset() or 0) < self.committed.get(place, 0)
         return not is_behind and message.timestamp()[1] > 1000 * self._lost_at.get(place, -1)
 
-    def commit(self) -> None:
-        """Does not wait. The offsets are committed once more before their partitions are given up."""
+    def commit(self, wait: bool = False) -> None:
+        """The offsets are committed once more before their partitions are given up."""
         moved, waiting = {}, self._siding.first_offsets()
         for position in self._client.position(self._assigned):
             place = position.topic, position.partition
@@ -200,7 +200,7 @@ class Reader:
                 if position.offset < before:  # the offset was out of range, as when Kafka has lost records
                     self._lost_at[place] = time.time()
         if moved:
-            self._client.commit(offsets=self._noted(moved), asynchronous=True)
+            self._client.commit(offsets=self._noted(moved), asynchronous=not wait)  # type: ignore[call-overload]
             self.committed.update(moved)
             if self._saved:
                 self._saved.note(moved, self._topic_ids)

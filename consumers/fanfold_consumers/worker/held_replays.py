@@ -45,11 +45,11 @@ class HeldReplays:
         self._inherited: set[RecordPlace] = set()
 
     @contextmanager
-    def holding(self, calls: Sequence[ScheduledCall]) -> Iterator[None]:
-        """Commit the offsets of `calls` and submit them within this."""
+    def holding(self, calls: Sequence[ScheduledCall]) -> Iterator[bool]:
+        """Commit the offsets of `calls` and submit them within this. It gives whether any is a replay."""
         places = {call.place for call in calls if call.replay}
         self._execute(_HOLD, places)
-        yield
+        yield bool(places)
         self._own.update(places)
 
     def run(self) -> None:

@@ -146,9 +146,9 @@ class Intake:
             self._turn.note_records()
             calls = self._accept(self._restores.without_lost(messages))
             self._meets_packs = len(calls) > 2 * len(messages)
-            with self._held_replays.holding(calls):
+            with self._held_replays.holding(calls) as has_replays:
                 with suppress(KafkaException):  # in a rebalance; the claims keep the next owner from repeating them
-                    reader.commit()
+                    reader.commit(wait=has_replays)  # or one that crashes its worker would be read again for ever
                 self._scheduler.submit(self.slots, calls)
         elif self.recommit:
             self.recommit = False
